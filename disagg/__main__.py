@@ -1,0 +1,3 @@
+from disagg.cli.main import main
+
+main()

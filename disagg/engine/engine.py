@@ -1,0 +1,48 @@
+"""The scheduler and the runner, joined."""
+
+from collections import deque
+
+from disagg.engine.runner import Flight, Runner
+from disagg.engine.scheduler import Scheduler
+from disagg.engine.sequence import Output, Step
+from disagg.engine.sizing import Footprint
+from disagg.protocol.card import ModelCard
+from disagg.protocol.identity import Identity
+from disagg.protocol.sampling import Sample
+
+
+class Engine:
+    """On a GPU, the host reads each step's tokens a step late, so the device never waits for Python:
+
+    device   |---- step 1 ----|---- step 2 ----|---- step 3 ----|
+    host       launch 2        read 1, launch 3  read 2, launch 4
+    """
+
+    def __init__(
+        self, scheduler: Scheduler, runner: Runner, identity: Identity, card: ModelCard, footprint: Footprint
+    ) -> None:
+        self.scheduler, self.runner = scheduler, runner
+        self.identity, self.card, self.footprint = identity, card, footprint
+        self.overlap = runner.device.type == "cuda"
+        self._flights: deque[Flight] = deque()
+
+    def execute(self, step: Step) -> tuple[Step, list[Sample]] | None:
+        """Launch `step` unless it is empty, and give the results of the oldest step if they are due.
+
+        This is all the device work, and touches no scheduler state, so it may have a thread of its own.
+        """
+        if step:
+            self._flights.append(self.runner.launch(step))
+        if len(self._flights) <= (self.overlap and bool(step)):
+            return None
+        flight = self._flights.popleft()
+        return flight.step, flight.wait()
+
+    def reset(self) -> None:
+        """Forget every sequence and block, whatever state an interruption left them in."""
+        self._flights.clear()
+        self.scheduler.reset()
+
+    def step(self) -> list[Output]:
+        finished = self.execute(self.scheduler.schedule())
+        return self.scheduler.complete(*finished) if finished else []

@@ -1,0 +1,132 @@
+"""How much of a device's memory this process uses, and how much it may."""
+
+import os
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from pathlib import Path
+
+import psutil
+import torch
+from filelock import FileLock
+
+MIB = 2**20
+GIB = 2**30
+
+
+class GpuMeter:
+    """The driver reports only the whole card's use, so this process's is the growth since its context was made."""
+
+    _LARGEST_CONTEXT = 768 * MIB
+    headroom = 256 * MIB  # for small allocations, and kernels that the libraries load on first use
+    default_pool_limit = None
+
+    def __init__(self, device: torch.device, utilization: float) -> None:
+        torch.cuda.set_device(device)
+        free, total = self._free_and_total()
+        self._others = max(total - free - self._LARGEST_CONTEXT, 0)
+        self.available = total - self._others
+        self.budget = int(total * utilization)
+
+    def used(self) -> int:
+        free, total = self._free_and_total()
+        return total - free - self._others
+
+    def transient(self, work: Callable[[], None]) -> int:
+        """What `work` needs at its peak, over what it keeps."""
+        torch.cuda.reset_peak_memory_stats()
+        work()
+        # A later mix of sizes may pack worse than this one did.
+        return int(1.5 * (torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()))
+
+    def set_aside(self, size: int) -> None:
+        """Leave one free segment in torch's allocator. Every step's tensors are cut from it, so use never grows."""
+        torch.cuda.empty_cache()
+        torch.empty(size, dtype=torch.uint8, device="cuda")
+
+    @staticmethod
+    def _free_and_total() -> tuple[int, int]:
+        torch.cuda.synchronize()
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info()
+
+
+class CpuMeter:
+    headroom = 512 * MIB  # for attention over deep contexts, and the allocator's own ways
+    default_pool_limit = GIB
+
+    def __init__(self, sharers: int) -> None:
+        self._process = psutil.Process()
+        free = min([psutil.virtual_memory().available, *cgroup_room()])
+        self.available = self.used() + free
+        self.budget = self.used() + free // sharers
+
+    def used(self) -> int:
+        return self._process.memory_info().rss
+
+    def transient(self, work: Callable[[], None]) -> int:
+        peak = self.used()
+        stop = threading.Event()
+
+        def watch() -> None:
+            nonlocal peak
+            while not stop.wait(0.005):
+                peak = max(peak, self.used())
+
+        threading.Thread(target=watch, daemon=True).start()
+        try:
+            work()
+        finally:
+            stop.set()
+        return max(peak - self.used(), 0)
+
+    def set_aside(self, size: int) -> None:
+        pass
+
+
+Meter = GpuMeter | CpuMeter
+
+
+def measuring_alone(device: torch.device) -> AbstractContextManager[object]:
+    """Engines on one GPU start in turn, or each would take the other's growth for its own."""
+    return _gpu_lock(device) if device.type == "cuda" else nullcontext()
+
+
+@contextmanager
+def _gpu_lock(device: torch.device) -> Iterator[None]:
+    card = torch.cuda.get_device_properties(device).uuid
+    with FileLock(Path(tempfile.gettempdir(), f"disagg-{os.getuid()}-{card}.lock")):
+        yield
+
+
+def cgroup_room(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> list[int]:
+    """What each memory limit over this process still allows. File cache counts as room: it can be dropped."""
+    rooms = []
+    for folder in _cgroup_folders(root, membership):
+        for limit_file, used_key in (("memory.max", "anon"), ("memory.limit_in_bytes", "total_rss")):
+            with suppress(OSError, ValueError, KeyError):  # no such controller, or "max"
+                stat = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+                rooms.append(max(int((folder / limit_file).read_text()) - int(stat[used_key]), 0))
+    return rooms
+
+
+def usable_cores(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> int:
+    cores = [psutil.cpu_count(logical=False) or 1]
+    if hasattr(os, "sched_getaffinity"):
+        cores.append(len(os.sched_getaffinity(0)))
+    for folder in _cgroup_folders(root, membership):
+        with suppress(OSError, ValueError):
+            quota, period = map(int, (folder / "cpu.max").read_text().split())
+            cores.append(max(quota // period, 1))
+    return min(cores)
+
+
+def _cgroup_folders(root: Path, membership: Path) -> set[Path]:
+    folders = {root, root / "memory"}
+    with suppress(OSError):
+        for line in membership.read_text().splitlines():
+            _, controller, path = line.split(":", 2)
+            own = Path(path.lstrip("/"))
+            folders |= {root / controller / part for part in (own, *own.parents)}
+    return folders

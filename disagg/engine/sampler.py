@@ -1,0 +1,135 @@
+"""From logits to tokens, without waiting for the device."""
+
+import struct
+from dataclasses import dataclass
+from hashlib import sha256
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from disagg.engine.sequence import Chunk, Sequence
+from disagg.kernels.interface import Ints, Kernels, Knobs
+from disagg.kernels.upload import InputBuffer, upload
+from disagg.protocol.sampling import Logprobs, Sample
+
+_COLDEST = 1e-5  # a lower temperature is greedy
+
+
+def noise_keys(streams: NDArray[np.uint64], positions: Ints) -> NDArray[np.int32]:
+    """SplitMix64's output at each position of each stream, as two words."""
+    x = streams + positions.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return (x ^ (x >> np.uint64(31))).view(np.int32).reshape(-1, 2)
+
+
+@dataclass(frozen=True, slots=True)
+class Drawn:
+    """A step's samples on their way to the host. Read them only once the step has completed."""
+
+    tokens: Tensor
+    wanted: dict[int, int]  # row: how many top logprobs
+    logprobs: tuple[Tensor, Tensor, Tensor] | None  # for those rows: the token's, the top ids, the top values
+
+    def read(self) -> list[Sample]:
+        samples = [Sample(token) for token in self.tokens.tolist()]
+        columns = [tensor.tolist() for tensor in self.logprobs or ()]
+        for (row, count), chosen, ids, values in zip(self.wanted.items(), *columns, strict=True):
+            samples[row] = Sample(samples[row].token, Logprobs(chosen, list(zip(ids[:count], values, strict=False))))
+        return samples
+
+
+class Sampler:
+    """All that it keeps of a sequence is rebuilt from the tokens, so a sequence may move between seats and workers."""
+
+    def __init__(self, kernels: Kernels, max_seqs: int, vocab_size: int, device: torch.device) -> None:
+        self._kernels, self._device = kernels, device
+        # The latest step's tokens, which the next step reads on the device. The extra last entry stays 0.
+        self.latest = torch.zeros(max_seqs + 1, dtype=torch.int32, device=device)
+        self._seen = torch.zeros(max_seqs, vocab_size, dtype=torch.int32, device=device)  # 2 * in output + in prompt
+        self._floats = np.zeros((3, max_seqs), np.float32)  # temperature, top_p, min_p
+        self._top_k = np.zeros(max_seqs, np.int32)
+        self._streams = np.zeros(max_seqs, np.uint64)
+        self._plain = np.ones(max_seqs, bool)  # the kernel's knobs are all that it asks for
+        rows = (max_seqs,)
+        self._buffer = InputBuffer(device, temperature=rows, top_p=rows, min_p=rows, top_k=rows, keys=(max_seqs, 2))
+        on_device = self._buffer.device
+        floats = {name: on_device[name].view(torch.float32) for name in ("temperature", "top_p", "min_p")}
+        self._knobs = Knobs(top_k=on_device["top_k"], keys=on_device["keys"], **floats)
+
+    def seat(self, sequence: Sequence) -> None:
+        params, seat = sequence.params, sequence.seat
+        temperature = params.temperature or 0.0
+        self._floats[:, seat] = temperature if temperature >= _COLDEST else 0.0, params.top_p, params.min_p
+        self._top_k[seat] = params.top_k if 0 < (params.top_k or 0) < self._seen.shape[1] else 0
+        self._streams[seat] = int.from_bytes(sha256(struct.pack("<2Q", params.seed, sequence.choice)).digest()[:8])
+        penalised = _is_penalised(sequence)
+        self._plain[seat] = not (penalised or params.logit_bias or params.min_tokens or params.logprobs is not None)
+        if penalised:
+            tokens, vocab = np.array(sequence.tokens), self._seen.shape[1]
+            seen = 2 * np.bincount(tokens[sequence.prompt_len :], minlength=vocab).astype(np.int32)
+            seen[tokens[: sequence.prompt_len]] |= 1
+            self._seen[seat] = upload(seen, self._device)
+
+    def sample(self, logits: Tensor, chunks: list[Chunk], seats: Ints, positions: Ints) -> Drawn:
+        """`positions` are those of the tokens to be drawn."""
+        count, host = len(chunks), self._buffer.host
+        floats = self._floats[:, seats].view(np.int32)
+        host["temperature"][:count], host["top_p"][:count], host["min_p"][:count] = floats
+        host["top_k"][:count] = self._top_k[seats]
+        host["keys"][:count] = noise_keys(self._streams[seats], positions)
+        self._buffer.flush()
+
+        special = {row: chunks[row].sequence for row in np.flatnonzero(~self._plain[seats]).tolist()}
+        scores = self._bias(logits, special, positions)
+        if penalised := {row: sequence for row, sequence in special.items() if _is_penalised(sequence)}:
+            scores = scores.to(torch.float32, copy=scores is logits)
+            rows, their_seats = upload(np.array([list(penalised), seats[list(penalised)]]), self._device)
+            scores[rows] = self._penalise(scores[rows], their_seats, list(penalised.values()))
+        tokens = self.latest[:count]
+        self._kernels.sample(scores, Knobs(*(knob[:count] for knob in self._knobs)), tokens)
+        if penalised:
+            self._seen[their_seats, tokens[rows].clamp(min=0)] += 2
+        wanted = {row: s.params.logprobs for row, s in special.items() if s.params.logprobs is not None}
+        return Drawn(_download(tokens), wanted, self._logprobs(logits, tokens, wanted) if wanted else None)
+
+    def _bias(self, logits: Tensor, sequences: dict[int, Sequence], positions: Ints) -> Tensor:
+        places: list[int] = []
+        amounts: list[float] = []
+        for row, sequence in sequences.items():
+            bias = sequence.params.logit_bias or {}
+            if positions[row] - sequence.prompt_len < sequence.params.min_tokens:
+                bias = bias | dict.fromkeys(sequence.stop_tokens, -np.inf)
+            places += [row * logits.shape[1] + token for token in bias]
+            amounts += bias.values()
+        if not places:
+            return logits
+        scores = logits.to(torch.float32, copy=True)
+        scores.view(-1)[upload(np.array(places), self._device)] += upload(np.array(amounts, np.float32), self._device)
+        return scores
+
+    def _penalise(self, scores: Tensor, seats: Tensor, sequences: list[Sequence]) -> Tensor:
+        amounts = [(s.params.repetition_penalty, s.params.frequency_penalty, s.params.presence_penalty) for s in sequences]
+        repetition, frequency, presence = upload(np.array(amounts, np.float32), self._device).T[..., None]
+        seen = self._seen[seats]
+        scores *= torch.where(seen > 0, torch.where(scores > 0, 1 / repetition, repetition), 1.0)
+        seen >>= 1
+        return scores.addcmul_(seen, frequency, value=-1).addcmul_(seen > 0, presence, value=-1)
+
+    def _logprobs(self, logits: Tensor, tokens: Tensor, wanted: dict[int, int]) -> tuple[Tensor, Tensor, Tensor]:
+        rows = upload(np.array(list(wanted)), self._device)
+        logprobs = logits[rows].log_softmax(dim=-1, dtype=torch.float32)
+        chosen = logprobs.gather(1, tokens[rows, None].clamp(min=0).long())[:, 0]
+        top = logprobs.topk(min(max(wanted.values()), logits.shape[1]), dim=-1)
+        return _download(chosen), _download(top.indices), _download(top.values)
+
+
+def _is_penalised(sequence: Sequence) -> bool:
+    params = sequence.params
+    return bool(params.repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty)
+
+
+def _download(tensor: Tensor) -> Tensor:
+    return tensor.to("cpu", non_blocking=True, copy=True)

@@ -1,0 +1,212 @@
+"""Continuous batching over a paged pool. Plain Python, with no tensors, I/O or clock."""
+
+from collections import Counter, deque
+from collections.abc import Iterable
+
+from disagg.engine.sequence import Chunk, Output, Sequence, State, Step
+from disagg.kvcache.blocks import BlockPool
+from disagg.protocol.hashing import chain_root, extend_chain
+from disagg.protocol.layout import blocks_for
+from disagg.protocol.sampling import Sample
+
+
+class Scheduler:
+    """`schedule` may run ahead of `complete`, so that the next step is ready while this one runs."""
+
+    def __init__(
+        self,
+        *,
+        num_blocks: int,
+        block_size: int,
+        max_num_seqs: int,
+        token_budget: int,
+        fingerprint: str,
+        prefix_caching: bool = True,
+    ) -> None:
+        self.block_size = block_size
+        self.token_budget = token_budget
+        self.prompt_tokens: Counter[str] = Counter()  # by where their KV came from
+        self.preemptions = 0
+        self._num_blocks, self._max_num_seqs = num_blocks, max_num_seqs
+        self._fingerprint = fingerprint
+        self._prefix_caching = prefix_caching
+        self.reset()
+
+    def reset(self) -> None:
+        self.pool = BlockPool(self._num_blocks)
+        self.waiting: deque[Sequence] = deque()
+        self.running: dict[Sequence, None] = {}  # oldest first
+        self.steps_in_flight = 0
+        self._seats = list(reversed(range(self._max_num_seqs)))
+
+    @property
+    def idle(self) -> bool:
+        return not (self.waiting or self.running or self.steps_in_flight)
+
+    def can_ever_hold(self, sequence: Sequence) -> bool:
+        return len(sequence.tokens) < sequence.max_len <= self.pool.num_blocks * self.block_size + 1
+
+    def submit(self, sequence: Sequence) -> None:
+        """Run it when there is room."""
+        assert self.can_ever_hold(sequence)
+        self.waiting.append(sequence)
+
+    def reserve(self, sequence: Sequence) -> bool:
+        """Take a seat and blocks for it now, or nothing. Follow with `run`, `commit` or `release`."""
+        assert self.can_ever_hold(sequence)
+        # Whatever waits here was preempted, and came first.
+        return not self.waiting and self._admit(sequence)
+
+    def run(self, sequence: Sequence) -> None:
+        """Compute here what a reserved sequence lacks."""
+        assert sequence.state is State.RESERVED and not sequence.pins, "a block would have two writers"
+        sequence.state = State.RUNNING
+        self.running[sequence] = None
+
+    def commit(self, sequence: Sequence, sample: Sample) -> Output:
+        """The KV that a reserved sequence lacked has been copied in, and `sample` is its next token."""
+        self.run(sequence)
+        sequence.scheduled = len(sequence.tokens)
+        self._advance(sequence, sequence.scheduled, "transferred")
+        return self._emit(sequence, sample)
+
+    def release(self, sequence: Sequence) -> None:
+        """The one way out, from any state, any number of times."""
+        if sequence.state is State.WAITING:
+            self.waiting.remove(sequence)
+        elif sequence.state is not State.ENDED:
+            self._unseat(sequence)
+        sequence.state = State.ENDED
+        if not sequence.pins:
+            self._drop_blocks(sequence)
+
+    def pin(self, sequence: Sequence) -> None:
+        """Keep its blocks from being reused, even after it ends, until `unpin`."""
+        sequence.pins += 1
+
+    def unpin(self, sequence: Sequence) -> None:
+        sequence.pins -= 1
+        if sequence.state is State.ENDED and not sequence.pins:
+            self._drop_blocks(sequence)
+
+    def schedule(self) -> Step:
+        """The next step, which is empty when nothing can run until something completes or arrives."""
+        if not self._grow_running():
+            return []
+        # Streams first, so that a long prompt cannot take the whole budget from them.
+        gaps = [(sequence, sequence.gap) for sequence in self.running]
+        step = [self._chunk(sequence, 1, gap) for sequence, gap in [g for g in gaps if g[1] == 1][: self.token_budget]]
+        budget = self.token_budget - len(step)
+        prompts = deque(pair for pair in gaps if pair[1] > 1)
+        while budget:
+            if prompts:
+                sequence, gap = prompts.popleft()
+            elif self.waiting and self._admit(self.waiting[0]):
+                sequence = self.waiting.popleft()
+                sequence.state = State.RUNNING
+                self.running[sequence] = None
+                gap = sequence.gap
+            else:
+                break
+            step.append(self._chunk(sequence, min(gap, budget), gap))
+            budget -= step[-1].count
+        self.steps_in_flight += bool(step)
+        return step
+
+    def complete(self, step: Step, samples: Iterable[Sample]) -> list[Output]:
+        """The oldest step has finished on the device. `samples` has one entry for each chunk that samples."""
+        self.steps_in_flight -= 1
+        outputs = []
+        drawn = iter(samples)
+        for chunk in step:
+            sequence = chunk.sequence
+            sample = next(drawn) if chunk.samples else None
+            if sequence.state is State.RUNNING:
+                self._advance(sequence, chunk.start + chunk.count, "computed")
+                if sample is not None:
+                    sequence.unread -= 1
+                    outputs.append(self._emit(sequence, sample))
+            self.unpin(sequence)
+        return outputs
+
+    def _admit(self, sequence: Sequence) -> bool:
+        if not self._seats:
+            return False
+        known = len(sequence.tokens)
+        # The last token must be computed even on a full hit: its logits give the next output.
+        hit = self.pool.longest_prefix(self._hashes(sequence)[: (known - 1) // self.block_size])
+        # The whole prompt and a block to go on with, but never more than it can use.
+        wanted = blocks_for(min(known + self.block_size, sequence.max_len - 1), self.block_size)
+        if (blocks := self.pool.take(wanted - len(hit), shared=hit)) is None:
+            return False
+        sequence.state, sequence.seat, sequence.fresh = State.RESERVED, self._seats.pop(), True
+        sequence.blocks, sequence.published = blocks, len(hit)
+        sequence.scheduled = sequence.cached_tokens = len(hit) * self.block_size
+        self._advance(sequence, sequence.scheduled, "cached")
+        return True
+
+    def _grow_running(self) -> bool:
+        """Give every running sequence a slot for its next token, preempting the youngest where that takes it."""
+        size = self.block_size
+        for sequence in [s for s in self.running if s.scheduled >= len(s.blocks) * size and s.gap]:
+            while sequence.state is State.RUNNING:
+                if (blocks := self.pool.take(1)) is not None:
+                    sequence.blocks += blocks
+                    break
+                if self.steps_in_flight:
+                    # A victim's blocks are of no use until that step is done, and the step may free others.
+                    return False
+                self._preempt(next(reversed(self.running)))
+        return True
+
+    def _preempt(self, sequence: Sequence) -> None:
+        assert not sequence.pins, "a leased sequence never grows, so it is never in a pool that preempts"
+        self._unseat(sequence)
+        self._drop_blocks(sequence)
+        sequence.state = State.WAITING
+        sequence.computed = sequence.scheduled = 0
+        self.waiting.appendleft(sequence)
+        self.preemptions += 1
+
+    def _chunk(self, sequence: Sequence, count: int, gap: int) -> Chunk:
+        chunk = Chunk(sequence, sequence.scheduled, count, count == gap, sequence.fresh)
+        sequence.scheduled += count
+        sequence.unread += chunk.samples
+        sequence.fresh = False
+        sequence.pins += 1
+        return chunk
+
+    def _advance(self, sequence: Sequence, computed: int, source: str) -> None:
+        sequence.computed = computed
+        if sequence.counted < sequence.prompt_len and computed > sequence.counted:
+            counted = min(computed, sequence.prompt_len)
+            self.prompt_tokens[source] += counted - sequence.counted
+            sequence.counted = counted
+        full = computed // self.block_size
+        if full > sequence.published:
+            for index, block_hash in enumerate(self._hashes(sequence)[sequence.published : full], sequence.published):
+                self.pool.publish(sequence.blocks[index], block_hash)
+            sequence.published = full
+
+    def _emit(self, sequence: Sequence, sample: Sample) -> Output:
+        position = len(sequence.tokens) - sequence.prompt_len
+        finish_reason = sequence.append(sample.token)
+        if finish_reason == "error":
+            self.pool.withdraw(sequence.blocks)
+        if finish_reason:
+            self.release(sequence)
+        return Output(sequence, position, sample, finish_reason)
+
+    def _hashes(self, sequence: Sequence) -> list[bytes]:
+        if self._prefix_caching:
+            root = chain_root(self._fingerprint, sequence.cache_salt)
+            extend_chain(sequence.hashes, root, sequence.tokens, self.block_size)
+        return sequence.hashes
+
+    def _unseat(self, sequence: Sequence) -> None:
+        self.running.pop(sequence, None)
+        self._seats.append(sequence.seat)
+
+    def _drop_blocks(self, sequence: Sequence) -> None:
+        self.pool.give_back(sequence.blocks)
+        sequence.blocks = []

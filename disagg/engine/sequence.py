@@ -1,0 +1,81 @@
+"""A sequence, and the pieces of it that a step computes."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from disagg.protocol.sampling import NO_TOKEN, FinishReason, Job, Sample
+
+
+class State(Enum):
+    WAITING = auto()  # holds nothing
+    RESERVED = auto()  # holds blocks and a seat, while its KV arrives from elsewhere
+    RUNNING = auto()
+    ENDED = auto()  # its blocks go back once nothing pins them
+
+
+class Sequence:
+    """There is no prefill or decode phase: a step spends its budget on the gap between scheduled and known tokens.
+
+    |------ computed ------|-- in a running step --|----- gap -----|
+    0                  computed                scheduled         known = len(tokens) + unread
+    """
+
+    def __init__(self, sequence_id: str, job: Job) -> None:
+        assert job.params.max_tokens is not None, "a job's parameters are settled"
+        self.id = sequence_id
+        self.params = job.params
+        self.choice = job.choice
+        self.cache_salt = job.cache_salt
+        self.tokens = job.prompt + job.output
+        self.prompt_len = len(job.prompt)
+        self.max_len = self.prompt_len + job.params.max_tokens
+        self.stop_tokens = frozenset(job.params.stop_token_ids or ())
+
+        self.state = State.WAITING
+        self.seat = -1  # its row in the runner's tables
+        self.blocks: list[int] = []
+        self.hashes: list[bytes] = []
+        self.computed = 0
+        self.scheduled = 0
+        self.unread = 0  # tokens sampled on the device that the host has not seen
+        self.pins = 0  # steps, copies and leases that touch its blocks
+        self.published = 0  # blocks
+        self.fresh = True  # no step has seen it in this seat
+        self.cached_tokens = 0  # its prefix hit
+        self.counted = 0  # prompt tokens that are in the statistics
+
+    @property
+    def gap(self) -> int:
+        known = len(self.tokens) + self.unread
+        # The last token of all is never fed back.
+        return known - self.scheduled if known < self.max_len else 0
+
+    def append(self, token: int) -> FinishReason | None:
+        if token == NO_TOKEN:
+            return "error"
+        self.tokens.append(token)
+        if token in self.stop_tokens:
+            return "stop"
+        return "length" if len(self.tokens) >= self.max_len else None
+
+
+@dataclass(slots=True)
+class Chunk:
+    """Positions `start` to `start + count` of a sequence."""
+
+    sequence: Sequence
+    start: int
+    count: int
+    samples: bool  # it closes the gap, so its last position gives a token
+    fresh: bool  # whatever the runner remembers of this seat is another's
+
+
+Step = list[Chunk]  # one-token chunks first
+
+
+@dataclass(slots=True)
+class Output:
+    sequence: Sequence
+    position: int  # in the output
+    sample: Sample
+    finish_reason: FinishReason | None

@@ -1,0 +1,27 @@
+"""Every kernel in Triton.
+
+Nothing may compile while serving, so no argument that changes from step to step is a constant or is specialised on.
+"""
+
+from disagg.kernels.gpu.experts import experts, route
+from disagg.kernels.gpu.gqa import attend
+from disagg.kernels.gpu.mla import attend_latent
+from disagg.kernels.gpu.plan import Planner as planner
+from disagg.kernels.gpu.rows import gated_silu, linear, pack, rms_norm
+from disagg.kernels.gpu.sampling import sample
+from disagg.kernels.gpu.write import write_kv, write_latent
+
+__all__ = [
+    "attend",
+    "attend_latent",
+    "experts",
+    "gated_silu",
+    "linear",
+    "pack",
+    "planner",
+    "rms_norm",
+    "route",
+    "sample",
+    "write_kv",
+    "write_latent",
+]

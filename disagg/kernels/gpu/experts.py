@@ -1,0 +1,183 @@
+"""Choosing experts, and their grouped products. Nothing waits for the host, so all of it runs in a graph.
+
+A *pick* is one token's use of one expert, numbered `token * top_k + rank`.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from disagg.kernels.gpu.softmax import product
+from disagg.kernels.gpu.tiles import expert_tiling
+from disagg.kernels.interface import Routing
+
+
+@triton.jit
+def _route(
+    logits: tl.tensor,
+    bias: tl.tensor,
+    weights: tl.tensor,
+    chosen: tl.tensor,
+    scale: float,
+    GROUPS: tl.constexpr,
+    PADDED_GROUPS: tl.constexpr,
+    MEMBERS: tl.constexpr,
+    PADDED_MEMBERS: tl.constexpr,
+    TOP_K: tl.constexpr,
+    PADDED_K: tl.constexpr,
+    TOP_GROUPS: tl.constexpr,
+    GROUP_BEST: tl.constexpr,
+    SIGMOID: tl.constexpr,
+    NORMALIZE: tl.constexpr,
+) -> None:
+    token = tl.program_id(0)
+    group, member = tl.arange(0, PADDED_GROUPS), tl.arange(0, PADDED_MEMBERS)[None, :]
+    expert = group[:, None] * MEMBERS + member
+    real = (group[:, None] < GROUPS) & (member < MEMBERS)
+    x = tl.load(logits + token * GROUPS * MEMBERS + expert, real, 0.0)
+    # A graph's padding rows hold anything, and must still pick distinct experts that exist.
+    x = tl.where(real, tl.where(tl.abs(x) < float("inf"), x, 0.0), -float("inf"))
+    if SIGMOID:
+        scores = tl.sigmoid(x)
+    else:
+        scores = tl.exp(x - tl.max(x))
+        scores /= tl.sum(scores)
+    merit = scores if bias is None else scores + tl.load(bias + expert, real, 0.0)
+    merit = tl.where(real, merit, -float("inf"))
+    if TOP_GROUPS < GROUPS:
+        group_merit, best = tl.max(merit, 1, return_indices=True)
+        if GROUP_BEST == 2:
+            group_merit += tl.max(tl.where(member == best[:, None], -float("inf"), merit), 1)
+        is_open = group < 0
+        for _ in tl.static_range(TOP_GROUPS):
+            is_open |= group == tl.argmax(tl.where(is_open, -float("inf"), group_merit), 0)
+        merit = tl.where(is_open[:, None], merit, -float("inf"))
+
+    ranks = tl.arange(0, PADDED_K)
+    picked, picked_scores = tl.zeros([PADDED_K], tl.int32), tl.zeros([PADDED_K], tl.float32)
+    for rank in tl.static_range(TOP_K):
+        winner = tl.min(tl.where(real & (merit == tl.max(merit)), expert, GROUPS * MEMBERS - 1))
+        won = real & (expert == winner)
+        picked = tl.where(ranks == rank, winner, picked)
+        picked_scores = tl.where(ranks == rank, tl.sum(tl.where(won, scores, 0.0)), picked_scores)
+        merit = tl.where(won, -float("inf"), merit)
+    if NORMALIZE:
+        picked_scores /= tl.sum(picked_scores) + 1e-20
+    tl.store(chosen + token * TOP_K + ranks, picked, ranks < TOP_K)
+    tl.store(weights + token * TOP_K + ranks, picked_scores * scale, ranks < TOP_K)
+
+
+def route(x: Tensor, gate: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
+    # Rounding the logits to 16 bits would change which experts win.
+    wide = x.is_cuda and x.dtype != torch.float32
+    logits = torch.mm(x, gate.T, out_dtype=torch.float32) if wide else torch.mm(x.float(), gate.float().T)
+    weights = logits.new_empty(len(x), routing.top_k)
+    chosen = torch.empty_like(weights, dtype=torch.int32)
+    members, pad = len(gate) // routing.groups, triton.next_power_of_2
+    _route[(len(x),)](
+        logits, bias, weights, chosen, routing.scale, routing.groups, pad(routing.groups), members, pad(members),
+        routing.top_k, pad(routing.top_k), routing.top_groups, routing.group_best, routing.sigmoid, routing.normalize,
+        num_warps=1,
+    )  # fmt: skip
+    return weights, chosen
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _group_picks(
+    chosen: tl.tensor, picks: tl.tensor, counts: tl.tensor, tokens: int, TOP_K: tl.constexpr, TILE: tl.constexpr
+) -> None:
+    """Each expert lists its own picks, in order. It has at most one a token."""
+    expert = tl.program_id(0)
+    count = 0
+    for start in range(0, tokens * TOP_K, TILE):
+        pick = start + tl.arange(0, TILE)
+        mine = tl.load(chosen + pick, pick < tokens * TOP_K, -1) == expert
+        tl.store(picks + expert * tokens + count + tl.cumsum(mine.to(tl.int32)) - 1, pick, mine)
+        count += tl.sum(mine.to(tl.int32))
+    tl.store(counts + expert, count)
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _grouped_product(
+    x: tl.tensor,
+    matrices: tl.tensor,
+    out: tl.tensor,
+    picks: tl.tensor,
+    counts: tl.tensor,
+    tokens: int,
+    EXPERTS: tl.constexpr,
+    PADDED_EXPERTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    PICKS_A_ROW: tl.constexpr,
+    GATED: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    """`out[pick] = x[pick // PICKS_A_ROW] @ matrices[its expert].T`, through the gated activation if `GATED`."""
+    experts = tl.arange(0, PADDED_EXPERTS)
+    all_counts = tl.load(counts + experts, experts < EXPERTS, 0)
+    tiles = tl.cdiv(all_counts, ROWS)
+    earlier = tl.cumsum(tiles) <= tl.program_id(1)
+    expert = tl.sum(earlier.to(tl.int32))
+    if expert >= EXPERTS:
+        return
+    rows = (tl.program_id(1) - tl.sum(tl.where(earlier, tiles, 0))) * ROWS + tl.arange(0, ROWS)
+    real = rows < tl.sum(tl.where(experts == expert, all_counts, 0))
+    pick = tl.load(picks + expert * tokens + rows, real, 0).to(tl.int64)
+    columns, depth = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS), tl.arange(0, DEPTH)
+    a = x + (pick // PICKS_A_ROW * INPUTS)[:, None] + depth[None, :]
+    matrix = matrices + expert.to(tl.int64) * (2 if GATED else 1) * OUTPUTS * INPUTS
+    b = matrix + (columns % OUTPUTS * INPUTS)[None, :] + depth[:, None]
+    total, up = tl.zeros([ROWS, COLUMNS], tl.float32), tl.zeros([ROWS, COLUMNS], tl.float32)
+    for start in range(0, INPUTS, DEPTH):
+        within = depth < (DEPTH if INPUTS % DEPTH == 0 else INPUTS - start)
+        left = tl.load(a + start, real[:, None] & within[None, :], 0.0)
+        total = product(left, tl.load(b + start, within[:, None], 0.0), total)
+        if GATED:
+            up = product(left, tl.load(b + OUTPUTS * INPUTS + start, within[:, None], 0.0), up)
+    if GATED:
+        total *= tl.sigmoid(total) * up
+    tl.store(out + pick[:, None] * OUTPUTS + columns[None, :], total, real[:, None] & (columns < OUTPUTS)[None, :])
+
+
+@triton.jit
+def _weighted_sum(
+    results: tl.tensor,
+    weights: tl.tensor,
+    base: tl.tensor,
+    out: tl.tensor,
+    WIDTH: tl.constexpr,
+    TOP_K: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    token = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    total = tl.load(base + token * WIDTH + columns, columns < WIDTH).to(tl.float32)
+    for rank in tl.static_range(TOP_K):
+        pick = token * TOP_K + rank
+        total += tl.load(weights + pick) * tl.load(results + pick * WIDTH + columns, columns < WIDTH)
+    tl.store(out + token * WIDTH + columns, total, columns < WIDTH)
+
+
+def experts(x: Tensor, gate_up: Tensor, down: Tensor, weights: Tensor, chosen: Tensor, base: Tensor) -> Tensor:
+    tokens, top_k = chosen.shape
+    count, width, inner = down.shape
+    picks, counts = chosen.new_empty(count, tokens), chosen.new_empty(count)
+    _group_picks[(count,)](chosen, picks, counts, tokens, top_k, 2048, num_warps=8)
+    tiling = expert_tiling(tokens * top_k / count, x.element_size(), x.device)
+    most_tiles = min(tokens * top_k, tokens * top_k // tiling.rows + count)
+    rows = x
+    for matrices, outputs, picks_a_row, gated in ((gate_up, inner, top_k, True), (down, width, 1, False)):
+        results = x.new_empty(tokens * top_k, outputs)
+        columns = tiling.columns if gated else 2 * tiling.columns
+        _grouped_product[(triton.cdiv(outputs, columns), most_tiles)](
+            rows, matrices, results, picks, counts, tokens, count, triton.next_power_of_2(count),
+            rows.shape[1], outputs, picks_a_row, gated, tiling.rows, columns, tiling.depth, **tiling.launch,
+        )  # fmt: skip
+        rows = results
+    out = torch.empty_like(base)
+    _weighted_sum[(tokens, triton.cdiv(width, 1024))](rows, weights, base, out, width, top_k, 1024)
+    return out

@@ -1,0 +1,158 @@
+"""Paged attention for GQA. A tile's rows are query heads that share a key head, so keys are read once for them all."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from disagg.kernels.gpu.plan import Plan
+from disagg.kernels.gpu.softmax import LOG2_E, absorb, finish_segment, merge, product, read_segment, start_rows
+from disagg.kernels.gpu.tiles import padded
+from disagg.kernels.interface import AttentionMetadata
+
+
+@triton.jit
+def _load_keys(
+    cache: tl.tensor,
+    table: tl.tensor,
+    keys: tl.tensor,
+    end: tl.tensor,
+    block_stride: int,
+    WIDTH: tl.constexpr,
+    PADDED: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    MASKED: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Keys and values at these positions. Slots from `end` on may hold NaN, so they read as 0."""
+    columns = tl.arange(0, PADDED)[None, :]
+    inside = columns < WIDTH
+    if MASKED:
+        inside = inside & (keys < end)[:, None]
+        blocks = tl.load(table + keys // BLOCK_SIZE, keys < end, 0)
+    else:
+        blocks = tl.load(table + keys // BLOCK_SIZE)
+    entries = cache + (blocks.to(tl.int64) * block_stride + keys % BLOCK_SIZE * WIDTH)[:, None] + columns
+    if MASKED or WIDTH != PADDED:
+        k, v = tl.load(entries, inside, 0.0), tl.load(entries + BLOCK_SIZE * WIDTH, inside, 0.0)
+    else:
+        k, v = tl.load(entries), tl.load(entries + BLOCK_SIZE * WIDTH)
+    return k, v
+
+
+@triton.jit
+def _decode(
+    q: tl.tensor,
+    out: tl.tensor,
+    cache: tl.tensor,
+    tables: tl.tensor,
+    lanes: tl.tensor,
+    segments: tl.tensor,
+    partials: tl.tensor,
+    partial_weights: tl.tensor,
+    scale: float,
+    table_stride: int,
+    block_stride: tl.constexpr,
+    HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PADDED: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> None:
+    kv_head, lane = tl.program_id(0), tl.program_id(1)
+    cache += kv_head * 2 * BLOCK_SIZE * WIDTH
+    heads, real_heads = kv_head * GROUP + tl.arange(0, ROWS), tl.arange(0, ROWS) < GROUP
+    columns = tl.arange(0, PADDED)[None, :]
+    for segment in range(tl.load(lanes + lane), tl.load(lanes + lane + 1)):
+        token, seat, first, end, partial = read_segment(segments, segment)
+        table = tables + seat * table_stride
+        query = tl.load(
+            q + (token * HEADS + heads[:, None]) * WIDTH + columns, real_heads[:, None] & (columns < WIDTH), 0.0
+        )
+        peak, mass, total = start_rows(ROWS, PADDED)
+        for start in range(first, end, KEYS):
+            keys = start + tl.arange(0, KEYS)
+            k, v = _load_keys(cache, table, keys, end, block_stride, WIDTH, PADDED, BLOCK_SIZE, True)
+            scores = tl.where(keys[None, :] < end, product(query, tl.trans(k)), -float("inf"))
+            peak, mass, total = absorb(scores, v, peak, mass, total, scale)
+        finish_segment(
+            total / mass[:, None], peak + tl.log2(mass), out, partials, partial_weights,
+            token, partial, heads, real_heads, HEADS, WIDTH,
+        )  # fmt: skip
+
+
+@triton.jit
+def _prefill(
+    q: tl.tensor,
+    out: tl.tensor,
+    cache: tl.tensor,
+    tables: tl.tensor,
+    tiles: tl.tensor,
+    scale: float,
+    table_stride: int,
+    block_stride: tl.constexpr,
+    HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PADDED: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    WINDOW: tl.constexpr,
+) -> None:
+    kv_head, tile = tl.program_id(0), tiles + tl.program_id(1) * 4
+    token, count, position, seat = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2), tl.load(tile + 3)
+    if count == 0:
+        return
+    cache += kv_head * 2 * BLOCK_SIZE * WIDTH
+    table = tables + seat * table_stride
+    rows, columns = tl.arange(0, ROWS)[:, None], tl.arange(0, PADDED)[None, :]
+    origin = (token.to(tl.int64) * HEADS + kv_head * GROUP) * WIDTH
+    offsets = (rows // GROUP * HEADS + rows % GROUP) * WIDTH + columns
+    inside = (rows // GROUP < count) & (columns < WIDTH)
+    query = tl.load(q + origin + offsets, inside, 0.0)
+    positions, end = position + rows // GROUP, position + count
+    peak, mass, total = start_rows(ROWS, PADDED)
+
+    # Keys before the diagonal tiles are seen by every row, and need no mask unless there is a window.
+    first = tl.maximum(position - WINDOW + 1, 0) // KEYS * KEYS if WINDOW else 0
+    diagonal = (position + 1) // KEYS * KEYS
+    for start in range(first, diagonal, KEYS):
+        keys = tl.multiple_of(start, KEYS) + tl.arange(0, KEYS)
+        k, v = _load_keys(cache, table, keys, end, block_stride, WIDTH, PADDED, BLOCK_SIZE, False)
+        scores = product(query, tl.trans(k))
+        if WINDOW:
+            scores = tl.where(keys[None, :] > positions - WINDOW, scores, -float("inf"))
+        peak, mass, total = absorb(scores, v, peak, mass, total, scale)
+    for start in tl.range(diagonal, end, KEYS, num_stages=1):
+        keys = start + tl.arange(0, KEYS)
+        k, v = _load_keys(cache, table, keys, end, block_stride, WIDTH, PADDED, BLOCK_SIZE, True)
+        seen = keys[None, :] <= positions
+        if WINDOW:
+            seen = seen & (keys[None, :] > positions - WINDOW)
+        scores = tl.where(seen, product(query, tl.trans(k)), -float("inf"))
+        peak, mass, total = absorb(scores, v, peak, mass, total, scale)
+    tl.store(out + origin + offsets, total / mass[:, None], inside)
+
+
+def attend(q: Tensor, cache: Tensor, metadata: AttentionMetadata, scale: float, window: int = 0) -> Tensor:
+    plan: Plan = metadata.plan
+    layout, tables = metadata.layout, metadata.block_tables
+    _, heads, width = q.shape
+    out = torch.empty_like(q)
+    shape = (tables.stride(0), cache.stride(0), heads, heads // layout.heads, width, padded(width), layout.block_size)
+    if plan.tiles is not None:
+        tiling = plan.prefill_tiling
+        _prefill[(layout.heads, len(plan.tiles))](
+            q, out, cache, tables, plan.tiles, scale * LOG2_E, *shape, tiling.rows, tiling.columns, window,
+            **tiling.launch,
+        )  # fmt: skip
+    if plan.num_decodes:
+        tiling, work = plan.decode_tiling, plan.decodes[window]
+        _decode[(layout.heads, len(work.lanes) - 1)](
+            q, out, cache, tables, work.lanes, work.segments, plan.partials, plan.partial_weights, scale * LOG2_E,
+            *shape, tiling.rows, tiling.columns, **tiling.launch,
+        )  # fmt: skip
+        merge(work, plan, out)
+    return out

@@ -1,0 +1,160 @@
+"""The host's division of a step's attention into the lists of work that the kernels read."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from disagg.kernels.gpu.tiles import Tiling, decode_tiling, multiprocessors, prefill_tiling
+from disagg.kernels.interface import AttentionShape, Ints, Spans
+from disagg.kernels.upload import InputBuffer, upload
+from disagg.protocol.layout import blocks_for
+
+_SPARE_TILES = 8  # in a graph, for prompts that end inside a tile
+_EXPANDED_VECTORS = 2**18  # tokens times heads in one piece of an MLA context
+
+
+@dataclass(frozen=True, slots=True)
+class DecodeWork:
+    """All the contexts, laid end to end and cut into lanes of equal length, however ragged they are.
+
+        contexts  |------------- a -------------|-- b --|-- c --|
+        lanes     |---- 0 ----|---- 1 ----|---- 2 ----|--- 3 ---|
+
+    A segment is the part of one context in one lane. A context with several has their partial results merged.
+    """
+
+    lanes: Tensor  # [lane + 1]: each lane's first segment
+    segments: Tensor  # [segment, (token, seat, first key, end key, partial or -1)]
+    merges: Tensor  # [merge, (token, first partial, partials)]
+
+
+@dataclass(frozen=True, slots=True)
+class Piece:
+    """As much of the prompts' contexts as MLA expands at once."""
+
+    blocks: Tensor
+    tiles: Tensor  # [tile, (first token, tokens, first position, first key's row, first key, end key)]
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    decode_tiling: Tiling
+    prefill_tiling: Tiling
+    num_decodes: int  # at most, for a graph
+    decodes: dict[int, DecodeWork]  # by window
+    partials: Tensor  # float32 [partial, head, width]
+    partial_weights: Tensor  # float32 [partial, head]: log2 of the softmax's denominator
+    tiles: Tensor | None  # GQA: [tile, (first token, tokens, first position, seat)]
+    pieces: list[Piece]  # MLA
+
+
+class Planner:
+    def __init__(self, shape: AttentionShape, max_seqs: int, max_tokens: int, device: torch.device) -> None:
+        self._shape, self._device = shape, device
+        self._decode, self._prefill = decode_tiling(shape, device), prefill_tiling(shape, device)
+        layout = shape.layout
+        self._mla = layout.kind == "mla"
+        programs_a_lane = -(-shape.query_heads // self._decode.rows) if self._mla else layout.heads
+        self._lanes = lanes = max(1, self._decode.resident * multiprocessors(device) // programs_a_lane)
+        self._tile_tokens = self._prefill.rows // (1 if self._mla else shape.query_heads // layout.heads)
+        lists = {"lanes": (lanes + 1,), "segments": (lanes + max_seqs, 5), "merges": (lanes, 3)}
+        self._buffer = InputBuffer(
+            device,
+            tiles=(max_tokens // self._tile_tokens + max(max_seqs, _SPARE_TILES), 4),
+            **{f"{name}{window}": size for window in shape.windows for name, size in lists.items()},
+        )
+        self._partials = torch.empty(2 * lanes, shape.query_heads, layout.latent_width, device=device)
+        self._partial_weights = torch.empty(2 * lanes, shape.query_heads, device=device)
+
+    def graph_tokens(self, spans: Spans) -> int | None:
+        prompts = spans.counts[spans.num_decodes :]
+        if self._mla and len(prompts):
+            return None  # the number of pieces, and their sizes, follow the contexts
+        tiles = int((-(-prompts // self._tile_tokens)).sum())
+        return max(int(spans.counts.sum()), (tiles - _SPARE_TILES) * self._tile_tokens)
+
+    def plan(self, spans: Spans, graph_tokens: int | None = None) -> Plan:
+        device = self._buffer.device
+        has_prompts = spans.num_decodes < len(spans.counts)
+        num_decodes = graph_tokens or spans.num_decodes
+        decodes = {}
+        for window in self._shape.windows if num_decodes else ():
+            self._plan_decodes(spans, window)
+            merges = device[f"merges{window}"][:num_decodes]
+            decodes[window] = DecodeWork(device[f"lanes{window}"], device[f"segments{window}"], merges)
+        tiles = None
+        if has_prompts and not self._mla:
+            count = self._plan_tiles(spans)
+            tiles = device["tiles"][: graph_tokens // self._tile_tokens + _SPARE_TILES if graph_tokens else count]
+        self._buffer.flush()
+        pieces = self._plan_pieces(spans) if has_prompts and self._mla else []
+        return Plan(
+            self._decode, self._prefill, num_decodes, decodes, self._partials, self._partial_weights, tiles, pieces
+        )
+
+    def _plan_decodes(self, spans: Spans, window: int) -> None:
+        lanes, segments, merges = (self._buffer.host[f"{name}{window}"] for name in ("lanes", "segments", "merges"))
+        lanes[:] = merges[:] = 0
+        if not (count := spans.num_decodes):
+            return
+        unit = self._decode.columns
+        end_keys = spans.starts[:count] + 1
+        first_keys = np.maximum(end_keys - window, 0) if window else np.zeros_like(end_keys)
+        lengths = -(-(end_keys - first_keys) // unit)
+        ends = np.cumsum(lengths)
+        lane_starts = np.arange(self._lanes + 1) * -(-ends[-1] // self._lanes)
+        cuts = np.union1d(ends, lane_starts[lane_starts < ends[-1]])
+        owner = np.searchsorted(ends, cuts[:-1], side="right")
+        origin = first_keys[owner] - (ends - lengths)[owner] * unit
+        shares = np.bincount(owner)
+        split = shares[owner] > 1
+        lanes[:] = np.searchsorted(cuts[:-1], lane_starts)
+        segments[: len(owner)].T[:] = (
+            owner,
+            spans.seats[owner],
+            origin + cuts[:-1] * unit,
+            np.minimum(origin + cuts[1:] * unit, end_keys[owner]),
+            np.where(split, np.cumsum(split) - 1, -1),
+        )
+        merged = np.flatnonzero(shares > 1)
+        merges[: len(merged)].T[:] = merged, np.cumsum(shares[merged]) - shares[merged], shares[merged]
+
+    def _query_tiles(self, spans: Spans) -> tuple[Ints, Ints]:
+        """The prompts' tiles as (first token, tokens, first position), longest context first, and each one's span."""
+        prompts = np.arange(spans.num_decodes, len(spans.counts))
+        per_span = -(-spans.counts[prompts] // self._tile_tokens)
+        span = np.repeat(prompts, per_span)
+        within = (np.arange(len(span)) - np.repeat(np.cumsum(per_span) - per_span, per_span)) * self._tile_tokens
+        sizes = np.minimum(spans.counts[span] - within, self._tile_tokens)
+        tiles = np.stack([spans.offsets[span] + within, sizes, spans.starts[span] + within], axis=1)
+        order = np.argsort(-tiles[:, 2], kind="stable")
+        return tiles[order], span[order]
+
+    def _plan_tiles(self, spans: Spans) -> int:
+        tiles, span = self._query_tiles(spans)
+        host = self._buffer.host["tiles"]
+        host[: len(tiles)] = np.column_stack([tiles, spans.seats[span]])
+        host[len(tiles) :] = 0
+        return len(tiles)
+
+    def _plan_pieces(self, spans: Spans) -> list[Piece]:
+        size = self._shape.layout.block_size
+        tiles, span = self._query_tiles(spans)
+        prompts = range(spans.num_decodes, len(spans.counts))
+        tables = [
+            spans.block_tables[spans.seats[i], : blocks_for(spans.starts[i] + spans.counts[i], size)] for i in prompts
+        ]
+        blocks = np.concatenate(tables)
+        # Where each tile's context starts, with all the contexts laid end to end.
+        base = np.cumsum([0, *map(len, tables)])[span - prompts.start] * size
+        step = max(1, _EXPANDED_VECTORS // self._shape.query_heads // size)
+        pieces = []
+        for low, high in pairwise([*range(0, len(blocks), step), len(blocks)]):
+            first_key = np.maximum(low * size - base, 0)
+            end_key = np.minimum(high * size - base, tiles[:, 2] + tiles[:, 1])
+            work = np.column_stack([tiles, base + first_key - low * size, first_key, end_key])[first_key < end_key]
+            pieces.append(Piece(upload(blocks[low:high], self._device), upload(work.astype(np.int32), self._device)))
+        return pieces

@@ -1,0 +1,69 @@
+"""Operations on each token's row."""
+
+import torch
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from disagg.kernels.interface import Norm
+
+
+def pack(weight: Tensor) -> Tensor:
+    return weight.contiguous()
+
+
+def linear(x: Tensor, packed: Tensor, bias: Tensor | None = None) -> Tensor:
+    return F.linear(x, packed, bias)
+
+
+@triton.jit
+def _rms_norm(
+    x: tl.tensor,
+    residual: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    total: tl.tensor,
+    x_stride: int,
+    eps: float,
+    WIDTH: tl.constexpr,
+    PADDED: tl.constexpr,
+) -> None:
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.arange(0, PADDED)
+    inside = columns < WIDTH
+    gain = tl.load(weight + columns, inside).to(tl.float32)
+    value = tl.load(x + row * x_stride + columns, inside, 0.0)
+    if residual is not None:
+        value += tl.load(residual + row * WIDTH + columns, inside, 0.0)
+        tl.store(total + row * WIDTH + columns, value, inside)
+    wide = value.to(tl.float32)
+    tl.store(out + row * WIDTH + columns, wide * tl.rsqrt(tl.sum(wide * wide) / WIDTH + eps) * gain, inside)
+
+
+def rms_norm(x: Tensor, norm: Norm, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    tokens, width = x.shape
+    out = x.new_empty(tokens, width)
+    total = x if residual is None else torch.empty_like(out)
+    padded = triton.next_power_of_2(width)
+    warps = min(max(padded // 512, 1), 16)
+    _rms_norm[(tokens,)](x, residual, norm.weight, out, total, x.stride(0), norm.eps, width, padded, num_warps=warps)
+    return out, total
+
+
+@triton.jit
+def _gated_silu(x: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, TILE: tl.constexpr) -> None:
+    tiles: tl.constexpr = (WIDTH + TILE - 1) // TILE
+    row = (tl.program_id(0) // tiles).to(tl.int64)
+    columns = tl.program_id(0) % tiles * TILE + tl.arange(0, TILE)
+    inside = columns < WIDTH
+    gate = tl.load(x + row * 2 * WIDTH + columns, inside).to(tl.float32)
+    up = tl.load(x + row * 2 * WIDTH + WIDTH + columns, inside).to(tl.float32)
+    tl.store(out + row * WIDTH + columns, gate * tl.sigmoid(gate) * up, inside)
+
+
+def gated_silu(x: Tensor) -> Tensor:
+    tokens, width, tile = x.shape[0], x.shape[1] // 2, 2048
+    out = x.new_empty(tokens, width)
+    _gated_silu[(tokens * triton.cdiv(width, tile),)](x, out, width, tile)
+    return out

@@ -1,0 +1,79 @@
+"""Tile sizes, from a table: nothing is tuned while serving. They were measured on an H100."""
+
+from dataclasses import dataclass, replace
+from functools import cache
+
+import torch
+import triton
+
+from disagg.kernels.interface import AttentionShape
+from disagg.protocol.layout import ELEMENT_BYTES
+
+_ROOMY_SHARED_BYTES = 200 * 1024
+
+
+@dataclass(frozen=True, slots=True)
+class Tiling:
+    rows: int  # queries, or tokens
+    columns: int  # keys, or output channels
+    warps: int
+    stages: int
+    depth: int = 0  # of a matrix product's inner step
+    resident: int = 1  # programs that a multiprocessor should be given at once
+
+    @property
+    def launch(self) -> dict[str, int]:
+        return {"num_warps": self.warps, "num_stages": self.stages}
+
+
+def padded(width: int) -> int:
+    """A tile's side is a power of two, and at least 16 for a product."""
+    return max(16, triton.next_power_of_2(width))
+
+
+@cache
+def _properties(device: torch.device) -> tuple[int, int]:
+    if device.type != "cuda":
+        return 8, _ROOMY_SHARED_BYTES  # Triton's interpreter
+    properties = torch.cuda.get_device_properties(device)
+    return properties.multi_processor_count, properties.shared_memory_per_block_optin
+
+
+def multiprocessors(device: torch.device) -> int:
+    return _properties(device)[0]
+
+
+def _fit(tiling: Tiling, element_bytes: int, device: torch.device, fewest_rows: int = 16) -> Tiling:
+    """The table is for 16 bits on an H100. Anything else gets small tiles that any GPU's shared memory holds."""
+    if element_bytes == 2 and _properties(device)[1] >= _ROOMY_SHARED_BYTES:
+        return tiling
+    rows = max(fewest_rows, min(tiling.rows, 64 // element_bytes))
+    return replace(tiling, rows=rows, columns=64 // element_bytes, depth=32, warps=4, stages=1 + (element_bytes == 2))
+
+
+def decode_tiling(shape: AttentionShape, device: torch.device) -> Tiling:
+    """Rows are the query heads that one program serves."""
+    layout = shape.layout
+    group = padded(shape.query_heads // layout.heads)
+    if layout.kind == "mla":
+        tiling = Tiling(16, 32, 4, 3, resident=2) if group <= 16 else Tiling(32, 64, 4, 3)
+        return _fit(tiling, ELEMENT_BYTES[layout.dtype], device)
+    tiling = Tiling(group, 64 if layout.width <= 128 else 32, 4, 3, resident=2)
+    return _fit(tiling, ELEMENT_BYTES[layout.dtype], device, group)
+
+
+def prefill_tiling(shape: AttentionShape, device: torch.device) -> Tiling:
+    """Rows are tokens times the query heads that share a key head."""
+    layout = shape.layout
+    if layout.kind == "mla":
+        return _fit(Tiling(128, 64, 8, 3), ELEMENT_BYTES[layout.dtype], device)
+    tiling = Tiling(128, 64, 4, 2) if layout.width <= 128 else Tiling(128, 64, 8, 2)
+    return _fit(tiling, ELEMENT_BYTES[layout.dtype], device, padded(shape.query_heads // layout.heads))
+
+
+def expert_tiling(rows_an_expert: float, element_bytes: int, device: torch.device) -> Tiling:
+    if rows_an_expert <= 12:
+        return _fit(Tiling(16, 64, 4, 3, depth=128), element_bytes, device)
+    if rows_an_expert <= 96:
+        return _fit(Tiling(64, 64, 4, 4, depth=64), element_bytes, device)
+    return _fit(Tiling(128, 128, 8, 3, depth=64), element_bytes, device)

@@ -1,0 +1,166 @@
+"""Norm, rotation and the KV write, in one kernel."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from disagg.kernels.interface import AttentionMetadata, Norm, Rotary
+
+_HEADS_A_PROGRAM = 16
+
+
+@triton.jit
+def _pairs(HALF: tl.constexpr, PADDED: tl.constexpr, INTERLEAVED: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """The columns of each rotated pair's first and second member, and which pairs exist."""
+    pair = tl.arange(0, PADDED)[None, :]
+    if INTERLEAVED:
+        first, second = 2 * pair, 2 * pair + 1
+    else:
+        first, second = pair, pair + HALF
+    return first, second, pair < HALF
+
+
+@triton.jit
+def _rotate(
+    a: tl.tensor, b: tl.tensor, table: tl.tensor, position: tl.tensor, HALF: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    pair = tl.arange(0, a.shape[1])[None, :]
+    cos = tl.load(table + position * 2 * HALF + pair, pair < HALF)
+    sin = tl.load(table + position * 2 * HALF + HALF + pair, pair < HALF)
+    return a * cos - b * sin, b * cos + a * sin
+
+
+@triton.jit
+def _write_kv(
+    qkv: tl.tensor,
+    q_out: tl.tensor,
+    cache: tl.tensor,
+    positions: tl.tensor,
+    slots: tl.tensor,
+    table: tl.tensor,
+    q_gain: tl.tensor,
+    k_gain: tl.tensor,
+    eps: float,
+    block_stride: int,
+    QUERY_HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    HALF: tl.constexpr,
+    PADDED: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    HEADS: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+) -> None:
+    WIDTH: tl.constexpr = 2 * HALF
+    ALL_HEADS: tl.constexpr = QUERY_HEADS + 2 * KV_HEADS
+    token = tl.program_id(0).to(tl.int64)
+    head = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
+    is_query, is_value = head < QUERY_HEADS, head >= QUERY_HEADS + KV_HEADS
+    first, second, exists = _pairs(HALF, PADDED, INTERLEAVED)
+    inside = exists & (head < ALL_HEADS)
+    slot = tl.load(slots + token).to(tl.int64)
+    source = qkv + (token * ALL_HEADS + head) * WIDTH
+    raw_a = tl.load(source + first, inside, 0.0).to(tl.float32)
+    raw_b = tl.load(source + second, inside, 0.0).to(tl.float32)
+    a, b = raw_a, raw_b
+    if q_gain is not None:
+        shrink = tl.rsqrt(tl.sum(a * a + b * b, 1, keep_dims=True) / WIDTH + eps)
+        a *= shrink * tl.where(is_query, tl.load(q_gain + first, exists), tl.load(k_gain + first, exists))
+        b *= shrink * tl.where(is_query, tl.load(q_gain + second, exists), tl.load(k_gain + second, exists))
+    if table is not None:
+        a, b = _rotate(a, b, table, tl.load(positions + token), HALF)
+    a, b = tl.where(is_value, raw_a, a), tl.where(is_value, raw_b, b)
+
+    query = q_out + (token * QUERY_HEADS + head) * WIDTH
+    tl.store(query + first, a, inside & is_query)
+    tl.store(query + second, b, inside & is_query)
+    part = tl.where(is_value, 2 * (head - QUERY_HEADS - KV_HEADS) + 1, 2 * (head - QUERY_HEADS))
+    entry = cache + slot // BLOCK_SIZE * block_stride + (part * BLOCK_SIZE + slot % BLOCK_SIZE) * WIDTH
+    cached = inside & (head >= QUERY_HEADS) & (slot >= 0)
+    tl.store(entry + first, a, cached)
+    tl.store(entry + second, b, cached)
+
+
+def write_kv(
+    qkv: Tensor,
+    cache: Tensor,
+    metadata: AttentionMetadata,
+    rotary: Rotary | None = None,
+    qk_norms: tuple[Norm, Norm] | None = None,
+) -> Tensor:
+    layout = metadata.layout
+    tokens, all_heads, width = qkv.shape
+    query_heads = all_heads - 2 * layout.heads
+    q = qkv.new_empty(tokens, query_heads, width)
+    gains = (qk_norms[0].weight, qk_norms[1].weight, qk_norms[0].eps) if qk_norms else (None, None, 0.0)
+    table, interleaved = rotary or (None, False)
+    _write_kv[(tokens, triton.cdiv(all_heads, _HEADS_A_PROGRAM))](
+        qkv, q, cache, metadata.positions, metadata.slots, table, *gains, cache.stride(0),
+        query_heads, layout.heads, width // 2, triton.next_power_of_2(width // 2), layout.block_size,
+        _HEADS_A_PROGRAM, interleaved,
+    )  # fmt: skip
+    return q
+
+
+@triton.jit
+def _write_latent(
+    q: tl.tensor,
+    kv: tl.tensor,
+    q_out: tl.tensor,
+    cache: tl.tensor,
+    positions: tl.tensor,
+    slots: tl.tensor,
+    table: tl.tensor,
+    gain: tl.tensor,
+    eps: float,
+    q_stride: int,
+    head_stride: int,
+    kv_stride: int,
+    block_stride: int,
+    QUERY_HEADS: tl.constexpr,
+    LATENT: tl.constexpr,
+    PADDED_LATENT: tl.constexpr,
+    HALF: tl.constexpr,
+    PADDED_HALF: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    HEADS: tl.constexpr,
+    INTERLEAVED: tl.constexpr,
+) -> None:
+    """The last program of a token writes its entry, and the others rotate its queries."""
+    token = tl.program_id(0).to(tl.int64)
+    position = tl.load(positions + token)
+    first, second, exists = _pairs(HALF, PADDED_HALF, INTERLEAVED)
+    if tl.program_id(1) < tl.num_programs(1) - 1:
+        head = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
+        inside = exists & (head < QUERY_HEADS)
+        query = q + token * q_stride + head * head_stride
+        qa, qb = _rotate(tl.load(query + first, inside), tl.load(query + second, inside), table, position, HALF)
+        rotated = q_out + (token * QUERY_HEADS + head) * 2 * HALF
+        tl.store(rotated + first, qa, inside)
+        tl.store(rotated + second, qb, inside)
+    else:
+        slot = tl.load(slots + token).to(tl.int64)
+        source = kv + token * kv_stride
+        entry = cache + slot // BLOCK_SIZE * block_stride + slot % BLOCK_SIZE * (LATENT + 2 * HALF)
+        columns = tl.arange(0, PADDED_LATENT)
+        latent = tl.load(source + columns, columns < LATENT, 0.0).to(tl.float32)
+        latent *= tl.rsqrt(tl.sum(latent * latent) / LATENT + eps) * tl.load(gain + columns, columns < LATENT)
+        tl.store(entry + columns, latent, (columns < LATENT) & (slot >= 0))
+        key = source + LATENT
+        ka, kb = _rotate(tl.load(key + first, exists), tl.load(key + second, exists), table, position, HALF)
+        tl.store(entry + LATENT + first, ka, exists & (slot >= 0))
+        tl.store(entry + LATENT + second, kb, exists & (slot >= 0))
+
+
+def write_latent(
+    q_rotary: Tensor, kv: Tensor, cache: Tensor, metadata: AttentionMetadata, rotary: Rotary, norm: Norm
+) -> Tensor:
+    layout = metadata.layout
+    tokens, heads, width = q_rotary.shape
+    out = q_rotary.new_empty(tokens, heads, width)
+    _write_latent[(tokens, triton.cdiv(heads, _HEADS_A_PROGRAM) + 1)](
+        q_rotary, kv, out, cache, metadata.positions, metadata.slots, rotary.table, norm.weight, norm.eps,
+        q_rotary.stride(0), q_rotary.stride(1), kv.stride(0), cache.stride(0),
+        heads, layout.latent_width, triton.next_power_of_2(layout.latent_width),
+        width // 2, triton.next_power_of_2(width // 2), layout.block_size, _HEADS_A_PROGRAM, rotary.interleaved,
+    )  # fmt: skip
+    return out

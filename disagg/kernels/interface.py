@@ -1,0 +1,156 @@
+"""The operations that models are written in. `twins` and `gpu` each provide all of them."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from disagg.protocol.errors import DisaggError
+from disagg.protocol.layout import KVLayout
+
+Ints = NDArray[np.integer[Any]]
+
+
+@dataclass(frozen=True, slots=True)
+class AttentionShape:
+    """What planning needs to know of a model's attention."""
+
+    layout: KVLayout
+    query_heads: int
+    windows: frozenset[int] = frozenset({0})  # among its layers; 0 is no window
+
+
+@dataclass(frozen=True, slots=True)
+class Spans:
+    """A step on the host: for each sequence, `count` tokens from position `start`, packed one after another."""
+
+    seats: Ints
+    starts: Ints
+    counts: Ints
+    block_tables: Ints  # [seat, block]
+
+    @property
+    def offsets(self) -> Ints:
+        return np.cumsum(self.counts) - self.counts
+
+    @property
+    def num_decodes(self) -> int:
+        """The leading spans of one token. Later ones count as prompts."""
+        longer = self.counts > 1
+        return int(longer.argmax()) if longer.any() else len(longer)
+
+
+@dataclass(frozen=True, slots=True)
+class AttentionMetadata:
+    """A step on the device."""
+
+    layout: KVLayout
+    positions: Tensor  # [token]
+    slots: Tensor  # [token]: block * block_size + offset, or -1 for a graph's padding
+    block_tables: Tensor  # [seat, block]
+    plan: Any  # from the same kernels' planner
+
+
+class Norm(NamedTuple):
+    weight: Tensor
+    eps: float
+
+
+class Rotary(NamedTuple):
+    table: Tensor  # float32 [position, width]: cosines, then sines
+    interleaved: bool = False  # pairs are neighbours, not half a width apart
+
+
+@dataclass(frozen=True, slots=True)
+class Routing:
+    """How a token picks its experts."""
+
+    top_k: int
+    sigmoid: bool = False  # scores are sigmoids, not a softmax
+    groups: int = 1
+    top_groups: int = 1
+    group_best: int = 1  # a group scores the sum of its best one or two
+    normalize: bool = False
+    scale: float = 1.0
+
+
+class Knobs(NamedTuple):
+    """The sampler's settings, one entry a row."""
+
+    temperature: Tensor  # 0 is greedy
+    top_k: Tensor  # 0 is off
+    top_p: Tensor
+    min_p: Tensor
+    keys: Tensor  # int32 [row, 2]: the noise's key
+
+
+class Planner(Protocol):
+    def __init__(self, shape: AttentionShape, max_seqs: int, max_tokens: int, device: torch.device) -> None: ...
+
+    def graph_tokens(self, spans: Spans) -> int | None:
+        """The size of the smallest graph that could run this step, or None if none can."""
+
+    def plan(self, spans: Spans, graph_tokens: int | None = None) -> Any:
+        """Lay out a step's attention. For a graph the result is in fixed buffers, and has that graph's sizes."""
+
+
+class Kernels(Protocol):
+    def planner(self, shape: AttentionShape, max_seqs: int, max_tokens: int, device: torch.device) -> Planner: ...
+
+    def pack(self, weight: Tensor) -> Tensor:
+        """An `[out, in]` matrix in the form that `linear` reads fastest."""
+
+    def linear(self, x: Tensor, packed: Tensor, bias: Tensor | None = None) -> Tensor: ...
+
+    def rms_norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The norm of `x + residual`, and that sum."""
+
+    def gated_silu(self, x: Tensor) -> Tensor:
+        """SiLU of each row's first half, times its second half."""
+
+    def write_kv(
+        self,
+        qkv: Tensor,
+        cache: Tensor,
+        metadata: AttentionMetadata,
+        rotary: Rotary | None = None,
+        qk_norms: tuple[Norm, Norm] | None = None,
+    ) -> Tensor:
+        """From `[token, query heads + key heads + value heads, width]`: norm, rotate, cache, and return the queries."""
+
+    def attend(self, q: Tensor, cache: Tensor, metadata: AttentionMetadata, scale: float, window: int = 0) -> Tensor:
+        """Causal attention of `[token, head, width]` over the cache, which already holds these tokens."""
+
+    def write_latent(
+        self, q_rotary: Tensor, kv: Tensor, cache: Tensor, metadata: AttentionMetadata, rotary: Rotary, norm: Norm
+    ) -> Tensor:
+        """Cache MLA's normed latent and rotated key from `[token, width]`, and return `q_rotary` rotated."""
+
+    def attend_latent(
+        self, q: Tensor, q_rotary: Tensor, up: Tensor, cache: Tensor, metadata: AttentionMetadata, scale: float
+    ) -> Tensor:
+        """MLA. `up` is `[head, key width + value width, latent]`, and turns a latent into a head's key and value."""
+
+    def route(self, x: Tensor, gate: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
+        """Each token's weights and experts, `[token, top_k]`. `bias` sways the choice but not the weights."""
+
+    def experts(self, x: Tensor, gate_up: Tensor, down: Tensor, weights: Tensor, chosen: Tensor, base: Tensor) -> Tensor:
+        """`base` plus the weighted sum of each token's chosen experts."""
+
+    def sample(self, logits: Tensor, knobs: Knobs, out: Tensor) -> None:
+        """Gumbel-max over what min-p, then top-k, then top-p leave. Ties at a cut are all kept."""
+
+
+def kernels_for(device: torch.device) -> Kernels:
+    if device.type != "cuda":
+        from disagg.kernels import twins
+
+        return twins
+    try:
+        from disagg.kernels import gpu
+    except ImportError as error:
+        raise DisaggError(f"a GPU needs Triton, which did not load ({error}): install it or use --device cpu") from None
+    return gpu

@@ -1,0 +1,90 @@
+"""Paged attention as a gather and a dense product, for a few groups of like-sized sequences at a time."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from disagg.kernels.interface import AttentionMetadata, AttentionShape, Ints, Spans
+
+_SHORT_CONTEXT = 256  # padding up to here costs less than another group would
+_GROUP_KEYS = 32768  # bounds the gathered copy
+
+
+@dataclass(frozen=True, slots=True)
+class Group:
+    """Sequences padded to the same numbers of queries and keys, by repeating their last."""
+
+    tokens: Tensor  # [sequence, query]: rows of the step
+    rows: Tensor  # [part, sequence, head, key], flat: vectors of the pool, counted from the layer's first
+    masks: dict[int, Tensor]  # by window: [sequence, 1, query, key], to add to the scores
+
+
+class Planner:
+    def __init__(self, shape: AttentionShape, max_seqs: int, max_tokens: int, device: torch.device) -> None:
+        self._shape = shape
+        self._device = device
+
+    def graph_tokens(self, spans: Spans) -> int | None:
+        return None
+
+    def plan(self, spans: Spans, graph_tokens: int | None = None) -> list[Group]:
+        contexts = spans.starts + spans.counts
+        octaves = np.ceil(np.log2([spans.counts, np.maximum(contexts, _SHORT_CONTEXT)])).T
+        groups = []
+        for octave in np.unique(octaves, axis=0):
+            members = np.flatnonzero((octaves == octave).all(axis=1))
+            at_once = max(1, _GROUP_KEYS // int(contexts[members].max()))
+            groups += [self._group(spans, members[i : i + at_once]) for i in range(0, len(members), at_once)]
+        return groups
+
+    def _group(self, spans: Spans, members: Ints) -> Group:
+        layers, heads, parts, size, _ = self._shape.layout.block_shape
+        starts, counts = spans.starts[members, None], spans.counts[members, None]
+        queries = np.minimum(np.arange(counts.max()), counts - 1)
+        keys = np.arange((starts + counts).max())
+        # Padding reads a written slot: an unwritten one may hold NaN, which no mask would hide.
+        written = np.minimum(keys, starts + counts - 1)
+        blocks = spans.block_tables[spans.seats[members, None], written // size].astype(np.int64)
+        first = blocks * (layers * heads * parts * size) + written % size
+        within = (np.arange(heads) * parts + np.arange(parts)[:, None]) * size
+        rows = first[None, :, None, :] + within[:, None, :, None]
+        age = self._tensor((starts + queries)[:, None, :, None]) - self._tensor(keys)
+        dtype = getattr(torch, self._shape.layout.dtype)
+        masks = {
+            window: torch.where((age >= 0) & (age < (window or len(keys))), 0.0, -torch.inf).to(dtype)
+            for window in self._shape.windows
+        }
+        return Group(self._tensor(spans.offsets[members, None] + queries), self._tensor(rows.ravel()), masks)
+
+    def _tensor(self, array: Ints) -> Tensor:
+        return torch.from_numpy(array).to(self._device)
+
+
+def attend(q: Tensor, cache: Tensor, metadata: AttentionMetadata, scale: float, window: int = 0) -> Tensor:
+    blocks, heads, parts, size, width = cache.shape
+    # One layer is a strided view of the pool. As a list of vectors with gaps, it can be gathered in one call.
+    vectors = cache.as_strided(((blocks - 1) * cache.stride(0) // width + heads * parts * size, width), (width, 1))
+    out = q.new_empty(q.shape)
+    for group in metadata.plan:
+        sequences, queries = group.tokens.shape
+        kv = vectors.index_select(0, group.rows).view(parts, sequences, heads, -1, width)
+        # With one query, the heads that share a key can pose as its queries, and the keys are read once.
+        grouped = q[group.tokens].view(sequences, heads, -1, width) if queries == 1 else q[group.tokens].transpose(1, 2)
+        result = F.scaled_dot_product_attention(
+            grouped, kv[0], kv[-1], group.masks[window], scale=scale, enable_gqa=queries > 1
+        )
+        out[group.tokens] = result.reshape(sequences, 1, -1, width) if queries == 1 else result.transpose(1, 2)
+    return out
+
+
+def attend_latent(
+    q: Tensor, q_rotary: Tensor, up: Tensor, cache: Tensor, metadata: AttentionMetadata, scale: float
+) -> Tensor:
+    # With the up-projections absorbed, MLA is attention over one head whose entry is both key and value.
+    key_up, value_up = up[:, : q.shape[-1]], up[:, q.shape[-1] :]
+    absorbed = torch.cat([torch.einsum("thk,hkl->thl", q, key_up), q_rotary], dim=-1)
+    latents = attend(absorbed, cache, metadata, scale)[..., : metadata.layout.latent_width]
+    return torch.einsum("thl,hvl->thv", latents, value_up)

@@ -1,0 +1,35 @@
+"""Getting a step's small arrays to the device without waiting for it."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+_ALIGNMENT = 4  # elements; Triton would compile a kernel again for a pointer that is off 16 bytes
+
+
+def upload(array: NDArray[Any], device: torch.device) -> torch.Tensor:
+    return _staged(array, device).to(device, non_blocking=True)
+
+
+def _staged(array: NDArray[Any], device: torch.device) -> torch.Tensor:
+    # torch does not reuse pinned memory until the copies from it are done, so the caller's array is free at once.
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory() if device.type == "cuda" else tensor
+
+
+class InputBuffer:
+    """Named int32 arrays at fixed addresses on the device, where a CUDA graph can read them. One copy updates all."""
+
+    def __init__(self, device: torch.device, **shapes: tuple[int, ...]) -> None:
+        sizes = [int(np.prod(shape)) for shape in shapes.values()]
+        starts = np.cumsum([0, *(-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes)]).tolist()
+        self._host = np.zeros(starts[-1], np.int32)
+        self._device = torch.zeros(starts[-1], dtype=torch.int32, device=device)
+        parts = {name: slice(start, start + size) for name, start, size in zip(shapes, starts, sizes, strict=False)}
+        self.host = {name: self._host[part].reshape(shapes[name]) for name, part in parts.items()}
+        self.device = {name: self._device[part].view(shapes[name]) for name, part in parts.items()}
+
+    def flush(self) -> None:
+        self._device.copy_(_staged(self._host, self._device.device), non_blocking=True)

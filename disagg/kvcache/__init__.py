@@ -1,0 +1,1 @@
+"""The pool's tensor, block allocation and the prefix cache."""

@@ -1,0 +1,77 @@
+"""Block allocation and the prefix cache. No tensors: a block is a number."""
+
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+
+
+class BlockPool:
+    """Each block is *held* by sequences, *cached* (unheld, but findable by its hash) or *free*."""
+
+    def __init__(self, num_blocks: int) -> None:
+        self.num_blocks = num_blocks
+        self._holders = [0] * num_blocks
+        self._free = list(reversed(range(num_blocks)))
+        self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._block_of: dict[bytes, int] = {}
+        self._hash_of: dict[int, bytes] = {}
+
+    @property
+    def num_free(self) -> int:
+        return len(self._free)
+
+    @property
+    def num_cached(self) -> int:
+        return len(self._cached)
+
+    @property
+    def num_held(self) -> int:
+        return self.num_blocks - self.num_free - self.num_cached
+
+    def longest_prefix(self, hashes: Iterable[bytes]) -> list[int]:
+        found = []
+        for block_hash in hashes:
+            if (block := self._block_of.get(block_hash)) is None:
+                break
+            found.append(block)
+        return found
+
+    def take(self, count: int, shared: Sequence[int] = ()) -> list[int] | None:
+        """Hold the `shared` blocks and `count` new ones after them: all of that, or nothing."""
+        if count > self.num_free + self.num_cached - sum(block in self._cached for block in shared):
+            return None
+        for block in shared:
+            self._cached.pop(block, None)
+        blocks = [*shared, *(self._free.pop() if self._free else self._evict() for _ in range(count))]
+        for block in blocks:
+            self._holders[block] += 1
+        return blocks
+
+    def give_back(self, blocks: Sequence[int]) -> None:
+        # Last block first, so that a chain is evicted from its end and what stays is still a prefix.
+        for block in reversed(blocks):
+            assert self._holders[block] > 0, f"block {block} is given back twice"
+            self._holders[block] -= 1
+            if self._holders[block] > 0:
+                continue
+            if block in self._hash_of:
+                self._cached[block] = None
+            else:
+                self._free.append(block)
+
+    def publish(self, block: int, block_hash: bytes) -> None:
+        """Make a full, written block findable. Of two that were computed side by side, the first stays."""
+        assert self._holders[block] > 0, f"block {block} is published by nobody"
+        if block_hash not in self._block_of:
+            self._block_of[block_hash] = block
+            self._hash_of[block] = block_hash
+
+    def withdraw(self, blocks: Iterable[int]) -> None:
+        """Stop others from finding these held blocks."""
+        for block in blocks:
+            if block in self._hash_of:
+                del self._block_of[self._hash_of.pop(block)]
+
+    def _evict(self) -> int:
+        block, _ = self._cached.popitem(last=False)
+        self.withdraw([block])
+        return block

@@ -1,0 +1,1 @@
+"""One file a family, the layers that they share, and weight loading."""

@@ -1,0 +1,136 @@
+"""DeepSeek-V2 and V3, and Youtu, which is their attention with a dense MLP."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from disagg.kernels.interface import AttentionMetadata, AttentionShape, Rotary, Routing
+from disagg.models.config import Config
+from disagg.models.decoder import Attention, Decoder
+from disagg.models.layers import Builder, Layer
+from disagg.protocol.errors import DisaggError
+from disagg.protocol.layout import KVLayout
+
+_LATENT_EPS = 1e-6  # the two inner norms do not follow the config
+
+
+class LatentAttention:
+    """MLA: each token keeps one small latent and one rotary key, from which every head's key and value follow."""
+
+    def __init__(self, name: str, config: Config, build: Builder, rotary: Rotary) -> None:
+        self.kernels, self.rotary = build.kernels, rotary
+        hidden, heads, latent = config.hidden_size, config.num_attention_heads, config.kv_lora_rank
+        self.widths = [config.qk_nope_head_dim, config.qk_rope_head_dim]
+        queries, entry, bias = heads * sum(self.widths), latent + config.qk_rope_head_dim, config.attention_bias
+        self.q_rank = config.q_lora_rank
+        if self.q_rank:
+            self.q_norm = build.norm(f"{name}.q_a_layernorm", self.q_rank, _LATENT_EPS)
+            self.q_up = build.linear(self.q_rank, {f"{name}.q_b_proj": queries})
+        q_name, kv_name = f"{name}.q_a_proj" if self.q_rank else f"{name}.q_proj", f"{name}.kv_a_proj_with_mqa"
+        self.split = [self.q_rank or queries, entry]
+        biased = {q_name: bias and bool(self.q_rank), kv_name: bias}
+        self.down = build.linear(hidden, dict(zip(biased, self.split, strict=True)), biased)
+        self.kv_norm = build.norm(f"{name}.kv_a_layernorm", latent, _LATENT_EPS)
+        up = build.weights.take(f"{name}.kv_b_proj.weight", heads * (self.widths[0] + config.v_head_dim), latent)
+        self.up = up.view(heads, -1, latent)
+        self.output = build.linear(heads * config.v_head_dim, {f"{name}.o_proj": hidden}, bias)
+        self.scale = sum(self.widths) ** -0.5 * _yarn_gain(config) ** 2
+
+    def __call__(self, x: Tensor, cache: Tensor, metadata: AttentionMetadata) -> Tensor:
+        q, kv = self.down(x).split(self.split, dim=1)
+        if self.q_rank:
+            q = self.q_up(self.kernels.rms_norm(q, self.q_norm)[0])
+        q, q_rotary = q.unflatten(1, (len(self.up), -1)).split(self.widths, dim=2)
+        q_rotary = self.kernels.write_latent(q_rotary, kv, cache, metadata, self.rotary, self.kv_norm)
+        return self.output(self.kernels.attend_latent(q, q_rotary, self.up, cache, metadata, self.scale).flatten(1))
+
+
+def _yarn_gain(config: Config) -> float:
+    rope = config.rope_parameters
+    stretch = 1 if rope["rope_type"] == "default" else max(rope.get("factor") or 1, 1)
+    return 1 + 0.1 * (rope.get("mscale_all_dim") or 0) * math.log(stretch)
+
+
+class Experts:
+    """A few routed experts for each token, on top of those that all tokens share."""
+
+    def __init__(self, name: str, config: Config, build: Builder, routing: Routing) -> None:
+        self.kernels, self.routing = build.kernels, routing
+        take, fill = build.weights.take, build.weights.fill
+        count, hidden, inner = config.n_routed_experts, config.hidden_size, config.moe_intermediate_size
+        self.gate = take(f"{name}.gate.weight", count, hidden)
+        bias = f"{name}.gate.e_score_correction_bias"
+        self.bias = take(bias, count, dtype=torch.float32) if routing.sigmoid else None
+        if build.weights.has(f"{name}.experts.gate_up_proj"):
+            self.gate_up = take(f"{name}.experts.gate_up_proj", count, 2 * inner, hidden)
+            self.down = take(f"{name}.experts.down_proj", count, hidden, inner)
+        else:
+            self.gate_up = build.weights.empty(count, 2 * inner, hidden)
+            self.down = build.weights.empty(count, hidden, inner)
+            for index in range(count):
+                fill(f"{name}.experts.{index}.gate_proj.weight", self.gate_up[index, :inner])
+                fill(f"{name}.experts.{index}.up_proj.weight", self.gate_up[index, inner:])
+                fill(f"{name}.experts.{index}.down_proj.weight", self.down[index])
+        self.shared: Layer = torch.zeros_like
+        if shared := inner * config.n_shared_experts:
+            self.shared = build.gated_mlp(f"{name}.shared_experts", hidden, shared, getattr(config, "mlp_bias", False))
+        else:
+            build.weights.ignore(r".*\.shared_experts\..*")  # transformers saves them with no elements
+
+    def __call__(self, x: Tensor) -> Tensor:
+        weights, chosen = self.kernels.route(x, self.gate, self.bias, self.routing)
+        return self.kernels.experts(x, self.gate_up, self.down, weights, chosen, self.shared(x))
+
+
+class Youtu(Decoder):
+    def __init__(self, config: Config, build: Builder) -> None:
+        layout = KVLayout(
+            kind="mla",
+            layers=config.num_hidden_layers,
+            heads=1,
+            width=config.kv_lora_rank + config.qk_rope_head_dim,
+            rotary_width=config.qk_rope_head_dim,
+            dtype=build.dtype_name,
+            block_size=build.block_size,
+        )
+        self.attention = AttentionShape(layout, config.num_attention_heads)
+        self.rotary = build.rotary(config, layout.rotary_width, bool(getattr(config, "rope_interleave", True)))
+        super().__init__(config, build)
+
+    def make_attention(self, name: str, layer: int) -> Attention:
+        return LatentAttention(name, self.config, self.build, self.rotary)
+
+
+class DeepseekV2(Youtu):
+    def make_mlp(self, name: str, layer: int) -> Layer:
+        if layer < self.config.first_k_dense_replace:
+            return super().make_mlp(name, layer)
+        return Experts(name, self.config, self.build, self.routing(self.config))
+
+    def routing(self, config: Config) -> Routing:
+        if config.topk_method not in ("greedy", "group_limited_greedy"):
+            raise DisaggError(f"topk_method {config.topk_method!r} is not supported for DeepSeek-V2")
+        groups, top_groups = (1, 1) if config.topk_method == "greedy" else (config.n_group, config.topk_group)
+        return Routing(
+            config.num_experts_per_tok, groups=groups, top_groups=top_groups, scale=config.routed_scaling_factor
+        )
+
+
+class DeepseekV3(DeepseekV2):
+    def __init__(self, config: Config, build: Builder) -> None:
+        super().__init__(config, build)
+        # The multi-token head is stored as further layers.
+        for extra in range(config.num_mtp_layers):
+            build.weights.ignore(rf"layers\.{config.num_hidden_layers + extra}\..*")
+
+    def routing(self, config: Config) -> Routing:
+        return Routing(
+            config.num_experts_per_tok,
+            sigmoid=True,
+            groups=config.n_group,
+            top_groups=config.topk_group,
+            group_best=2,
+            normalize=bool(config.norm_topk_prob),
+            scale=config.routed_scaling_factor,
+        )

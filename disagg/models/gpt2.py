@@ -1,0 +1,51 @@
+"""GPT-2: learned positions, layer norms, and matrices stored `[in, out]`."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from disagg.kernels.interface import AttentionMetadata, AttentionShape
+from disagg.models.config import Config
+from disagg.models.layers import Builder, GroupedAttention, Layer, Model, activation
+
+
+class Block:
+    def __init__(self, layer: int, config: Config, build: Builder) -> None:
+        name, width, eps = f"transformer.h.{layer}", config.n_embd, config.layer_norm_epsilon
+        inner = config.n_inner or 4 * width
+
+        def dense(part: str, inputs: int, outputs: int) -> Layer:
+            matrix = build.weights.take(f"{name}.{part}.weight", inputs, outputs)
+            return build.product(matrix.T, build.weights.take(f"{name}.{part}.bias", outputs))
+
+        scale = (width // config.n_head) ** -0.5 if config.scale_attn_weights else 1.0
+        self.attention_norm = build.layer_norm(f"{name}.ln_1", width, eps)
+        self.attention = GroupedAttention(
+            build.kernels,
+            qkv=dense("attn.c_attn", width, 3 * width),
+            output=dense("attn.c_proj", width, width),
+            scale=scale / (layer + 1) if config.scale_attn_by_inverse_layer_idx else scale,
+        )
+        self.mlp_norm = build.layer_norm(f"{name}.ln_2", width, eps)
+        self.up, self.down = dense("mlp.c_fc", width, inner), dense("mlp.c_proj", inner, width)
+        self.activation = activation(config.activation_function)
+
+    def __call__(self, x: Tensor, cache: Tensor, metadata: AttentionMetadata) -> Tensor:
+        x = x + self.attention(self.attention_norm(x), cache, metadata)
+        return x + self.down(self.activation(self.up(self.mlp_norm(x))))
+
+
+class GPT2(Model):
+    def __init__(self, config: Config, build: Builder) -> None:
+        width, heads = config.n_embd, config.n_head
+        self.attention = AttentionShape(build.gqa_layout(config.n_layer, heads, width // heads), heads)
+        self.embedding, self.head = build.vocabulary("transformer.wte.weight", config, width)
+        self.positions = build.weights.take("transformer.wpe.weight", config.n_positions, width)
+        self.blocks = [Block(layer, config, build) for layer in range(config.n_layer)]
+        self.norm = build.layer_norm("transformer.ln_f", width, config.layer_norm_epsilon)
+
+    def forward(self, tokens: Tensor, metadata: AttentionMetadata, caches: Sequence[Tensor]) -> Tensor:
+        x = self.embedding.index_select(0, tokens) + self.positions.index_select(0, metadata.positions)
+        for block, cache in zip(self.blocks, caches, strict=True):
+            x = block(x, cache, metadata)
+        return self.norm(x)

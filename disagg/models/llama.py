@@ -1,0 +1,66 @@
+"""Llama, and the families that differ from it by a detail of attention."""
+
+from disagg.kernels.interface import AttentionShape, Norm
+from disagg.models.config import Config
+from disagg.models.decoder import Attention, Decoder
+from disagg.models.layers import Builder, GroupedAttention
+
+
+class Llama(Decoder):
+    def __init__(self, config: Config, build: Builder) -> None:
+        layers, heads = config.num_hidden_layers, config.num_attention_heads
+        width = getattr(config, "head_dim", None) or config.hidden_size // heads
+        self.windows = [self.window(config, layer) for layer in range(layers)]
+        layout = build.gqa_layout(layers, config.num_key_value_heads, width)
+        self.attention = AttentionShape(layout, heads, frozenset(self.windows))
+        self.rotary = build.rotary(config, width)
+        super().__init__(config, build)
+
+    def make_attention(self, name: str, layer: int) -> Attention:
+        hidden, layout = self.config.hidden_size, self.attention.layout
+        queries, keys = self.attention.query_heads * layout.width, layout.heads * layout.width
+        qkv_bias, output_bias = self.biases()
+        projections = {f"{name}.q_proj": queries, f"{name}.k_proj": keys, f"{name}.v_proj": keys}
+        return GroupedAttention(
+            self.build.kernels,
+            qkv=self.build.linear(hidden, projections, qkv_bias),
+            output=self.build.linear(queries, {f"{name}.o_proj": hidden}, output_bias),
+            scale=layout.width**-0.5,
+            rotary=self.rotary,
+            qk_norms=self.qk_norms(name),
+            window=self.windows[layer],
+        )
+
+    def biases(self) -> tuple[bool, bool]:
+        """Of the query, key and value projections, and of the output's."""
+        return self.config.attention_bias, self.config.attention_bias
+
+    def qk_norms(self, name: str) -> tuple[Norm, Norm] | None:
+        return None
+
+    def window(self, config: Config, layer: int) -> int:
+        return 0
+
+
+class Mistral(Llama):
+    """Sliding windows, on every layer unless the config lists kinds of layer."""
+
+    def biases(self) -> tuple[bool, bool]:
+        return False, False
+
+    def window(self, config: Config, layer: int) -> int:
+        kinds = getattr(config, "layer_types", None)
+        return 0 if kinds and kinds[layer] != "sliding_attention" else config.sliding_window or 0
+
+
+class Qwen2(Mistral):
+    def biases(self) -> tuple[bool, bool]:
+        return True, False
+
+
+class Qwen3(Mistral):
+    biases = Llama.biases
+
+    def qk_norms(self, name: str) -> tuple[Norm, Norm] | None:
+        width, eps = self.attention.layout.width, self.config.rms_norm_eps
+        return self.build.norm(f"{name}.q_norm", width, eps), self.build.norm(f"{name}.k_norm", width, eps)

@@ -1,0 +1,67 @@
+"""OPT. Its 350M alone norms after each branch, and embeds at a smaller width than it computes at."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from disagg.kernels.interface import AttentionMetadata, AttentionShape
+from disagg.models.config import Config
+from disagg.models.layers import Builder, GroupedAttention, Layer, Model, activation
+
+_EPS = 1e-5
+_UNUSED_POSITIONS = 2  # the first rows of the table of positions
+
+
+def _unchanged(x: Tensor) -> Tensor:
+    return x
+
+
+class Block:
+    def __init__(self, name: str, config: Config, build: Builder) -> None:
+        width, bias, affine = config.hidden_size, config.enable_bias, config.layer_norm_elementwise_affine
+        self.attention = GroupedAttention(
+            build.kernels,
+            qkv=build.linear(width, {f"{name}.self_attn.{part}_proj": width for part in "qkv"}, bias),
+            output=build.linear(width, {f"{name}.self_attn.out_proj": width}, bias),
+            scale=(width // config.num_attention_heads) ** -0.5,
+        )
+        self.attention_norm = build.layer_norm(f"{name}.self_attn_layer_norm", width, _EPS, affine)
+        self.up = build.linear(width, {f"{name}.fc1": config.ffn_dim}, bias)
+        self.down = build.linear(config.ffn_dim, {f"{name}.fc2": width}, bias)
+        self.mlp_norm = build.layer_norm(f"{name}.final_layer_norm", width, _EPS, affine)
+        self.activation = activation(config.activation_function)
+        self.norm_first = config.do_layer_norm_before
+
+    def __call__(self, x: Tensor, cache: Tensor, metadata: AttentionMetadata) -> Tensor:
+        if self.norm_first:
+            x = x + self.attention(self.attention_norm(x), cache, metadata)
+            return x + self.down(self.activation(self.up(self.mlp_norm(x))))
+        x = self.attention_norm(x + self.attention(x, cache, metadata))
+        return self.mlp_norm(x + self.down(self.activation(self.up(x))))
+
+
+class OPT(Model):
+    def __init__(self, config: Config, build: Builder) -> None:
+        name, width, narrow = "model.decoder", config.hidden_size, config.word_embed_proj_dim
+        layers, heads = config.num_hidden_layers, config.num_attention_heads
+        self.attention = AttentionShape(build.gqa_layout(layers, heads, width // heads), heads)
+        self.embedding, self.head = build.vocabulary(f"{name}.embed_tokens.weight", config, narrow)
+        rows = config.max_position_embeddings + _UNUSED_POSITIONS
+        self.positions = build.weights.take(f"{name}.embed_positions.weight", rows, width)[_UNUSED_POSITIONS:]
+        self.blocks = [Block(f"{name}.layers.{layer}", config, build) for layer in range(layers)]
+        self.widen: Layer = _unchanged
+        self.narrow: Layer = _unchanged
+        self.norm: Layer = _unchanged
+        if narrow != width:
+            self.widen = build.linear(narrow, {f"{name}.project_in": width})
+            self.narrow = build.linear(width, {f"{name}.project_out": narrow})
+        if config.do_layer_norm_before and not config._remove_final_layer_norm:
+            self.norm = build.layer_norm(f"{name}.final_layer_norm", width, _EPS, config.layer_norm_elementwise_affine)
+        else:
+            build.weights.ignore(r"decoder\.final_layer_norm\..*")
+
+    def forward(self, tokens: Tensor, metadata: AttentionMetadata, caches: Sequence[Tensor]) -> Tensor:
+        x = self.widen(self.embedding.index_select(0, tokens)) + self.positions.index_select(0, metadata.positions)
+        for block, cache in zip(self.blocks, caches, strict=True):
+            x = block(x, cache, metadata)
+        return self.narrow(self.norm(x))

@@ -1,0 +1,63 @@
+"""What a served model accepts, and the check that turns a request into a job."""
+
+import secrets
+from collections.abc import Iterable
+from numbers import Integral
+
+import msgspec
+
+from disagg.protocol.errors import InvalidRequest
+from disagg.protocol.sampling import Job, SamplingParams
+
+NEUTRAL_SAMPLING = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+
+
+class ModelCard(msgspec.Struct, frozen=True, kw_only=True):
+    source: str  # a name on the hub, or a folder
+    revision: str | None
+    vocab_size: int
+    max_model_len: int
+    eos_token_ids: tuple[int, ...]
+    sampling_defaults: dict[str, int | float]
+
+    def with_eos(self, token: int | None) -> "ModelCard":
+        """Chat models often name their end-of-turn token in the tokenizer alone."""
+        if token is None or token >= self.vocab_size:
+            return self
+        return msgspec.structs.replace(self, eos_token_ids=(*self.eos_token_ids, token))
+
+    def job(self, prompt: list[int], params: SamplingParams, cache_salt: str | None = None) -> Job:
+        """Check a request against the model, and settle everything that it left open."""
+        if not prompt:
+            raise InvalidRequest("the prompt is empty: give at least one token", "prompt")
+        max_tokens = self._max_tokens(len(prompt), params)
+        self._check_ids(prompt, "prompt")
+        self._check_ids(params.stop_token_ids or (), "stop_token_ids")
+        self._check_ids(params.logit_bias or (), "logit_bias")
+        defaults = NEUTRAL_SAMPLING | self.sampling_defaults
+        stops = {*(params.stop_token_ids or ()), *(() if params.ignore_eos else self.eos_token_ids)}
+        settled = msgspec.structs.replace(
+            params,
+            **{name: value for name, value in defaults.items() if getattr(params, name) is None},
+            seed=secrets.randbits(64) if params.seed is None else params.seed % 2**64,
+            max_tokens=max_tokens,
+            stop_token_ids=sorted(stops),
+        )
+        return Job(prompt=prompt, params=settled, cache_salt=cache_salt)
+
+    def _max_tokens(self, prompt_len: int, params: SamplingParams) -> int:
+        room = self.max_model_len - prompt_len
+        needed = params.max_tokens or max(params.min_tokens, 1)
+        if needed > room:
+            advice = f"shorten the prompt or ask for at most {room}" if room > 0 else "shorten the prompt"
+            raise InvalidRequest(
+                f"This model's maximum context length is {self.max_model_len} tokens, but the prompt has "
+                f"{prompt_len} and the output needs {needed} more: {advice}",
+                "max_tokens" if room > 0 else "prompt",
+            )
+        return params.max_tokens or room
+
+    def _check_ids(self, ids: Iterable[int], param: str) -> None:
+        for token in ids:
+            if not ((type(token) is int or isinstance(token, Integral)) and 0 <= token < self.vocab_size):
+                raise InvalidRequest(f"{param} holds {token!r}, but token ids are 0 to {self.vocab_size - 1}", param)

@@ -1,0 +1,17 @@
+"""Errors whose message is meant for the user, and is shown without a traceback."""
+
+
+class DisaggError(Exception):
+    """Says what was found and what to do."""
+
+
+class InvalidRequest(DisaggError, ValueError):
+    """One request cannot be served as it stands. `param` names the field at fault."""
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+class IncompatiblePeer(DisaggError):
+    """Two workers cannot exchange KV."""

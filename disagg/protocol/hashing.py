@@ -1,0 +1,18 @@
+"""Block hashes: chained, cryptographic and the same in every process."""
+
+import struct
+from hashlib import sha256
+
+
+def chain_root(fingerprint: str, salt: str | None) -> bytes:
+    """Where every chain starts, so that no two models or tenants share a hash."""
+    return sha256(f"{fingerprint}\0{salt or ''}".encode(errors="surrogatepass")).digest()
+
+
+def extend_chain(hashes: list[bytes], root: bytes, tokens: list[int], block_size: int) -> None:
+    """Append the hashes of the full blocks of `tokens` that `hashes` does not cover yet."""
+    parent = hashes[-1] if hashes else root
+    layout = f"<{block_size}I"
+    for start in range(len(hashes) * block_size, len(tokens) - block_size + 1, block_size):
+        parent = sha256(parent + struct.pack(layout, *tokens[start : start + block_size])).digest()
+        hashes.append(parent)

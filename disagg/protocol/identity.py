@@ -1,0 +1,68 @@
+"""Who a worker is, and whether another may take its KV."""
+
+from collections.abc import Iterator
+from typing import Literal
+
+import msgspec
+
+from disagg.protocol.card import ModelCard
+from disagg.protocol.errors import IncompatiblePeer
+from disagg.protocol.layout import KVLayout
+
+PROTOCOL_VERSION = 1
+
+Role = Literal["prefill", "decode"]
+
+_LAYOUT_FLAGS = {"dtype": "--dtype", "block_size": "--block-size"}
+
+
+class Identity(msgspec.Struct, frozen=True, kw_only=True):
+    """Two workers compute the same KV bytes from the same tokens if and only if this is equal, shards aside."""
+
+    protocol: int = PROTOCOL_VERSION
+    model: str  # a digest of the config
+    weights: str  # a digest of every tensor
+    layouts: tuple[KVLayout, ...]
+
+    @property
+    def fingerprint(self) -> str:
+        return f"{self.model}-{self.weights}"
+
+    def require_match(self, theirs: "Identity", peer: str) -> None:
+        if differences := list(self.differences(theirs)):
+            raise IncompatiblePeer(f"{peer} {'; '.join(differences)}")
+
+    def differences(self, theirs: "Identity") -> Iterator[str]:
+        if theirs.protocol != self.protocol:
+            yield f"speaks protocol {theirs.protocol}, not {self.protocol}: run the same release on both"
+        elif theirs.model != self.model:
+            yield f"serves another model (config {theirs.model}, not {self.model}): give both the same model"
+        elif len(theirs.layouts) != len(self.layouts):
+            yield f"has {len(theirs.layouts)} groups of layers in its KV layout, not {len(self.layouts)}"
+        else:
+            if theirs.weights != self.weights:
+                yield (
+                    f"holds other weights ({theirs.weights}, not {self.weights}): "
+                    "give both the same checkpoint, --revision and --load-format"
+                )
+            for ours, other in zip(self.layouts, theirs.layouts, strict=True):
+                yield from _layout_differences(ours, other)
+
+
+def _layout_differences(ours: KVLayout, theirs: KVLayout) -> Iterator[str]:
+    for field in KVLayout.__struct_fields__:
+        if field != "shard" and getattr(theirs, field) != getattr(ours, field):
+            advice = f": give both the same {_LAYOUT_FLAGS[field]}" if field in _LAYOUT_FLAGS else ""
+            yield f"has a KV layout with {field} {getattr(theirs, field)}, not {getattr(ours, field)}{advice}"
+
+
+class WorkerInfo(msgspec.Struct, frozen=True, kw_only=True):
+    """A worker's answer at `/info`. It never changes: a restarted worker has a new id."""
+
+    id: str
+    role: Role
+    pid: int
+    control_port: int
+    identity: Identity
+    card: ModelCard
+    max_num_batched_tokens: int

@@ -1,0 +1,146 @@
+"""Control messages, as MessagePack. Within a protocol version they only gain optional fields.
+
+    router                 decode worker                prefill worker
+      | -- Start ------------> | -- Hello ------------------> |   once a pair
+      | <- Accepted, Refused - | <- Welcome ----------------- |
+      |                        | -- Prefill ----------------> |
+      |                        | <- Offer ------------------- |   after each chunk; the blocks go by a transport
+      |                        | -- Confirm ----------------> |
+      | <- Tokens ------------ | <- Confirmed --------------- |
+      | -- Release ----------> | -- Release ----------------> |
+      | -- Heartbeat --------> | -- Heartbeat --------------> |
+      | <- Missing ----------- | <- Missing ----------------- |
+
+One id names an attempt at a request on all three, and on the prefill worker it names the lease too.
+"""
+
+import msgspec
+
+from disagg.protocol.identity import Identity
+from disagg.protocol.sampling import FinishReason, Job, Sample
+
+HEARTBEAT_INTERVAL_S = 0.5
+SILENCE_LIMIT_S = 6.0  # a peer that says nothing for this long is taken for gone
+
+
+class _Message(msgspec.Struct, frozen=True, tag=True):
+    pass
+
+
+class Peer(msgspec.Struct, frozen=True):
+    """Where to find a prefill worker."""
+
+    id: str
+    host: str
+    control_port: int
+
+
+class Start(_Message, frozen=True):
+    attempt: str
+    job: Job
+    prefill: Peer | None
+
+
+class Accepted(_Message, frozen=True):
+    attempt: str
+
+
+class Refused(_Message, frozen=True):
+    """There is no room for it now."""
+
+    attempt: str
+
+
+class Origin(msgspec.Struct, frozen=True):
+    """How an attempt came by its KV."""
+
+    prefill_worker: str | None
+    cached_tokens: int
+
+
+class Token(msgspec.Struct, frozen=True, array_like=True, gc=False):
+    attempt: str
+    position: int  # in the output
+    sample: Sample
+    finish_reason: FinishReason | None
+    origin: Origin | None = None  # on an attempt's first token
+
+
+class Tokens(_Message, frozen=True):
+    tokens: list[Token]
+
+
+class Release(_Message, frozen=True):
+    attempt: str
+
+
+class Heartbeat(_Message, frozen=True):
+    """Every attempt that the sender still wants. The receiver releases its others."""
+
+    attempts: list[str]
+
+
+class Missing(_Message, frozen=True):
+    """The answer to a heartbeat: those of its attempts that the receiver does not have.
+
+    An answer follows all that was sent before it on the same socket, so no attempt is missing merely for being new.
+    """
+
+    attempts: list[str]
+
+
+class Hello(_Message, frozen=True):
+    identity: Identity
+
+
+class Welcome(_Message, frozen=True):
+    worker: str
+    identity: Identity
+    transfer_port: int
+
+
+class Prefill(_Message, frozen=True):
+    attempt: str
+    job: Job
+    first_block: int  # the decode worker holds those before it
+
+
+class Offer(_Message, frozen=True):
+    """All the blocks computed so far, from `first_block` on, so that a lost or late offer does no harm."""
+
+    attempt: str
+    blocks: list[int]
+
+
+class Confirm(_Message, frozen=True):
+    """Every block is copied: did the lease hold throughout?"""
+
+    attempt: str
+
+
+class Confirmed(_Message, frozen=True):
+    """It did. The answer no is `Missing`."""
+
+    attempt: str
+    sample: Sample
+    cached_tokens: int
+
+
+Message = (
+    Start
+    | Accepted
+    | Refused
+    | Tokens
+    | Release
+    | Heartbeat
+    | Missing
+    | Hello
+    | Welcome
+    | Prefill
+    | Offer
+    | Confirm
+    | Confirmed
+)
+
+encode = msgspec.msgpack.Encoder().encode
+decode = msgspec.msgpack.Decoder(Message).decode

@@ -1,0 +1,79 @@
+"""Every setting, once. The command line, its `DISAGG_*` variables and `LLM`'s arguments are made from these."""
+
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+
+from disagg.protocol.errors import DisaggError
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    @classmethod
+    def parse(cls, **values: Any) -> Self:
+        try:
+            return cls(**values)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            flag = "--" + str(problem["loc"][0]).replace("_", "-")
+            reason = problem["msg"].removeprefix("Value error, ")
+            raise DisaggError(f"{flag} {problem['input']}: {reason}") from None
+
+
+class EngineSettings(Settings):
+    revision: str | None = Field(None, description="The model's branch, tag or commit on the hub.")
+    device: str = Field("auto", description="auto, cpu, cuda or cuda:N.")
+    dtype: Literal["auto", "float32", "float16", "bfloat16", "float", "half"] = Field(
+        "auto", description="Of weights and KV. auto is the checkpoint's 16 bits on a GPU, and float32 on a CPU."
+    )
+    load_format: Literal["auto", "dummy"] = Field("auto", description="dummy makes up weights from the config alone.")
+    max_model_len: int | None = Field(
+        None, description="Most tokens of prompt and output. Unset: the model's own limit. -1: the most that fits."
+    )
+    max_num_seqs: int | None = Field(
+        None, ge=1, description="Most sequences that a worker runs at once. Unset: 256 on a GPU, 64 on a CPU."
+    )
+    max_num_batched_tokens: int | None = Field(
+        None, ge=1, description="Most tokens in a step. Unset: 8192 on a GPU, 512 on a CPU."
+    )
+    block_size: int = Field(16, ge=1, le=1024, description="Tokens in a KV block.")
+    gpu_memory_utilization: float = Field(
+        0.9, gt=0, le=1, description="The share of a GPU's memory to use. Workers of one launcher split it."
+    )
+    kv_cache_memory_bytes: int | None = Field(None, ge=1, description="A worker's KV pool, in bytes.")
+    num_kv_blocks: int | None = Field(None, ge=1, description="A worker's KV pool, in usable blocks.")
+    enable_prefix_caching: bool = Field(True, description="Reuse the KV of prefixes seen before.")
+
+    @field_validator("device")
+    @classmethod
+    def _known_device(cls, device: str) -> str:
+        if device not in ("auto", "cpu", "cuda") and not (device.startswith("cuda:") and device[5:].isdecimal()):
+            raise ValueError("give auto, cpu, cuda or cuda:N")
+        return device
+
+    @field_validator("max_model_len")
+    @classmethod
+    def _usable_length(cls, length: int | None) -> int | None:
+        if length is not None and length != -1 and length < 2:
+            raise ValueError("give at least 2, or -1 for the most that fits")
+        return length
+
+
+class ListenSettings(Settings):
+    host: str = Field("127.0.0.1", description="The address to listen on.")
+    port: int = Field(8000, ge=0, le=65535, description="The HTTP port; 0 lets the system pick.")
+
+
+class WorkerSettings(Settings):
+    control_port: int = Field(0, ge=0, le=65535, description="For control messages; 0 lets the system pick.")
+    transfer_port: int = Field(0, ge=0, le=65535, description="For KV, on a prefill worker; 0 lets the system pick.")
+
+
+class RouterSettings(Settings):
+    api_key: str | None = Field(None, repr=False, description="Require this bearer token, but on probes and /metrics.")
+    served_model_name: str | None = Field(None, description="The model's name in the API. Unset: as it was given.")
+    tokenizer: str | None = Field(None, description="A tokenizer on the hub or in a folder. Unset: the model's.")
+    remote_prefill: Literal["auto", "always", "never"] = Field(
+        "auto", description="Whether prompts go to a prefill worker. auto decides for each request."
+    )

@@ -1,0 +1,1 @@
+"""The OpenAI API, membership, placement and one request's life."""

@@ -1,0 +1,1 @@
+"""Chat templates, tokenising, streaming detokenising and stop strings."""

@@ -1,0 +1,1 @@
+"""What moves blocks between pools. Nothing here knows of requests."""

@@ -1,0 +1,1 @@
+"""What both roles share: the control socket, the engine thread, metrics and health."""
