@@ -26,7 +26,6 @@ class Graphs:
         self._pool = torch.cuda.graph_pool_handle()
         self._graphs: dict[tuple[int, bool], torch.cuda.CUDAGraph] = {}
         self._sizes: dict[bool, list[int]] = {False: [], True: []}
-        self.replays = 0
 
     def capture(self, size: int, with_prompts: bool, forward: Callable[[], Tensor], rehearse: bool) -> None:
         """Capture the largest first, so that the others fit in its memory. A rehearsal compiles what it will need."""
@@ -52,5 +51,4 @@ class Graphs:
 
     def replay(self, size: int, with_prompts: bool) -> Tensor:
         self._graphs[size, with_prompts].replay()
-        self.replays += 1
         return self._output

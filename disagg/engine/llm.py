@@ -99,7 +99,9 @@ class LLM:
             prompt = prompt.get("prompt_token_ids") or prompt.get("prompt") or []
         if params.stop:
             self._require_tokenizer()
-        return self._card.job(self._require_tokenizer().encode(prompt) if isinstance(prompt, str) else list(prompt), params)
+        return self._card.job(
+            self._require_tokenizer().encode(prompt) if isinstance(prompt, str) else list(prompt), params
+        )
 
     def _run(self, jobs: list[Job], show_progress: bool) -> list[RequestOutput]:
         scheduler = self._engine.scheduler

@@ -1,5 +1,6 @@
 """Runs the scheduler's steps on the device."""
 
+from collections import Counter
 from dataclasses import dataclass
 from functools import partial
 
@@ -58,6 +59,7 @@ class Runner:
         self._sampled_rows = np.zeros(limits.max_seqs, np.int32)  # where each seat was in the latest sampling
         self._capture_stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self.graphs: Graphs | None = None
+        self.steps: Counter[str] = Counter()  # since the pool was made, by how they were launched
         self.storage = KVStorage(self._layout, 1, device)  # enough to rehearse on
 
     def drop_graphs(self) -> None:
@@ -66,6 +68,7 @@ class Runner:
     def allocate(self, num_blocks: int) -> None:
         assert self.graphs is None, "graphs hold the old pool's address"
         self.storage = KVStorage(self._layout, num_blocks, self.device)
+        self.steps.clear()
 
     @torch.inference_mode()
     def capture(self, rehearse: bool) -> None:
@@ -123,6 +126,7 @@ class Runner:
         size = self.graphs.size_for(needed, with_prompts) if self.graphs and needed else None
         self._stage(spans, tokens, unread, size or len(tokens))
         plan = self._planner.plan(spans, size)
+        self.steps["graph" if size else "eager"] += 1
         return self.graphs.replay(size, with_prompts) if self.graphs and size else self._forward(len(tokens), plan)
 
     def _stage(self, spans: Spans, tokens: list[int], unread: dict[int, int], size: int) -> None:

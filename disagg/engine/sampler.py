@@ -111,7 +111,9 @@ class Sampler:
         return scores
 
     def _penalise(self, scores: Tensor, seats: Tensor, sequences: list[Sequence]) -> Tensor:
-        amounts = [(s.params.repetition_penalty, s.params.frequency_penalty, s.params.presence_penalty) for s in sequences]
+        amounts = [
+            (s.params.repetition_penalty, s.params.frequency_penalty, s.params.presence_penalty) for s in sequences
+        ]
         repetition, frequency, presence = upload(np.array(amounts, np.float32), self._device).T[..., None]
         seen = self._seen[seats]
         scores *= torch.where(seen > 0, torch.where(scores > 0, 1 / repetition, repetition), 1.0)

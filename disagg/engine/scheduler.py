@@ -43,6 +43,15 @@ class Scheduler:
     def idle(self) -> bool:
         return not (self.waiting or self.running or self.steps_in_flight)
 
+    @property
+    def num_reserved(self) -> int:
+        return self._max_num_seqs - len(self._seats) - len(self.running)
+
+    @property
+    def backlog_tokens(self) -> int:
+        """Known tokens that are still to be computed, but for each stream's latest."""
+        return sum(max(len(s.tokens) - s.computed - 1, 0) for s in (*self.running, *self.waiting))
+
     def can_ever_hold(self, sequence: Sequence) -> bool:
         return len(sequence.tokens) < sequence.max_len <= self.pool.num_blocks * self.block_size + 1
 

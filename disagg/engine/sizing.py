@@ -29,7 +29,10 @@ class Footprint:
     def table(self, layout: KVLayout, num_blocks: int, max_model_len: int) -> str:
         rows = {name: in_units(getattr(self, name)) for name in ("runtime", "weights", "step", "graphs", "buffers")}
         rows |= {"pool": in_units(num_blocks * layout.block_bytes), "tokens": f"{num_blocks * layout.block_size:,}"}
-        notes = {"pool": f"{num_blocks:,} blocks of {layout.block_size}", "tokens": f"up to {max_model_len:,} a request"}
+        notes = {
+            "pool": f"{num_blocks:,} blocks of {layout.block_size}",
+            "tokens": f"up to {max_model_len:,} a request",
+        }
         return "\n".join(f"  {name:<8}{value:>12}  {notes.get(name, '')}".rstrip() for name, value in rows.items())
 
 

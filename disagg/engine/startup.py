@@ -51,7 +51,12 @@ def start_engine(
             layout = runner.storage.layout
             footprint = replace(footprint, buffers=footprint.buffers + staging_bytes(layout))
             num_blocks = count_blocks(
-                settings, layout, footprint, budget=meter.budget, available=meter.available, limit=meter.default_pool_limit
+                settings,
+                layout,
+                footprint,
+                budget=meter.budget,
+                available=meter.available,
+                limit=meter.default_pool_limit,
             )
             max_len = fit_length(settings.max_model_len, limits.max_len, num_blocks * layout.block_size)
             runner.drop_graphs()

@@ -137,7 +137,9 @@ class Kernels(Protocol):
     def route(self, x: Tensor, gate: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
         """Each token's weights and experts, `[token, top_k]`. `bias` sways the choice but not the weights."""
 
-    def experts(self, x: Tensor, gate_up: Tensor, down: Tensor, weights: Tensor, chosen: Tensor, base: Tensor) -> Tensor:
+    def experts(
+        self, x: Tensor, gate_up: Tensor, down: Tensor, weights: Tensor, chosen: Tensor, base: Tensor
+    ) -> Tensor:
         """`base` plus the weighted sum of each token's chosen experts."""
 
     def sample(self, logits: Tensor, knobs: Knobs, out: Tensor) -> None:

@@ -76,7 +76,9 @@ class ModelConfig:
         try:
             self.values: Config = AutoConfig.for_model(**raw)
         except Exception as error:  # its validators raise several kinds
-            raise DisaggError(f"the config.json of {files.source} is not valid: {' '.join(str(error).split())}") from None
+            raise DisaggError(
+                f"the config.json of {files.source} is not valid: {' '.join(str(error).split())}"
+            ) from None
         generation = files.read_json("generation_config.json") or {}
         eos = generation.get("eos_token_id")
         eos = self.values.eos_token_id if eos is None else eos

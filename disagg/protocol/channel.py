@@ -10,6 +10,7 @@ import zmq
 from zmq.utils.monitor import parse_monitor_message
 
 from disagg.protocol.errors import DisaggError
+from disagg.protocol.listen import authority
 from disagg.protocol.messages import Message, decode, encode
 
 logger = logging.getLogger(__name__)
@@ -17,10 +18,6 @@ logger = logging.getLogger(__name__)
 MAX_MESSAGE_BYTES = 64 * 2**20
 _QUEUED_MESSAGES = 16384
 _READS_AT_ONCE = 64
-
-
-def authority(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 class _Socket:

@@ -11,7 +11,3 @@ class InvalidRequest(DisaggError, ValueError):
     def __init__(self, message: str, param: str | None = None) -> None:
         super().__init__(message)
         self.param = param
-
-
-class IncompatiblePeer(DisaggError):
-    """Two workers cannot exchange KV."""

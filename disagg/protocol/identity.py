@@ -6,7 +6,6 @@ from typing import Literal
 import msgspec
 
 from disagg.protocol.card import ModelCard
-from disagg.protocol.errors import IncompatiblePeer
 from disagg.protocol.layout import KVLayout
 
 PROTOCOL_VERSION = 1
@@ -28,11 +27,11 @@ class Identity(msgspec.Struct, frozen=True, kw_only=True):
     def fingerprint(self) -> str:
         return f"{self.model}-{self.weights}"
 
-    def require_match(self, theirs: "Identity", peer: str) -> None:
-        if differences := list(self.differences(theirs)):
-            raise IncompatiblePeer(f"{peer} {'; '.join(differences)}")
+    def mismatch(self, theirs: "Identity") -> str:
+        """How a peer differs and what to do, to follow its name. Empty if the two can exchange KV."""
+        return "" if theirs == self else "; ".join(self._differences(theirs))
 
-    def differences(self, theirs: "Identity") -> Iterator[str]:
+    def _differences(self, theirs: "Identity") -> Iterator[str]:
         if theirs.protocol != self.protocol:
             yield f"speaks protocol {theirs.protocol}, not {self.protocol}: run the same release on both"
         elif theirs.model != self.model:

@@ -69,7 +69,9 @@ def _decode(
         )  # fmt: skip
 
 
-def decode_latent(absorbed: Tensor, q_rotary: Tensor, cache: Tensor, metadata: AttentionMetadata, scale: float) -> Tensor:
+def decode_latent(
+    absorbed: Tensor, q_rotary: Tensor, cache: Tensor, metadata: AttentionMetadata, scale: float
+) -> Tensor:
     """For queries already in the latent's space, the weighted sum of latents."""
     plan: Plan = metadata.plan
     layout, tables, tiling, work = metadata.layout, metadata.block_tables, plan.decode_tiling, plan.decodes[0]

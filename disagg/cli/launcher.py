@@ -1,0 +1,159 @@
+"""`disagg serve`: a router and its workers on this machine, a process each."""
+
+import http.client
+import json
+import logging
+import shlex
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from contextlib import closing, suppress
+
+from disagg.cli.components import RouterSpec, WorkerSpec, start_logging
+from disagg.protocol.errors import DisaggError
+from disagg.protocol.identity import Role
+from disagg.protocol.listen import authority, listen
+from disagg.protocol.settings import EngineSettings, ListenSettings, RouterSettings
+
+logger = logging.getLogger(__name__)
+
+_LOOPBACK = "127.0.0.1"
+_POLL_S = 0.1
+_GRACE_S = 3.0
+_LONGEST_BACKOFF_S = 30.0
+_STEADY_AFTER_S = 60.0  # a process that lived this long is restarted at once
+
+
+class Child:
+    """The launcher keeps the listening socket, so a replacement has the same address and no port can be lost."""
+
+    def __init__(self, spec: RouterSpec | WorkerSpec, http: socket.socket) -> None:
+        self.spec, self.http = spec, http
+        self._backoff_s = 0.0
+        self._restart_at: float | None = None
+        self._spawn()
+
+    def _spawn(self) -> None:
+        self._lifeline, theirs = socket.socketpair()
+        fds = [theirs.fileno(), self.http.fileno()]
+        with theirs:
+            # In a session of its own, so that Ctrl-C reaches the launcher alone. -P keeps the working folder's
+            # files from being imported.
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "disagg.cli.child", self.spec.role, *map(str, fds)],
+                stdin=subprocess.DEVNULL,
+                pass_fds=fds,
+                start_new_session=True,
+            )
+        self._lifeline.sendall(self.spec.model_dump_json().encode() + b"\n")
+        self._started_at = time.monotonic()
+
+    def cause_of_death(self) -> str:
+        with self._lifeline, suppress(OSError):
+            if reported := self._lifeline.recv(2**16, socket.MSG_DONTWAIT):
+                return reported.decode(errors="replace")
+        code = self.process.returncode
+        if code == -signal.SIGKILL:
+            return f"the {self.spec.role} process was killed, perhaps for want of memory"
+        return f"the {self.spec.role} process ended with {f'signal {-code}' if code < 0 else f'status {code}'}"
+
+    def keep_alive(self) -> None:
+        now = time.monotonic()
+        if self._restart_at is None and self.process.poll() is not None:
+            wait_s = 0.0 if now - self._started_at > _STEADY_AFTER_S else self._backoff_s
+            logger.warning("%s; restarting it in %.0f s", self.cause_of_death(), wait_s)
+            self._restart_at, self._backoff_s = now + wait_s, min(2 * wait_s + 1, _LONGEST_BACKOFF_S)
+        if self._restart_at is not None and now >= self._restart_at:
+            self._restart_at = None
+            self._spawn()
+
+
+def launch(
+    model: str, roles: list[Role], address: ListenSettings, routing: RouterSettings, engine: EngineSettings
+) -> None:
+    start_logging("launcher")
+    front = listen(address.host, address.port)
+    devices = assign_devices(engine.device, len(roles), _count_gpus(engine.device))
+    if "prefill" in roles and len(set(devices)) < len(devices) and devices[0] != "cpu":
+        logger.warning(
+            "%d workers share %d GPU(s): --prefill 0 is the faster choice here", len(roles), len(set(devices))
+        )
+    stopping = threading.Event()
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop, lambda *_: stopping.set())
+    children: list[Child] = []
+    try:
+        for role, device in zip(roles, devices, strict=True):
+            settings = engine.model_copy(update={"device": device})
+            spec = WorkerSpec(role=role, model=model, engine=settings, sharers=devices.count(device))
+            children.append(Child(spec, listen(_LOOPBACK, 0)))
+        workers = [child.http.getsockname() for child in children]
+        # Told no model, the router takes the workers': a wrong name then has one message, which is theirs.
+        router = RouterSpec(model=None, revision=None, workers=workers, settings=routing, wait_for_all=True)
+        children.append(Child(router, front))
+        _supervise(children, front, stopping, routing.served_model_name or model, bool(routing.api_key))
+    finally:
+        _stop(children)
+
+
+def assign_devices(device: str, workers: int, gpus: int) -> list[str]:
+    """A GPU for each worker where there are enough, and otherwise in turn."""
+    if device in ("auto", "cuda") and gpus:
+        return [f"cuda:{index % gpus}" for index in range(workers)]
+    return ["cpu" if device == "auto" else device] * workers
+
+
+def _count_gpus(device: str) -> int:
+    if device not in ("auto", "cuda"):
+        return 0
+    import torch
+
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+def _supervise(children: list[Child], front: socket.socket, stopping: threading.Event, name: str, keyed: bool) -> None:
+    host, port = front.getsockname()[:2]
+    host = {"0.0.0.0": _LOOPBACK, "::": "::1"}.get(host, host)
+    while not _is_ready(host, port):
+        for child in children:
+            if child.process.poll() is not None:  # it would only fail the same way again
+                raise DisaggError(child.cause_of_death())
+        if stopping.wait(_POLL_S):
+            return
+    print(_welcome(f"http://{authority(host, port)}", name, keyed), flush=True)
+    while not stopping.wait(_POLL_S):
+        for child in children:
+            child.keep_alive()
+
+
+def _is_ready(host: str, port: int) -> bool:
+    with closing(http.client.HTTPConnection(host, port, timeout=0.5)) as connection:
+        try:
+            connection.request("GET", "/ready")
+            return connection.getresponse().status == 200
+        except (OSError, http.client.HTTPException):
+            return False
+
+
+def _welcome(url: str, name: str, keyed: bool) -> str:
+    body = {"model": name, "prompt": "The capital of France is", "max_tokens": 24, "temperature": 0}
+    key = ' -H "Authorization: Bearer $DISAGG_API_KEY"' if keyed else ""
+    command = (
+        f"curl -i {url}/v1/completions{key} -H 'Content-Type: application/json' -d {shlex.quote(json.dumps(body))}"
+    )
+    return f"\nServing {name} at {url}/v1. Try:\n\n{command}\n"
+
+
+def _stop(children: list[Child]) -> None:
+    for child in reversed(children):  # the router first, or it would try to resume its streams
+        child.process.terminate()
+    deadline = time.monotonic() + _GRACE_S
+    for child in children:
+        try:
+            child.process.wait(max(deadline - time.monotonic(), 0))
+        except subprocess.TimeoutExpired:
+            child.process.kill()
+            child.process.wait()

@@ -1,0 +1,76 @@
+"""The commands. Each imports what it needs when it runs, so that `--help` is quick."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from disagg.cli.components import RouterSpec, WorkerSpec, run_component
+from disagg.cli.options import option, with_settings
+from disagg.protocol.errors import DisaggError
+from disagg.protocol.identity import Role
+from disagg.protocol.listen import listen, parse_authority
+from disagg.protocol.settings import EngineSettings, ListenSettings, RouterSettings, WorkerSettings
+
+app = typer.Typer(
+    help="Disaggregated LLM serving. Every flag is also a variable: --max-model-len is DISAGG_MAX_MODEL_LEN.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Model = Annotated[str, typer.Argument(envvar="DISAGG_MODEL", help="A name on the Hugging Face hub, or a folder.")]
+
+
+@app.command()
+@with_settings
+def serve(
+    model: Model,
+    *,
+    prefill: Annotated[int, option("prefill", "Prefill workers. 0 is colocated serving.", min=0)] = 1,
+    decode: Annotated[int, option("decode", "Decode workers.", min=1)] = 1,
+    address: ListenSettings,
+    routing: RouterSettings,
+    engine: EngineSettings,
+) -> None:
+    """Run a whole cluster on this machine."""
+    from disagg.cli.launcher import launch
+
+    launch(model, ["prefill"] * prefill + ["decode"] * decode, address, routing, engine)
+
+
+@app.command()
+@with_settings
+def router(
+    model: Annotated[str | None, typer.Argument(envvar="DISAGG_MODEL", help="Unset: that of the workers.")] = None,
+    *,
+    worker: Annotated[list[str], option("worker", "A worker's HOST:PORT. Repeat it for each.")],
+    revision: Annotated[str | None, option("revision", "The branch, tag or commit of MODEL's tokenizer.")] = None,
+    address: ListenSettings,
+    routing: RouterSettings,
+) -> None:
+    """Run the OpenAI endpoint, in front of workers that run elsewhere."""
+    workers = [parse_authority(text) for text in worker]
+    spec = RouterSpec(model=model, revision=revision, workers=workers, settings=routing)
+    run_component(spec, listen(address.host, address.port))
+
+
+def _add_worker_command(role: Role, description: str) -> None:
+    @app.command(role, help=description)
+    @with_settings
+    def command(model: Model, *, address: ListenSettings, ports: WorkerSettings, engine: EngineSettings) -> None:
+        run_component(
+            WorkerSpec(role=role, model=model, engine=engine, ports=ports), listen(address.host, address.port)
+        )
+
+
+_add_worker_command("prefill", "Run one prefill worker, which computes prompts' KV and ships it.")
+_add_worker_command("decode", "Run one decode worker, which generates, and prefills what nobody else does.")
+
+
+def main() -> None:
+    try:
+        app(prog_name="disagg")
+    except DisaggError as error:
+        sys.exit(f"error: {error}")

@@ -1,0 +1,47 @@
+"""Command-line options, made from the settings' own fields."""
+
+import inspect
+from collections.abc import Callable
+from functools import wraps
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+import typer
+from pydantic.fields import FieldInfo
+
+from disagg.protocol.settings import Settings
+
+
+def option(name: str, description: str, **more: Any) -> Any:
+    """Every flag is also a variable."""
+    return typer.Option(envvar=f"DISAGG_{name.upper()}", help=description, show_envvar=False, **more)
+
+
+def with_settings(command: Callable[..., None]) -> Callable[..., None]:
+    """Turn each parameter of a `Settings` type into a flag for each of its fields."""
+    parameters = inspect.signature(command).parameters.values()
+    groups = {
+        p.name: p.annotation
+        for p in parameters
+        if get_origin(p.annotation) is None and issubclass(p.annotation, Settings)
+    }
+
+    @wraps(command)
+    def wrapper(**values: Any) -> None:
+        for name, group in groups.items():
+            values[name] = group.parse(**{field: values.pop(field) for field in group.model_fields})
+        command(**values)
+
+    own = [parameter for parameter in parameters if parameter.name not in groups]
+    flags = [_flag(name, field) for group in groups.values() for name, field in group.model_fields.items()]
+    wrapper.__signature__ = inspect.Signature([*own, *flags])  # type: ignore[attr-defined]
+    wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in [*own, *flags]}
+    return wrapper
+
+
+def _flag(name: str, field: FieldInfo) -> inspect.Parameter:
+    kind: Any = field.annotation
+    description = field.description or ""
+    if get_origin(kind) is Literal:
+        kind, description = str, f"{description} One of: {', '.join(get_args(kind))}."
+    annotation = Annotated[kind, option(name, description)]  # type: ignore[valid-type]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=field.default, annotation=annotation)

@@ -1,0 +1,137 @@
+"""The router process and its routes."""
+
+import asyncio
+import gc
+import hmac
+import logging
+import socket
+import time
+from functools import partial
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from disagg.protocol.errors import InvalidRequest
+from disagg.protocol.serving import exposition, serve_http
+from disagg.protocol.settings import RouterSettings
+from disagg.router.bodies import ChatBody, CompletionBody
+from disagg.router.generation import ApiError, Generation, ServedModel
+from disagg.router.membership import Membership
+from disagg.router.metrics import RouterMetrics
+from disagg.router.replies import ChatReply, CompletionReply, Reply
+from disagg.text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+MAX_BODY_BYTES = 32 * 2**20
+
+_OPEN_PATHS = ("/health", "/ready", "/metrics")
+
+
+class Router:
+    """With `wait_for_all`, it first turns ready only when every worker has joined, and not with the first."""
+
+    def __init__(self, workers: list[tuple[str, int]], settings: RouterSettings, wait_for_all: bool = False) -> None:
+        self._settings, self._wait_for_all = settings, wait_for_all
+        self._metrics = RouterMetrics()
+        self._changed = asyncio.Event()
+        self._membership = Membership(workers, settings.remote_prefill, self._metrics, self._changed.set)
+        self._metrics.queued.set_function(lambda: len(self._membership.dispatcher.queue))
+        self._model: ServedModel | None = None
+        self._started = int(time.time())
+
+    async def run(self, http: socket.socket, model: str | None, revision: str | None) -> None:
+        app = web.Application(middlewares=[self._guard], client_max_size=MAX_BODY_BYTES)
+        app.router.add_post("/v1/completions", partial(self._generate, CompletionBody, CompletionReply))
+        app.router.add_post("/v1/chat/completions", partial(self._generate, ChatBody, ChatReply))
+        app.router.add_get("/v1/models", self._models)
+        app.router.add_get("/cluster", self._cluster)
+        app.router.add_get("/health", self._health)
+        app.router.add_get("/ready", self._ready)
+        app.router.add_get("/metrics", self._scrape)
+        async with serve_http(app, http):
+            logger.info("listening on port %d", http.getsockname()[1])
+            await asyncio.gather(self._membership.run(), self._follow_model(model, revision))
+
+    async def _follow_model(self, name: str | None, revision: str | None) -> None:
+        """Workers say what the model accepts, and which model it is if the router was not told."""
+        source, own_tokenizer = self._settings.tokenizer or name, self._settings.tokenizer is not None
+        tokenizer = await asyncio.to_thread(Tokenizer, source, None if own_tokenizer else revision) if source else None
+        while True:
+            await self._changed.wait()
+            self._changed.clear()
+            awaited = self._wait_for_all and any(member.info is None for member in self._membership.members)
+            if awaited or not (cards := [info.card for info in self._membership.ready("decode")]):
+                continue
+            card = max(cards, key=lambda card: card.max_model_len)
+            tokenizer = tokenizer or await asyncio.to_thread(Tokenizer, card.source, card.revision)
+            if self._model is None:
+                gc.freeze()  # or a full collection would walk all of transformers between two tokens
+            name = self._settings.served_model_name or name or card.source
+            self._model = ServedModel(name, card.with_eos(tokenizer.eos_token_id), tokenizer)
+
+    @web.middleware
+    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        """Checks the key, and gives every error OpenAI's shape."""
+        try:
+            self._authorise(request)
+            return await handler(request)
+        except ApiError as refusal:
+            error = refusal
+        except InvalidRequest as invalid:
+            error = ApiError(400, str(invalid), invalid.param)
+        except web.HTTPRequestEntityTooLarge:
+            error = ApiError(413, f"the body is larger than {MAX_BODY_BYTES // 2**20} MiB")
+        except web.RequestPayloadError:
+            error = ApiError(400, "the body could not be read: check its Content-Encoding and length")
+        except web.HTTPException as unrouted:
+            error = ApiError(unrouted.status, f"{unrouted.reason}: {request.method} {request.path}")
+        except ConnectionError:
+            error = ApiError(400, "the connection closed before the body was complete")
+        except Exception:
+            logger.exception("%s %s failed", request.method, request.path)
+            error = ApiError(500, "the router failed: its log has the details")
+        headers = {"Retry-After": "1"} if error.status in (429, 503) else None
+        return web.json_response(error.body, status=error.status, headers=headers)
+
+    def _authorise(self, request: web.Request) -> None:
+        if not self._settings.api_key or request.path in _OPEN_PATHS:
+            return
+        scheme, _, key = request.headers.get("Authorization", "").partition(" ")
+        matches = hmac.compare_digest(key.encode(errors="replace"), self._settings.api_key.encode())
+        if scheme.lower() != "bearer" or not matches:
+            raise ApiError(401, "send the API key as 'Authorization: Bearer KEY'", code="invalid_api_key")
+
+    def _served(self) -> ServedModel:
+        if self._model is None:
+            raise ApiError(503, "the model is still loading: wait until /ready answers 200")
+        return self._model
+
+    async def _generate(
+        self, kind: type[CompletionBody | ChatBody], shape: type[Reply], request: web.Request
+    ) -> web.StreamResponse:
+        generation = None
+        try:
+            generation = Generation(self._served(), self._membership.dispatcher, self._metrics)
+            return await generation.respond(request, kind, shape)
+        finally:
+            self._metrics.requests.labels(generation.outcome if generation else "rejected").inc()
+
+    async def _models(self, request: web.Request) -> web.Response:
+        model = self._served()
+        entry = {"id": model.name, "object": "model", "created": self._started, "owned_by": "disagg"}
+        return web.json_response({"object": "list", "data": [entry | {"max_model_len": model.card.max_model_len}]})
+
+    async def _cluster(self, request: web.Request) -> web.Response:
+        return web.json_response({"workers": self._membership.describe()})
+
+    async def _health(self, request: web.Request) -> web.Response:
+        return web.Response(text="ok\n")
+
+    async def _ready(self, request: web.Request) -> web.Response:
+        if self._model is None or not self._membership.ready("decode"):
+            raise ApiError(503, "no decode worker is ready")
+        return web.Response(text="ok\n")
+
+    async def _scrape(self, request: web.Request) -> web.Response:
+        return exposition(self._metrics.registry)

@@ -1,0 +1,129 @@
+"""One completion or chat request, from its body to the last byte of its reply."""
+
+import asyncio
+import secrets
+import time
+from collections import deque
+from dataclasses import dataclass
+
+from aiohttp import web
+
+from disagg.protocol.card import ModelCard
+from disagg.protocol.messages import Origin, Token
+from disagg.protocol.sampling import Job
+from disagg.router.bodies import ChatBody, CompletionBody
+from disagg.router.dispatch import Dispatcher, Failure, Overloaded, Request
+from disagg.router.metrics import RouterMetrics
+from disagg.router.replies import DONE, Piece, Reply, error_body, event
+from disagg.text.stream import TextStream
+from disagg.text.tokenizer import Tokenizer
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
+        self.status, self.body = status, error_body(status, message, param, code)
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    name: str
+    card: ModelCard
+    tokenizer: Tokenizer
+
+    def prepare(self, kind: type[CompletionBody | ChatBody], raw: bytes) -> tuple[CompletionBody | ChatBody, Job]:
+        """Slow for a long prompt, so it is run off the event loop."""
+        body = kind.parse(raw)
+        if body.model and body.model != self.name:
+            message = f"The model {body.model!r} does not exist: this server has {self.name!r}"
+            raise ApiError(404, message, "model", "model_not_found")
+        prompt = body.tokenize(self.tokenizer)
+        params = body.sampling(self.card.max_model_len - len(prompt), body.logprob_count)
+        return body, self.card.job(prompt, params, body.cache_salt)
+
+
+class Generation:
+    """Nothing is sent before the first token, so until then a failure is an ordinary HTTP error."""
+
+    def __init__(self, model: ServedModel, dispatcher: Dispatcher, metrics: RouterMetrics) -> None:
+        self._model, self._dispatcher, self._metrics = model, dispatcher, metrics
+        self._last_at = time.monotonic()
+        self._inbox: deque[Token | Failure] = deque()
+        self._arrival = asyncio.Event()
+        self._origin: Origin | None = None
+        self.outcome = "rejected"
+
+    async def respond(
+        self, http: web.Request, kind: type[CompletionBody | ChatBody], shape: type[Reply]
+    ) -> web.StreamResponse:
+        body, job = await asyncio.to_thread(self._model.prepare, kind, await http.read())
+        request = Request(f"{shape.id_prefix}-{secrets.token_hex(12)}", job, self._deliver, self._last_at)
+        reply = shape(request.id, self._model.name, body, job, self._model.tokenizer)
+        text = TextStream(self._model.tokenizer, job)
+        try:
+            self._dispatcher.submit(request)
+        except Overloaded:
+            raise ApiError(429, "the queue is full: try again shortly") from None
+        self.outcome = "cancelled"  # unless it gets to an end
+        try:
+            pieces = await self._next_pieces(request, text)
+            assert self._origin is not None and request.decode_worker is not None
+            reply.cached_tokens = self._origin.cached_tokens
+            headers = {"x-request-id": request.id, "x-disagg-decode": request.decode_worker}
+            if self._origin.prefill_worker:
+                headers["x-disagg-prefill"] = self._origin.prefill_worker
+            if body.stream:
+                headers |= {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+                return await self._stream(http, web.StreamResponse(headers=headers), request, text, reply, pieces)
+            while not pieces[-1].finish_reason:
+                pieces += await self._next_pieces(request, text)
+            self.outcome = "finished"
+            return web.Response(body=reply.whole(pieces), content_type="application/json", headers=headers)
+        finally:
+            self._dispatcher.cancel(request)
+
+    async def _stream(
+        self,
+        http: web.Request,
+        response: web.StreamResponse,
+        request: Request,
+        text: TextStream,
+        reply: Reply,
+        pieces: list[Piece],
+    ) -> web.StreamResponse:
+        try:
+            await response.prepare(http)
+            try:
+                while not pieces[-1].finish_reason:
+                    await response.write(b"".join(map(reply.chunk, pieces)))
+                    pieces = await self._next_pieces(request, text)
+                self.outcome = "finished"
+                ending = b"".join(map(reply.chunk, pieces)) + reply.ending()
+            except ApiError as error:
+                ending = event(error.body) + DONE
+            await response.write_eof(ending)
+        except ConnectionError:
+            pass  # the client has left
+        return response
+
+    def _deliver(self, item: Token | Failure) -> None:
+        self._inbox.append(item)
+        self._arrival.set()
+
+    async def _next_pieces(self, request: Request, text: TextStream) -> list[Piece]:
+        """All the tokens that have come, and at least one."""
+        while not self._inbox:
+            self._arrival.clear()
+            await self._arrival.wait()
+        if isinstance(failure := self._inbox[0], Failure):
+            self.outcome = "failed"
+            raise ApiError(failure.status, failure.message)
+        pieces, now = [], time.monotonic()
+        while self._inbox and isinstance(token := self._inbox[0], Token):
+            self._inbox.popleft()
+            (self._metrics.inter_token if token.position else self._metrics.first_token).observe(now - self._last_at)
+            self._last_at, self._origin = now, self._origin or token.origin
+            pieces.append(Piece(token.sample, *text.push(token.sample.token, token.finish_reason)))
+            if pieces[-1].finish_reason:
+                self._dispatcher.cancel(request)  # after a stop string, the worker does not know yet
+                break
+        return pieces

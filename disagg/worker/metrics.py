@@ -1,0 +1,65 @@
+"""A worker's metrics. They are read from the scheduler when scraped, so a step pays nothing for them."""
+
+from collections.abc import Callable, Iterator
+
+from prometheus_client import CollectorRegistry, Counter, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from disagg.engine.engine import Engine
+from disagg.protocol import load
+from disagg.protocol.identity import Role
+
+
+class _Reading(Collector):
+    def __init__(self, read: Callable[[], Iterator[Metric]]) -> None:
+        self._read = read
+
+    def collect(self) -> Iterator[Metric]:
+        return self._read()
+
+
+class WorkerMetrics:
+    def __init__(self, engine: Engine, role: Role) -> None:
+        self._engine, self._role = engine, role
+        self.load = CollectorRegistry()  # small, since routers scrape it many times a second
+        self.everything = CollectorRegistry()
+        self.load.register(_Reading(self._load))
+        self.everything.register(_Reading(self._load))
+        self.everything.register(_Reading(self._totals))
+        ProcessCollector(registry=self.everything)
+        self.received_bytes = Counter(
+            "disagg_kv_received_bytes", "KV bytes copied into this pool.", ["transport"], registry=self.everything
+        ).labels("tcp")
+        self.fallbacks = Counter(
+            "disagg_handoff_failures", "Hand-offs that ended in a local prefill.", ["reason"], registry=self.everything
+        )
+
+    def _load(self) -> Iterator[Metric]:
+        scheduler = self._engine.scheduler
+        pool = scheduler.pool
+        waiting = len(scheduler.waiting) + scheduler.num_reserved
+        yield GaugeMetricFamily(load.WAITING, "Sequences that wait for room, or for their KV.", waiting)
+        yield GaugeMetricFamily(load.RUNNING, "Sequences in the batch.", len(scheduler.running))
+        yield GaugeMetricFamily(load.BACKLOG, "Prompt tokens still to compute here.", scheduler.backlog_tokens)
+        # A prefill worker holds blocks only under a lease.
+        held = "leased" if self._role == "prefill" else "active"
+        counts = {"free": pool.num_free, "cached": pool.num_cached, "active": 0, "leased": 0, held: pool.num_held}
+        blocks = GaugeMetricFamily(load.BLOCKS, "The pool's blocks.", labels=["state"])
+        for state, count in counts.items():
+            blocks.add_metric([state], count)
+        yield blocks
+
+    def _totals(self) -> Iterator[Metric]:
+        scheduler, runner = self._engine.scheduler, self._engine.runner
+        capacity = scheduler.pool.num_blocks * scheduler.block_size
+        yield GaugeMetricFamily("disagg_kv_capacity_tokens", "Tokens that the pool holds.", capacity)
+        yield CounterMetricFamily("disagg_preemptions", "Sequences dropped to be recomputed.", scheduler.preemptions)
+        tokens = CounterMetricFamily("disagg_prompt_tokens", "Prompt tokens, by their KV's source.", labels=["source"])
+        for source in ("computed", "cached", "transferred"):
+            tokens.add_metric([source], scheduler.prompt_tokens[source])
+        yield tokens
+        steps = CounterMetricFamily("disagg_steps", "Engine steps, by how they were launched.", labels=["launch"])
+        for launch in ("graph", "eager"):
+            steps.add_metric([launch], runner.steps[launch])
+        yield steps
