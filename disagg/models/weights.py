@@ -72,7 +72,7 @@ class DummyWeights(Weights):
     _SPREAD = 0.02 * 12**0.5  # uniform, with the standard deviation that transformers initialises with
 
     def fill(self, name: str, out: Tensor) -> None:
-        keys = struct.unpack("<2i", xxhash.xxh3_64_digest(name))
+        keys = struct.unpack("<2i", xxhash.xxh3_64_digest(name.encode()))
         centre = 1.0 if out.dim() == 1 and name.endswith("weight") else 0.0  # a norm's gain
         for index, piece in enumerate(out.view(-1).split(self._PIECE)):
             counters = torch.arange(len(piece), dtype=torch.int32, device=self.device)

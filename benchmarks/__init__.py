@@ -1,0 +1,1 @@
+"""One command a table. Each measures ours and its baseline in the same run."""

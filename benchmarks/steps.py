@@ -1,0 +1,170 @@
+"""The wall time between steps of the real engine, beside its floor: `python -m benchmarks.steps SHAPE [--profile]`.
+
+A decoding sequence starts as it does after a hand-off, on random KV.
+"""
+
+import argparse
+import math
+import random
+import statistics
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from unittest.mock import patch
+
+import torch
+
+from benchmarks.floor import LlamaFloor, read_bytes_a_second
+from benchmarks.measure import print_header, print_row
+from benchmarks.shapes import SHAPES, save_shape
+from disagg import SamplingParams
+from disagg.engine.engine import Engine
+from disagg.engine.sequence import Sequence
+from disagg.engine.startup import start_engine
+from disagg.kernels import gpu
+from disagg.models.weights import Weights
+from disagg.protocol.sampling import Sample
+from disagg.protocol.settings import EngineSettings
+
+
+@dataclass(frozen=True)
+class Load:
+    streams: int = 0
+    context: int = 0  # of each stream, half-way through the timed steps
+    chunk: int = 0  # a new prompt of this length in every step
+    top_p: float | None = None  # None is greedy
+
+    @property
+    def spans(self) -> list[tuple[int, int]]:
+        return [(self.context - 1, 1)] * self.streams + [(0, self.chunk)] * bool(self.chunk)
+
+    @property
+    def steps(self) -> int:
+        return 5 if self.chunk > 4096 else 32
+
+
+WARM_STEPS = 4
+LLAMA_LOADS = {
+    "decode 1 x 1k": Load(1, 1024),
+    "decode 1 x 1k, top-p": Load(1, 1024, top_p=0.9),
+    "decode 64 x 2k": Load(64, 2048),
+    "decode 64 x 2k, top-p": Load(64, 2048, top_p=0.9),
+    "decode 256 x 1k": Load(256, 1024),
+    "decode 256 x 1k, top-p": Load(256, 1024, top_p=0.9),
+    "512-token chunk beside 64 x 2k": Load(64, 2048, chunk=512),
+    "prefill 8k": Load(chunk=8192),
+}
+
+
+def start(shape: str, **settings: object) -> Engine:
+    engine = start_engine(save_shape(shape), EngineSettings.parse(load_format="dummy", dtype="bfloat16", **settings))
+    engine.runner.storage.tensor.normal_()
+    return engine
+
+
+def sequence(engine: Engine, length: int, max_tokens: int, top_p: float | None = None) -> Sequence:
+    params = SamplingParams(temperature=1.0 if top_p else 0.0, top_p=top_p, max_tokens=max_tokens, ignore_eos=True)
+    return Sequence("", engine.card.job(random.choices(range(engine.card.vocab_size), k=length), params))
+
+
+@contextmanager
+def running(engine: Engine, load: Load) -> Iterator[None]:
+    scheduler, budget = engine.scheduler, engine.scheduler.token_budget
+    for _ in range(load.streams):
+        stream = sequence(engine, load.context - WARM_STEPS - load.steps // 2, 100, load.top_p)
+        assert scheduler.reserve(stream), "the pool is too small for this load"
+        scheduler.commit(stream, Sample(random.randrange(engine.card.vocab_size)))
+    if load.chunk:
+        scheduler.token_budget = load.streams + load.chunk
+        for _ in range(WARM_STEPS + load.steps + 4):
+            scheduler.submit(sequence(engine, load.chunk, 1))
+    for _ in range(WARM_STEPS):
+        engine.step()
+    yield
+    torch.cuda.synchronize()
+    scheduler.token_budget = budget
+    engine.reset()
+
+
+def step_seconds(engine: Engine, load: Load, profile: bool = False) -> float:
+    with running(engine, load):
+        times = []
+        for _ in range(load.steps):
+            began = time.perf_counter()
+            outputs = engine.step()
+            times.append(time.perf_counter() - began)
+            assert len(outputs) == len(load.spans) and all(output.finish_reason != "error" for output in outputs)
+        if profile:
+            print_profile(engine)
+    return statistics.median(times)
+
+
+def print_profile(engine: Engine) -> None:
+    torch.cuda.synchronize()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+        engine.step()
+        torch.cuda.synchronize()
+    for kernel in sorted(profiler.key_averages(), key=lambda kernel: -kernel.device_time_total)[:16]:
+        print(f"    {kernel.device_time_total:9.0f} us {kernel.count:4} x {kernel.key[:70]}")
+
+
+def llama(profile: bool) -> None:
+    floor = LlamaFloor()
+    floors = {
+        spans: floor.seconds(list(spans)) for spans in dict.fromkeys(tuple(x.spans) for x in LLAMA_LOADS.values())
+    }
+    del floor
+    torch.cuda.empty_cache()
+    engine = start("llama-8b")
+    print_header("Llama-3.1-8B's shape", "Ours, ms", "Floor, ms", "Time ratio")
+    for name, load in LLAMA_LOADS.items():
+        ours, theirs = step_seconds(engine, load, profile), floors[tuple(load.spans)]
+        print_row(name, f"{ours * 1e3:.2f}", f"{theirs * 1e3:.2f}", f"{ours / theirs:.3f}")
+    engine.scheduler.submit(sequence(engine, 2**17 - 1, 1))
+    began = time.perf_counter()
+    while not engine.step():
+        pass
+    print_row("a 128k-token prompt, in all", f"{(time.perf_counter() - began) * 1e3:.0f}", "", "")
+
+
+def deepseek(profile: bool) -> None:
+    bandwidth, config, load = read_bytes_a_second(), SHAPES["deepseek-v2-lite"], Load(64, 2048)
+    with patch.object(Weights, "empty", autospec=True, side_effect=Weights.empty) as made:
+        engine = start("deepseek-v2-lite")
+    weight_bytes = sum(2 * math.prod(call.args[1:]) for call in made.call_args_list)
+    ours = step_seconds(engine, load, profile)
+    with running(engine, load), patch.object(gpu, "experts", wraps=gpu.experts) as experts:
+        with patch.object(engine.runner, "graphs", None):
+            engine.step()
+        used = [len(call.args[4].unique()) for call in experts.call_args_list]
+    idle_weights = sum(config["n_routed_experts"] - count for count in used) * 3 * config["moe_intermediate_size"]
+    untouched = 2 * config["hidden_size"] * (idle_weights + config["vocab_size"])  # with the embedding table
+    layout = engine.runner.storage.layout
+    touched = weight_bytes - untouched + load.streams * load.context // layout.block_size * layout.block_bytes
+    print(f"{statistics.mean(used):.1f} of 64 experts a layer; {touched / 1e9:.1f} GB at {bandwidth / 1e12:.2f} TB/s")
+    print_header("DeepSeek-V2-Lite's shape", "Ours, ms", "Reading it, ms", "Time ratio")
+    print_row(
+        "decode 64 x 2k", f"{ours * 1e3:.2f}", f"{touched / bandwidth * 1e3:.2f}", f"{ours * bandwidth / touched:.3f}"
+    )
+    for name, other in {"decode 1 x 1k": Load(1, 1024), "prefill 8k": Load(chunk=8192)}.items():
+        print_row(name, f"{step_seconds(engine, other, profile) * 1e3:.2f}", "", "")
+
+
+def qwen(profile: bool) -> None:
+    engine = start(
+        "qwen3-32b", max_model_len=4096, max_num_batched_tokens=2048, gpu_memory_utilization=0.99, max_num_seqs=64
+    )
+    print_header("Qwen3-32B's shape", "Ours, ms")
+    for name, load in {"decode 1 x 1k": Load(1, 1024), "decode 64 x 512": Load(64, 512)}.items():
+        print_row(name, f"{step_seconds(engine, load, profile) * 1e3:.2f}")
+
+
+if __name__ == "__main__":
+    tables = {"llama-8b": llama, "deepseek-v2-lite": deepseek, "qwen3-32b": qwen}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("shape", choices=tables)
+    parser.add_argument("--profile", action="store_true", help="list each step's kernels above its row")
+    arguments = parser.parse_args()
+    print(torch.cuda.get_device_name())
+    tables[arguments.shape](arguments.profile)

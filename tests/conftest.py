@@ -1,0 +1,22 @@
+import os
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # before Triton is imported, as transformers may do
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+for name in [name for name in os.environ if name.startswith("DISAGG_")]:
+    del os.environ[name]
+
+
+def pytest_addoption(parser):
+    parser.addoption("--checkpoint", help="Compare this model with transformers, in place of the usual real ones.")
+
+
+@pytest.fixture(scope="session")
+def checkpoints(tmp_path_factory):
+    from tests.support.checkpoints import Checkpoints
+
+    return Checkpoints(tmp_path_factory.mktemp("checkpoints"))

@@ -1,0 +1,62 @@
+"""Through real processes and the hand-off, replies are transformers'. `make parity MODEL=...` runs this for any model."""
+
+import pytest
+from transformers import AutoConfig, AutoTokenizer
+
+from tests.support.checkpoints import FAMILIES, SMOL, assert_greedy_matches, byte_tokenizer, random_prompt
+from tests.support.cluster import SMALL, serve
+
+TEXTS = [
+    "The",
+    "The capital of France is",
+    "def fibonacci(n):\n",
+    "A block of the cache holds sixteen tokens, and a long prompt spans many such blocks. " * 6 + "In short,",
+]
+
+
+def pytest_generate_tests(metafunc):
+    if "model" in metafunc.fixturenames:
+        named = metafunc.config.getoption("checkpoint")
+        metafunc.parametrize("model", [named] if named else [SMOL, "openai-community/gpt2"])
+
+
+def token_bytes(source):
+    """From the config alone. For MLA it is the latent and the rotary key, with no factor for heads."""
+    config = AutoConfig.from_pretrained(source)
+    if hasattr(config, "kv_lora_rank"):
+        return 4 * config.num_hidden_layers * (config.kv_lora_rank + config.qk_rope_head_dim)
+    width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    return 4 * config.num_hidden_layers * 2 * getattr(config, "num_key_value_heads", config.num_attention_heads) * width
+
+
+def check(source, prompts, *flags):
+    with serve(source, "--remote-prefill", "always", "--max-model-len", -1, *SMALL, *flags) as cluster:
+        responses = [cluster.post(prompt, max_tokens=20, logprobs=0, repetition_penalty=1.0) for prompt in prompts]
+        decode, prefill = cluster.metrics("decode"), cluster.metrics("prefill")
+        names = {f"x-disagg-{worker['role']}": worker["id"] for worker in cluster.workers()}
+        cluster.assert_at_rest()
+    for prompt, response in zip(prompts, responses, strict=True):
+        choice = response.raise_for_status().json()["choices"][0]
+        assert len(names) == 2 and names.items() <= dict(response.headers).items()
+        assert_greedy_matches(source, prompt, choice["token_ids"], choice["logprobs"]["token_logprobs"])
+    total, blocks = sum(map(len, prompts)), sum(-(-len(prompt) // 16) for prompt in prompts)
+    assert decode["disagg_prompt_tokens_total{computed}"] == 0
+    assert decode["disagg_prompt_tokens_total{transferred}"] == prefill["disagg_prompt_tokens_total{computed}"] == total
+    assert decode["disagg_kv_received_bytes_total{tcp}"] == blocks * 16 * token_bytes(source)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_random_checkpoint(checkpoints, family):
+    check(checkpoints(family), [random_prompt(length) for length in (1, 16, 150)])
+
+
+def test_a_named_checkpoint(model, tmp_path):
+    try:
+        prompts, flags = [AutoTokenizer.from_pretrained(model).encode(text) for text in TEXTS], ()
+    except (OSError, ValueError, TypeError):
+        prompts = [[]]
+    if min(len(prompt) for prompt in prompts) == 0 or len(prompts[-1]) < 32:  # it came without a tokenizer
+        byte_tokenizer().save_pretrained(tmp_path)
+        vocab = AutoConfig.from_pretrained(model).vocab_size
+        prompts, flags = [random_prompt(length, vocab=vocab) for length in (1, 16, 100)], ("--tokenizer", tmp_path)
+    check(model, prompts, *flags)

@@ -1,0 +1,204 @@
+"""The real router, decode and prefill logic over a network that loses, repeats and reorders.
+
+A slot of a pool holds a digest of the tokens up to it, and the next token follows from every slot of the context. So
+a block that is read early, written twice or reused while it is needed changes the reply.
+"""
+
+import random
+from collections import deque
+
+import pytest
+
+from disagg.decode.attempts import Attempts
+from disagg.engine.scheduler import Scheduler
+from disagg.prefill.leases import Leases
+from disagg.protocol.load import Load
+from disagg.protocol.messages import Heartbeat, Peer, decode, encode
+from disagg.protocol.sampling import Sample, SamplingParams
+from disagg.router.dispatch import Dispatcher, Failure, Request
+from tests.support.workers import CARD, worker_view
+
+SIZE = 4
+PEER = Peer("prefill", "host", 1)
+
+
+def entry(tokens):
+    return hash(tuple(tokens))
+
+
+def next_token(entries):
+    return hash(tuple(entries)) % 3
+
+
+def expected_output(job):
+    tokens = list(job.prompt)
+    for _ in range(job.params.max_tokens):
+        tokens.append(next_token([entry(tokens[: end + 1]) for end in range(len(tokens))]))
+    return tokens[len(job.prompt) :]
+
+
+class FakeEngine:
+    def __init__(self, num_blocks):
+        self.scheduler = Scheduler(
+            num_blocks=num_blocks, block_size=SIZE, max_num_seqs=3, token_budget=9, fingerprint=""
+        )
+        self.pool = [[None] * SIZE for _ in range(num_blocks)]
+        self.flights = deque()
+
+    def launch(self):
+        if len(self.flights) < 2 and (step := self.scheduler.schedule()):
+            self.flights.append((step, [list(chunk.sequence.blocks) for chunk in step]))
+
+    def finish(self, role):
+        """A step touches its blocks as late as it can, which is when reusing them too early does harm."""
+        if not self.flights:
+            return
+        (step, tables), samples = self.flights.popleft(), []
+        for chunk, blocks in zip(step, tables, strict=True):
+            end = chunk.start + chunk.count
+            for position in range(chunk.start, end):
+                self.pool[blocks[position // SIZE]][position % SIZE] = entry(chunk.sequence.tokens[: position + 1])
+            if chunk.samples:
+                samples.append(Sample(next_token([self.pool[blocks[p // SIZE]][p % SIZE] for p in range(end)])))
+        role.on_step(step, self.scheduler.complete(step, samples))
+
+
+class World:
+    def __init__(self, seed, fault_rate):
+        self.rng, self.fault_rate, self.now = random.Random(seed), fault_rate, 0.0
+        self.wires = {name: [] for name in ("router>decode", "decode>router", "decode>prefill", "prefill>decode")}
+        self.copies, self.fallbacks, self.copied_blocks = [], 0, 0
+        self.decoder, self.prefiller = FakeEngine(14), FakeEngine(11)
+        self.attempts = Attempts(self.decoder.scheduler, CARD.max_model_len, self)
+        self.leases = Leases(self.prefiller.scheduler, 44, self, lambda _, m: self.send("prefill>decode", m))
+        self.dispatcher = Dispatcher("always", lambda _, m: self.send("router>decode", m), self)
+        for role in ("decode", "prefill"):
+            self.dispatcher.add_worker(worker_view(role, role))
+
+    def placed(self, *_):
+        pass
+
+    # Granting guards nothing here: a copy from a revoked lease reads whatever lies there, as a mapped pool would.
+    grant = revoke = resumed = placed
+
+    def fell_back(self, *_):
+        self.fallbacks += 1
+
+    def to_router(self, _, message):
+        self.send("decode>router", message)
+
+    def to_prefill(self, _, message):
+        self.send("decode>prefill", message)
+
+    def copy(self, attempt, _, theirs, ours):
+        self.copies.append((attempt, theirs, ours))
+
+    def faulty(self):
+        return self.rng.random() < self.fault_rate
+
+    def send(self, wire, message):
+        self.wires[wire] += [] if self.faulty() else [encode(message)] * (1 + self.faulty())
+
+    def deliver(self):
+        name, wire = self.rng.choice(list(self.wires.items()))
+        if wire:
+            message = decode(wire.pop(self.rng.randrange(len(wire)) if self.faulty() else 0))
+            {
+                "router>decode": lambda: self.attempts.on_message(b"router", message, self.now),
+                "decode>router": lambda: self.dispatcher.on_message(message, self.now),
+                "decode>prefill": lambda: self.leases.on_message(b"decode", message, self.now),
+                "prefill>decode": lambda: self.attempts.on_prefill_message(PEER, message, self.now),
+            }[name]()
+
+    def finish_copy(self):
+        if self.copies:
+            attempt, theirs, ours = self.copies.pop(self.rng.randrange(len(self.copies)))
+            succeeded = not self.faulty()
+            for source, target in zip(theirs, ours, strict=True):
+                self.decoder.pool[target] = list(self.prefiller.pool[source]) if succeeded else [None] * SIZE
+            self.copied_blocks += len(ours)
+            self.attempts.on_copied(attempt, succeeded)
+
+    def tick(self):
+        self.now += 0.01
+        self.send("router>decode", Heartbeat(self.dispatcher.attempts_on("decode")))
+        self.send("decode>prefill", Heartbeat(self.attempts.leases(PEER)))
+        self.attempts.on_tick(self.now)
+        self.leases.on_tick(self.now + (100 if self.faulty() else 0))  # which revokes every lease
+        for worker in self.dispatcher.workers.values():
+            self.dispatcher.on_scrape(worker, Load(), list(worker.unseen))
+
+    def advance(self):
+        actions = {
+            self.deliver: 40,
+            self.finish_copy: 2,
+            self.tick: 1,
+            self.decoder.launch: 4,
+            self.prefiller.launch: 4,
+            lambda: self.decoder.finish(self.attempts): 3,
+            lambda: self.prefiller.finish(self.leases): 3,
+        }
+        self.rng.choices(list(actions), list(actions.values()))[0]()
+
+
+def run(seed, fault_rate):
+    world = World(seed, fault_rate)
+    rng, received = world.rng, {}
+    for index in range(30):
+        prompt = [0] * rng.randrange(20) + [rng.randrange(3) for _ in range(rng.randint(1, 16))]
+        job = CARD.job(prompt, SamplingParams(max_tokens=rng.randint(1, 20)))
+        request = Request(str(index), job, (items := []).append, world.now)
+        received[request] = items
+        world.dispatcher.submit(request)
+        for _ in range(rng.randrange(150)):
+            world.advance()
+        if rng.random() < 0.2:
+            world.dispatcher.cancel(victim := rng.choice(list(received)))
+            received[victim].append(None)
+
+    def settled():
+        ended = all(items and (items[-1] is None or items[-1].finish_reason) for items in received.values())
+        return ended and not world.decoder.scheduler.pool.num_held and not world.prefiller.scheduler.pool.num_held
+
+    for _ in range(2000):
+        assert not any(isinstance(item, Failure) for items in received.values() for item in items)
+        if settled():
+            break
+        for _ in range(100):
+            world.advance()
+    assert settled(), "a request never ended, or a block was never given back"
+    for request, items in received.items():
+        tokens, expected = [item.sample.token for item in items if item], expected_output(request.job)
+        assert tokens == (expected[: len(tokens)] if items[-1] is None else expected)
+    return world
+
+
+@pytest.fixture(autouse=True)
+def endless_patience(monkeypatch):
+    monkeypatch.setattr("disagg.router.dispatch.MAX_FRUITLESS_ATTEMPTS", 1000)
+
+
+def test_on_a_sound_network_the_decode_worker_never_falls_back():
+    worlds = [run(seed, 0.0) for seed in range(15)]
+    assert sum(world.fallbacks for world in worlds) == 0
+    assert sum(world.decoder.scheduler.preemptions for world in worlds) > 0
+    assert sum(world.prefiller.scheduler.preemptions for world in worlds) == 0
+
+
+@pytest.mark.parametrize("fault_rate", [0.02, 0.15])
+def test_faults_change_no_reply_and_leak_no_block(fault_rate):
+    worlds = [run(seed, fault_rate) for seed in range(40)]
+    assert all(world.copied_blocks for world in worlds) and sum(world.fallbacks for world in worlds) > 40
+
+
+def test_reusing_a_block_while_it_is_pinned_would_be_caught(monkeypatch):
+    release = Scheduler.release
+
+    def hasty_release(self, sequence):
+        release(self, sequence)
+        self._drop_blocks(sequence)
+
+    monkeypatch.setattr(Scheduler, "release", hasty_release)
+    with pytest.raises(AssertionError):
+        for seed in range(10):
+            run(seed, 0.1)

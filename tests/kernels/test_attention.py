@@ -1,0 +1,178 @@
+import numpy as np
+import pytest
+import torch
+
+from disagg.kernels import twins
+from disagg.kernels.interface import AttentionShape, Norm, Rotary, Spans
+from disagg.protocol.layout import KVLayout
+from tests.support.attention import PagedStep
+from tests.support.devices import DEVICE, DTYPES, ON_GPU, assert_near, needs_gpu, triton_kernels
+
+STEPS = {
+    "decode": [(0, 1), (15, 1), (16, 1), (700, 1), (130, 1)],
+    "prefill": [(0, 150), (0, 2), (97, 40)],
+    "mixed": [(300, 1), (5, 1), (64, 33), (20, 1), (0, 16)],
+}
+# query heads, key heads, width, window, block size
+GQA_SHAPES = [(8, 2, 128, 0, 16), (7, 1, 64, 50, 16), (2, 2, 80, 0, 5), (4, 2, 256, 17, 32)]
+# query heads, latent, rotary, key, value
+MLA_SHAPES = [(3, 48, 8, 16, 24), (16, 512, 64, 128, 128), (128, 512, 64, 128, 128)][: 3 if ON_GPU else 1]
+
+
+def gqa_shape(heads, kv_heads, width, window, block_size, dtype, layers=2):
+    layout = KVLayout(kind="gqa", layers=layers, heads=kv_heads, width=width, dtype=dtype, block_size=block_size)
+    return AttentionShape(layout, heads, frozenset({window}))
+
+
+def mla_shape(heads, latent, rotary, dtype, layers=2):
+    layout = KVLayout(
+        kind="mla", layers=layers, heads=1, width=latent + rotary, rotary_width=rotary, dtype=dtype, block_size=16
+    )
+    return AttentionShape(layout, heads)
+
+
+def by_definition(step, q, keys_and_values, scale, window=0):
+    """Each sequence alone, unpaged, in float64."""
+    results = []
+    for context, query in zip(step.contexts, q.double().split(step.spans.counts.tolist()), strict=True):
+        k, v = keys_and_values(step.entries(context).double())
+        age = torch.arange(len(k) - len(query), len(k))[:, None] - torch.arange(len(k))
+        hidden = ((age < 0) | (age >= (window or len(k)))).to(q.device)
+        scores = torch.einsum("qhw,khw->hqk", query, k).mul(scale).masked_fill(hidden, -torch.inf)
+        results.append(torch.einsum("hqk,khw->qhw", scores.softmax(dim=-1), v))
+    return torch.cat(results)
+
+
+def check_gqa(step, graph_tokens=None):
+    kernels, layout, (window,) = triton_kernels(), step.shape.layout, step.shape.windows
+    group, count, scale = step.shape.query_heads // layout.heads, len(step.slots), layout.width**-0.5
+    q = step.random(graph_tokens or count, step.shape.query_heads, layout.width)
+    twin = twins.attend(q[:count], step.cache, step.metadata(twins), scale, window)
+    assert_near(twin, by_definition(step, q[:count], lambda e: e.repeat_interleave(group, 1).unbind(2), scale, window))
+    assert_near(kernels.attend(q, step.cache, step.metadata(kernels, graph_tokens), scale, window)[:count], twin)
+
+
+def check_mla(step, key, value):
+    kernels, layout, heads = triton_kernels(), step.shape.layout, step.shape.query_heads
+    q = step.random(len(step.slots), heads, key + layout.rotary_width)
+    up = step.random(heads, key + value, layout.latent_width) * layout.latent_width**-0.5
+
+    def expand(entries):
+        latent, rotary = entries[:, 0, 0].split([layout.latent_width, layout.rotary_width], dim=1)
+        k, v = torch.einsum("tl,hwl->thw", latent, up.double()).split([key, value], dim=2)
+        return torch.cat([k, rotary[:, None].expand(-1, heads, -1)], dim=2), v
+
+    arguments, scale = (q[..., :key], q[..., key:].contiguous(), up, step.cache), q.shape[-1] ** -0.5
+    twin = twins.attend_latent(*arguments, step.metadata(twins), scale)
+    assert_near(twin, by_definition(step, q, expand, scale))
+    assert_near(kernels.attend_latent(*arguments, step.metadata(kernels), scale), twin)
+
+
+def rotary_table(width, interleaved):
+    angles = torch.rand(8192, width // 2, device=DEVICE) * 6
+    return Rotary(torch.cat([angles.cos(), angles.sin()], dim=1), interleaved)
+
+
+def check_write(step, write):
+    """Both give the same queries and entries, and the kernel changes no other slot."""
+    results = []
+    for kernels in (twins, triton_kernels()):
+        step.cache.fill_(torch.nan)
+        results.append((write(kernels, step.metadata(kernels)), step.entries(step.slots)))
+        assert step.cache.isfinite().sum() == results[-1][1].numel()
+    assert_near(results[1][0], results[0][0])
+    assert_near(results[1][1], results[0][1])
+
+
+def check_write_kv(step, rotated=True, normed=True):
+    layout = step.shape.layout
+    qkv = step.random(len(step.slots), step.shape.query_heads + 2 * layout.heads, layout.width)
+    rotary = rotary_table(layout.width, False) if rotated else None
+    norms = (Norm(step.random(layout.width), 1e-5), Norm(step.random(layout.width), 1e-5)) if normed else None
+    check_write(step, lambda kernels, metadata: kernels.write_kv(qkv, step.cache, metadata, rotary, norms))
+
+
+def check_write_latent(step, interleaved=True):
+    layout, count = step.shape.layout, len(step.slots)
+    q = step.random(count, step.shape.query_heads, 16 + layout.rotary_width)[..., 16:]
+    kv = step.random(count, 32 + layout.width)[:, 32:]
+    rotary, norm = rotary_table(layout.rotary_width, interleaved), Norm(step.random(layout.latent_width), 1e-6)
+    check_write(step, lambda kernels, metadata: kernels.write_latent(q, kv, step.cache, metadata, rotary, norm))
+
+
+@pytest.mark.parametrize("kind", STEPS)
+@pytest.mark.parametrize("shape", GQA_SHAPES, ids=str)
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_gqa_matches_its_twin_and_the_definition(dtype, shape, kind):
+    check_gqa(PagedStep(gqa_shape(*shape, dtype), STEPS[kind], DEVICE))
+
+
+@pytest.mark.parametrize("kind", ["decode", "mixed"])
+def test_gqa_is_unchanged_by_a_graphs_padding(kind):
+    check_gqa(PagedStep(gqa_shape(*GQA_SHAPES[0], DTYPES[1]), STEPS[kind], DEVICE), graph_tokens=64)
+
+
+@pytest.mark.parametrize("kind", STEPS)
+@pytest.mark.parametrize("shape", MLA_SHAPES, ids=str)
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_mla_matches_its_twin_and_the_definition(dtype, shape, kind):
+    check_mla(PagedStep(mla_shape(*shape[:3], dtype), STEPS[kind], DEVICE), *shape[3:])
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_mla_prefill_carries_on_across_pieces(dtype, monkeypatch):
+    kernels = triton_kernels()
+    monkeypatch.setattr("disagg.kernels.gpu.plan._EXPANDED_VECTORS", 3 * 48)
+    step = PagedStep(mla_shape(*MLA_SHAPES[0][:3], dtype), STEPS["prefill"], DEVICE)
+    assert len(step.metadata(kernels).plan.pieces) == 7
+    check_mla(step, *MLA_SHAPES[0][3:])
+
+
+@pytest.mark.parametrize(("shape", "rotated", "normed"), list(zip(GQA_SHAPES, [1, 1, 1, 0], [0, 1, 1, 0], strict=True)))
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_kv_write_matches_its_twin(dtype, shape, rotated, normed):
+    check_write_kv(PagedStep(gqa_shape(*shape, dtype), STEPS["mixed"], DEVICE), rotated, normed)
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_latent_write_matches_its_twin(dtype, interleaved):
+    check_write_latent(PagedStep(mla_shape(*MLA_SHAPES[-1][:3], dtype), STEPS["mixed"], DEVICE), interleaved)
+
+
+def test_a_graphs_padding_writes_nothing():
+    kernels, step = triton_kernels(), PagedStep(gqa_shape(*GQA_SHAPES[0], DTYPES[1]), STEPS["decode"], DEVICE)
+    step.storage.tensor.fill_(torch.nan)
+    step.slots.fill_(-1)
+    kernels.write_kv(step.random(5, 12, 128), step.cache, step.metadata(kernels), rotary_table(128, False))
+    assert step.storage.tensor.isnan().all()
+
+
+@needs_gpu
+def test_offsets_beyond_32_bits():
+    """With Llama-8B's layout an element's index passes 2**31 at block 2,048."""
+    spans = [(3000, 1), (40, 1), (900, 300)]
+    step = PagedStep(gqa_shape(32, 8, 128, 0, 16, "bfloat16", layers=32), spans, DEVICE, first_block=4200)
+    check_gqa(step)
+    check_write_kv(step, normed=False)
+    del step
+    step = PagedStep(mla_shape(16, 512, 64, "bfloat16", layers=27), spans, DEVICE, first_block=17500)
+    assert step.cache.stride(0) * 17500 > 2**32
+    check_mla(step, 128, 128)
+    check_write_latent(step)
+
+
+@pytest.mark.parametrize("window", [0, 300])
+@pytest.mark.parametrize("lengths", [[1], [32768] + [1024] * 63, [65] * 200, list(range(1, 4000, 37))], ids=len)
+def test_lanes_cover_each_context_once_and_evenly(lengths, window):
+    shape = gqa_shape(8, 2, 128, window, 16, "float16")
+    ones = np.ones(len(lengths), int)
+    plan = triton_kernels().planner(shape, 256, 256, DEVICE).plan(Spans(ones, np.array(lengths) - 1, ones, ones))
+    lanes, segments = plan.decodes[window].lanes.tolist(), plan.decodes[window].segments.tolist()
+    covered = [[] for _ in lengths]
+    for token, _, first, end, _ in segments[: lanes[-1]]:
+        covered[token] += range(first, end)
+    assert covered == [list(range(max(length - window, 0) if window else 0, length)) for length in lengths]
+    tiles = [-(-(end - first) // plan.decode_tiling.columns) for _, _, first, end, _ in segments[: lanes[-1]]]
+    loads = [sum(tiles[low:high]) for low, high in zip(lanes, lanes[1:], strict=False)]  # noqa: RUF007
+    assert max(loads) == -(-sum(tiles) // len(loads))

@@ -1,0 +1,70 @@
+import pytest
+import torch
+
+from disagg.kernels import twins
+from disagg.kernels.interface import Norm, Routing
+from tests.support.devices import DEVICE, DTYPES, ON_GPU, assert_near, triton_kernels
+
+ROUTINGS = {
+    "plain": Routing(3),
+    "grouped": Routing(3, groups=3, top_groups=2, scale=4.0),
+    "biased": Routing(4, sigmoid=True, groups=4, top_groups=2, group_best=2, normalize=True, scale=2.5),
+}
+
+
+@pytest.fixture(params=DTYPES)
+def random(request):
+    torch.manual_seed(0)
+    return lambda *shape: torch.randn(shape, device=DEVICE).to(getattr(torch, request.param))
+
+
+@pytest.mark.parametrize("with_residual", [False, True])
+def test_norm_matches_its_twin(random, with_residual):
+    x, norm = random(5, 700)[:, 100:676], Norm(random(576), 1e-5)
+    residual = random(5, 576) if with_residual else None
+    for actual, expected in zip(
+        triton_kernels().rms_norm(x, norm, residual), twins.rms_norm(x, norm, residual), strict=True
+    ):
+        assert_near(actual, expected)
+
+
+def test_gated_activation_matches_its_twin(random):
+    x = random(3, 2 * 2500)
+    assert_near(triton_kernels().gated_silu(x), twins.gated_silu(x))
+
+
+@pytest.mark.parametrize("rows", [1, 3, 40])
+@pytest.mark.parametrize("biased", [False, True])
+def test_packed_products_are_products(random, rows, biased):
+    x, weight, bias = random(rows, 200), random(70, 200), random(70) if biased else None
+    expected = x.double() @ weight.double().T + (bias if biased else 0)
+    for kernels in (twins, triton_kernels()):
+        assert_near(kernels.linear(x, kernels.pack(weight), bias), expected)
+
+
+@pytest.mark.parametrize("routing", ROUTINGS.values(), ids=ROUTINGS)
+def test_routing_matches_its_twin(random, routing):
+    x, gate = random(20, 64), random(12, 64) / 8
+    bias = random(12).float() / 4 if routing.sigmoid else None
+    (weights, chosen), (twin_weights, twin_chosen) = (
+        k.route(x, gate, bias, routing) for k in (triton_kernels(), twins)
+    )
+    assert torch.equal(chosen, twin_chosen)
+    assert_near(weights, twin_weights)
+
+
+@pytest.mark.parametrize("routing", ROUTINGS.values(), ids=ROUTINGS)
+def test_rows_of_nan_still_pick_distinct_experts(random, routing):
+    _, chosen = triton_kernels().route(random(2, 64) * torch.nan, random(12, 64), None, routing)
+    assert all(len(set(row) & set(range(12))) == routing.top_k for row in chosen.tolist())
+
+
+@pytest.mark.parametrize("tokens", [1, 30, 250 if not ON_GPU else 2500])
+def test_expert_products_match_their_twin(random, tokens):
+    count, width, inner = 6, 128, 80
+    x, base = random(tokens, width), random(tokens, width)
+    gate_up, down = random(count, 2 * inner, width) / 11, random(count, width, inner) / 9
+    merit = torch.rand(tokens, count, device=DEVICE) * torch.tensor([1, 1, 0, 3, 1, 1], device=DEVICE)  # one is idle
+    weights, chosen = merit.topk(3)
+    arguments = x, gate_up, down, weights, chosen.int(), base
+    assert_near(triton_kernels().experts(*arguments), twins.experts(*arguments))

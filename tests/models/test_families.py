@@ -1,0 +1,28 @@
+import pytest
+
+from disagg import LLM, SamplingParams
+from tests.support.checkpoints import FAMILIES, VARIANTS, assert_greedy_matches, random_prompt
+from tests.support.devices import ON_GPU, triton_kernels
+
+
+def check(source, lengths, max_tokens, **settings):
+    llm = LLM(source, dtype="float32", num_kv_blocks=128, max_num_seqs=4, max_num_batched_tokens=48, **settings)
+    params = SamplingParams(temperature=0, max_tokens=max_tokens, logprobs=0, ignore_eos=True)
+    for result in llm.generate([random_prompt(length) for length in lengths], params, use_tqdm=False):
+        output = result.outputs[0]
+        logprobs = [top[token].logprob for token, top in zip(output.token_ids, output.logprobs, strict=True)]
+        assert_greedy_matches(source, result.prompt_token_ids, output.token_ids, logprobs)
+
+
+@pytest.mark.parametrize("name", FAMILIES | VARIANTS)
+def test_greedy_tokens_and_logprobs_match_transformers(checkpoints, name):
+    check(checkpoints(name), lengths=(1, 16, 37, 100), max_tokens=20)
+
+
+@pytest.mark.skipif(ON_GPU, reason="here the test above runs the Triton kernels")
+@pytest.mark.parametrize("name", ["qwen3-windowed", "gpt2", "deepseek_v3"])
+def test_a_model_matches_transformers_through_the_triton_kernels(checkpoints, name, monkeypatch):
+    kernels = triton_kernels()
+    monkeypatch.setattr("disagg.engine.startup.kernels_for", lambda device: kernels)
+    monkeypatch.setattr("disagg.engine.startup.rehearse", lambda runner: None)
+    check(checkpoints(name), lengths=(3, 50), max_tokens=3)

@@ -1,0 +1,52 @@
+"""A paged cache with scattered blocks, NaN wherever nothing was written, and a step over it."""
+
+import numpy as np
+import torch
+
+from disagg.kernels.interface import AttentionMetadata, Spans
+from disagg.kvcache.storage import KVStorage
+from disagg.protocol.layout import blocks_for
+
+
+class PagedStep:
+    """`spans` are (start, count). The blocks that are used lie at `first_block` and beyond."""
+
+    def __init__(self, shape, spans, device, first_block=0, layer=-1):
+        self.shape, self.device = shape, torch.device(device)
+        size = shape.layout.block_size
+        starts, counts = np.array(spans).T
+        lengths = [blocks_for(start + count, size) for start, count in spans]
+        rng = np.random.default_rng(0)
+        blocks = first_block + rng.permutation(sum(lengths) + 3)
+        seats = rng.permutation(len(spans))
+        tables = np.zeros((len(spans), max(lengths) + 1), np.int32)
+        for seat, own in zip(seats, np.split(blocks, np.cumsum(lengths)), strict=False):
+            tables[seat, : len(own)] = own
+        self.spans = Spans(seats, starts, counts, tables)
+        self.storage = KVStorage(shape.layout, first_block + len(blocks), self.device)
+        self.cache = self.storage.layers[layer].fill_(torch.nan)
+        self.dtype = self.cache.dtype
+        self.contexts = [self._slots(seat, 0, start + count) for seat, (start, count) in zip(seats, spans, strict=True)]
+        self.positions = torch.cat([torch.arange(start, start + count) for start, count in spans]).int().to(device)
+        self.slots = torch.cat([context[start:] for context, start in zip(self.contexts, starts, strict=True)])
+        written = torch.cat(self.contexts)
+        self.cache[written // size, :, :, written % size] = self.random(len(written), *self.cache[0, :, :, 0].shape)
+
+    def _slots(self, seat, start, end):
+        size, positions = self.shape.layout.block_size, np.arange(start, end)
+        slots = self.spans.block_tables[seat, positions // size] * size + positions % size
+        return torch.from_numpy(slots).int().to(self.device)
+
+    def random(self, *shape):
+        return torch.randn(shape, device=self.device).to(self.dtype)
+
+    def entries(self, slots):
+        """[token, head, part, width]"""
+        size = self.shape.layout.block_size
+        return self.cache[slots // size, :, :, slots % size]
+
+    def metadata(self, kernels, graph_tokens=None):
+        planner = kernels.planner(self.shape, len(self.spans.seats), graph_tokens or len(self.slots), self.device)
+        tables = torch.from_numpy(self.spans.block_tables).to(self.device)
+        plan = planner.plan(self.spans, graph_tokens)
+        return AttentionMetadata(self.shape.layout, self.positions, self.slots, tables, plan)

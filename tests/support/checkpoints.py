@@ -1,0 +1,139 @@
+"""Small random checkpoints of every family, saved by transformers, and transformers as the reference."""
+
+import functools
+import random
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+VOCAB = 320
+EOS = 256
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+COMMON = {"vocab_size": VOCAB, "bos_token_id": EOS, "eos_token_id": EOS, "pad_token_id": None}
+SHAPE = {**COMMON, "hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "max_position_embeddings": 1024}
+GQA = {**SHAPE, "intermediate_size": 96, "num_key_value_heads": 2}
+MLA = {
+    **GQA,
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 32,
+    "q_lora_rank": 48,
+    "qk_nope_head_dim": 16,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 24,
+}
+MOE = {**MLA, "n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 40, "first_k_dense_replace": 1}
+GROUPS = {"n_group": 4, "topk_group": 2}
+WINDOWS = {"use_sliding_window": True, "sliding_window": 21, "max_window_layers": 1}
+
+
+def rope(kind, **fields):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 10000.0, **fields}}
+
+
+TRAINED = {"original_max_position_embeddings": 128}
+YARN = rope("yarn", factor=8.0, mscale=1.0, mscale_all_dim=0.707, **TRAINED)
+
+FAMILIES = {
+    "llama": ("llama", {**GQA, **rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, **TRAINED)}),
+    "mistral": ("mistral", {**GQA, "sliding_window": 24, "head_dim": 24}),
+    "qwen2": ("qwen2", {**GQA, **WINDOWS, "tie_word_embeddings": True}),
+    "qwen3": ("qwen3", {**GQA, "head_dim": 32}),
+    "gpt2": ("gpt2", {**COMMON, "n_embd": 64, "n_layer": 2, "n_head": 4}),
+    "opt": ("opt", {**SHAPE, "ffn_dim": 96}),
+    "opt-350m": ("opt", {**SHAPE, "ffn_dim": 96, "do_layer_norm_before": False, "word_embed_proj_dim": 32}),
+    "deepseek_v2": ("deepseek_v2", {**MOE, **YARN, "q_lora_rank": None}),
+    "deepseek_v3": ("deepseek_v3", {**MOE, **YARN, **GROUPS}),
+    "youtu": ("youtu", MLA),
+}
+VARIANTS = {
+    "llama-biased": ("llama", {**GQA, "attention_bias": True, "mlp_bias": True, "num_key_value_heads": 1}),
+    "llama-linear": ("llama", {**GQA, **rope("linear", factor=4.0)}),
+    "llama-dynamic": ("llama", {**GQA, **rope("dynamic", factor=4.0)}),
+    "llama-yarn": ("llama", {**GQA, **rope("yarn", factor=8.0, **TRAINED)}),
+    "llama-longrope": (
+        "llama",
+        {**GQA, **rope("longrope", factor=8.0, short_factor=[1.5] * 8, long_factor=[4.0] * 8, **TRAINED)},
+    ),
+    "ministral": (
+        "ministral",
+        {**GQA, "head_dim": 16, "sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]},
+    ),
+    "qwen3-windowed": ("qwen3", {**GQA, **WINDOWS, "head_dim": 16, "attention_bias": True}),
+    "gpt2-scaled": ("gpt2", {**FAMILIES["gpt2"][1], "scale_attn_by_inverse_layer_idx": True, "n_inner": 80}),
+    "opt-bare": ("opt", {**SHAPE, "ffn_dim": 96, "enable_bias": False, "layer_norm_elementwise_affine": False}),
+    "deepseek_v2-grouped": (
+        "deepseek_v2",
+        {**MOE, **GROUPS, "topk_method": "group_limited_greedy", "routed_scaling_factor": 4.0, "attention_bias": True},
+    ),
+    "deepseek_v3-halves": (
+        "deepseek_v3",
+        {
+            **MOE,
+            **GROUPS,
+            "rope_interleave": False,
+            "norm_topk_prob": False,
+            "q_lora_rank": None,
+            "attention_bias": True,
+        },
+    ),
+}
+
+
+def byte_tokenizer():
+    """A token for each byte, and an end token. It needs no download."""
+    backend = Tokenizer(models.BPE({byte: i for i, byte in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    template = (
+        "{% for m in messages %}{{ m.role }}: {{ m.content }}<|endoftext|>{% endfor %}"
+        "{% if add_generation_prompt %}assistant: {% endif %}"
+    )
+    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|endoftext|>", chat_template=template)
+
+
+def random_model(name, seed=0):
+    family, fields = (FAMILIES | VARIANTS)[name]
+    torch.manual_seed(seed)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **fields), dtype=torch.float32)
+    # transformers' own start (zero biases, unit gains, tiny weights) would hide most mistakes.
+    for key, tensor in model.state_dict().items():
+        is_gain = tensor.dim() == 1 and key.endswith("weight")
+        tensor.normal_(1.0 if is_gain else 0.0, 0.15)
+    return model.eval()
+
+
+class Checkpoints:
+    def __init__(self, root):
+        self._root = root
+
+    def __call__(self, name, seed=0):
+        folder = self._root / f"{name}-{seed}"
+        if not folder.exists():
+            random_model(name, seed).save_pretrained(folder, max_shard_size="200KB")
+            byte_tokenizer().save_pretrained(folder)
+        return str(folder)
+
+
+@functools.lru_cache(maxsize=2)
+def reference_model(source):
+    return AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32, attn_implementation="eager").eval()
+
+
+@torch.inference_mode()
+def reference_logprobs(source, prompt, output):
+    """transformers' log-probabilities at each position of the output, given all before it."""
+    logits = reference_model(source)(torch.tensor([prompt + output[:-1]])).logits[0, len(prompt) - 1 :]
+    return logits.log_softmax(dim=-1)
+
+
+def assert_greedy_matches(source, prompt, output, logprobs, tolerance=1e-3):
+    expected = reference_logprobs(source, prompt, output)
+    assert output == expected.argmax(dim=-1).tolist()
+    torch.testing.assert_close(torch.tensor(logprobs), expected.max(dim=-1).values, atol=tolerance, rtol=0)
+
+
+def random_prompt(length, seed=0, vocab=256):
+    rng = random.Random(f"{length}/{seed}")
+    return [rng.randrange(vocab) for _ in range(length)]

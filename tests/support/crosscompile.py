@@ -1,0 +1,76 @@
+"""Build the real H100 binaries of the kernels on any machine, and print the shared memory that each needs."""
+
+import json
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from disagg.kernels import gpu
+from disagg.kernels.interface import AttentionShape, Knobs, Norm, Rotary, Routing
+from disagg.protocol.layout import KVLayout
+from tests.support.attention import PagedStep
+
+
+class AbsentH100:
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        return GPUTarget("cuda", 90, 32)
+
+
+def compile_only():
+    """From here on a launch compiles and does not run. Returns the kernels, as they are built."""
+    built, run = {}, JITFunction.run
+
+    def build(self, *arguments, **options):
+        kernel = run(self, *arguments, **(options | {"warmup": True}))
+        built[kernel.hash] = kernel
+
+    triton.runtime.driver.set_active(AbsentH100())
+    JITFunction.run = build
+    return built
+
+
+def launch_attention(dtype, heads, /, **layout):
+    layout = KVLayout(layers=2, dtype=dtype, block_size=16, **layout)
+    step = PagedStep(AttentionShape(layout, heads), [(40, 1), (3, 20)], "cpu")
+    metadata, norm, rotary = step.metadata(gpu), Norm(step.random(layout.width), 1e-5), Rotary(torch.zeros(64, 256))
+    if layout.kind == "gqa":
+        qkv = step.random(21, heads + 2 * layout.heads, layout.width)
+        gpu.attend(gpu.write_kv(qkv, step.cache, metadata, rotary, (norm, norm)), step.cache, metadata, 1.0)
+    else:
+        q = step.random(21, heads, 192)
+        turned = gpu.write_latent(q[..., 128:], step.random(21, 576), step.cache, metadata, rotary, norm)
+        gpu.attend_latent(q[..., :128], turned, step.random(heads, 256, 512), step.cache, metadata, 1.0)
+
+
+def launch_the_rest(dtype):
+    def empty(*shape):
+        return torch.empty(shape, dtype=dtype)
+
+    gpu.rms_norm(empty(2, 4096), Norm(empty(4096), 1e-5), empty(2, 4096))
+    gpu.gated_silu(empty(2, 28672))
+    gpu.linear(empty(1, 4096), empty(4096, 4096))
+    for tokens in (4, 64, 512):
+        x = empty(tokens, 2048)
+        weights, chosen = gpu.route(x, empty(16, 2048), torch.empty(16), Routing(6, True, 4, 2, 2, True))
+        gpu.experts(x, empty(16, 2816, 2048), empty(16, 2048, 1408), weights, chosen, x)
+    floats, ints = torch.empty(4), torch.empty(4, dtype=torch.int32)
+    gpu.sample(empty(2, 128256), Knobs(floats, ints, floats, floats, ints), ints)
+
+
+if __name__ == "__main__":
+    kernels = compile_only()
+    for dtype in ("bfloat16", "float32"):
+        for width in (128, 256):
+            launch_attention(dtype, 32, kind="gqa", heads=8, width=width)
+        for heads in (16, 128):
+            launch_attention(dtype, heads, kind="mla", heads=1, width=576, rotary_width=64)
+    launch_the_rest(torch.bfloat16)
+    print(json.dumps([(kernel.name, kernel.metadata.shared) for kernel in kernels.values()]))
