@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Callable
+from itertools import pairwise
 
 import torch
 
@@ -17,7 +18,7 @@ def graph_seconds(work: Callable[[], object], repeats: int = 15) -> float:
         graph.replay()
         event.record()
     torch.cuda.synchronize()
-    return statistics.median(a.elapsed_time(b) for a, b in zip(events[2:], events[3:], strict=False)) / 1e3
+    return statistics.median(a.elapsed_time(b) for a, b in pairwise(events[2:])) / 1e3
 
 
 def require_same(ours: torch.Tensor, theirs: torch.Tensor) -> None:

@@ -37,7 +37,8 @@ def serve(
     """Run a whole cluster on this machine."""
     from disagg.cli.launcher import launch
 
-    launch(model, ["prefill"] * prefill + ["decode"] * decode, address, routing, engine)
+    counts: dict[Role, int] = {"prefill": prefill, "decode": decode}
+    launch(model, [role for role, count in counts.items() for _ in range(count)], address, routing, engine)
 
 
 @app.command()

@@ -43,5 +43,5 @@ def _flag(name: str, field: FieldInfo) -> inspect.Parameter:
     description = field.description or ""
     if get_origin(kind) is Literal:
         kind, description = str, f"{description} One of: {', '.join(get_args(kind))}."
-    annotation = Annotated[kind, option(name, description)]  # type: ignore[valid-type]
+    annotation = Annotated[kind, option(name, description)]
     return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=field.default, annotation=annotation)

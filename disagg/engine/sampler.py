@@ -61,9 +61,9 @@ class Sampler:
 
     def seat(self, sequence: Sequence) -> None:
         params, seat = sequence.params, sequence.seat
-        temperature = params.temperature or 0.0
+        temperature, top_k = params.temperature or 0.0, params.top_k or 0
         self._floats[:, seat] = temperature if temperature >= _COLDEST else 0.0, params.top_p, params.min_p
-        self._top_k[seat] = params.top_k if 0 < (params.top_k or 0) < self._seen.shape[1] else 0
+        self._top_k[seat] = top_k if 0 < top_k < self._seen.shape[1] else 0
         self._streams[seat] = int.from_bytes(sha256(struct.pack("<2Q", params.seed, sequence.choice)).digest()[:8])
         penalised = _is_penalised(sequence)
         self._plain[seat] = not (penalised or params.logit_bias or params.min_tokens or params.logprobs is not None)

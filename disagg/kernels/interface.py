@@ -1,5 +1,6 @@
 """The operations that models are written in. `twins` and `gpu` each provide all of them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -11,6 +12,7 @@ from torch import Tensor
 from disagg.protocol.errors import DisaggError
 from disagg.protocol.layout import KVLayout
 
+Layer = Callable[[Tensor], Tensor]
 Ints = NDArray[np.integer[Any]]
 
 
@@ -100,10 +102,8 @@ class Planner(Protocol):
 class Kernels(Protocol):
     def planner(self, shape: AttentionShape, max_seqs: int, max_tokens: int, device: torch.device) -> Planner: ...
 
-    def pack(self, weight: Tensor) -> Tensor:
-        """An `[out, in]` matrix in the form that `linear` reads fastest."""
-
-    def linear(self, x: Tensor, packed: Tensor, bias: Tensor | None = None) -> Tensor: ...
+    def linear(self, weight: Tensor, bias: Tensor | None = None) -> Layer:
+        """The product with an `[out, in]` matrix, which it keeps in whatever form it reads fastest."""
 
     def rms_norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The norm of `x + residual`, and that sum."""

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from disagg.kernels.interface import AttentionMetadata, Norm
+from disagg.kernels.interface import AttentionMetadata, Layer, Norm
 from disagg.models.config import Config
-from disagg.models.layers import Builder, Layer, Model
+from disagg.models.layers import Builder, Model
 from disagg.protocol.errors import DisaggError
 
 Attention = Callable[[Tensor, Tensor, AttentionMetadata], Tensor]

@@ -5,10 +5,10 @@ import math
 import torch
 from torch import Tensor
 
-from disagg.kernels.interface import AttentionMetadata, AttentionShape, Rotary, Routing
+from disagg.kernels.interface import AttentionMetadata, AttentionShape, Layer, Rotary, Routing
 from disagg.models.config import Config
 from disagg.models.decoder import Attention, Decoder
-from disagg.models.layers import Builder, Layer
+from disagg.models.layers import Builder
 from disagg.protocol.errors import DisaggError
 from disagg.protocol.layout import KVLayout
 

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from disagg.kernels.interface import AttentionMetadata, AttentionShape
+from disagg.kernels.interface import AttentionMetadata, AttentionShape, Layer
 from disagg.models.config import Config
-from disagg.models.layers import Builder, GroupedAttention, Layer, Model, activation
+from disagg.models.layers import Builder, GroupedAttention, Model, activation
 
 
 class Block:
@@ -16,7 +16,7 @@ class Block:
 
         def dense(part: str, inputs: int, outputs: int) -> Layer:
             matrix = build.weights.take(f"{name}.{part}.weight", inputs, outputs)
-            return build.product(matrix.T, build.weights.take(f"{name}.{part}.bias", outputs))
+            return build.kernels.linear(matrix.T, build.weights.take(f"{name}.{part}.bias", outputs))
 
         scale = (width // config.n_head) ** -0.5 if config.scale_attn_weights else 1.0
         self.attention_norm = build.layer_norm(f"{name}.ln_1", width, eps)

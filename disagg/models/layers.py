@@ -1,7 +1,7 @@
 """What the families share: the model's interface, and its small layers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -10,13 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from disagg.kernels.interface import AttentionMetadata, AttentionShape, Kernels, Norm, Rotary
+from disagg.kernels.interface import AttentionMetadata, AttentionShape, Kernels, Layer, Norm, Rotary
 from disagg.models.config import Config
 from disagg.models.weights import Weights
 from disagg.protocol.errors import DisaggError
 from disagg.protocol.layout import KVLayout
-
-Layer = Callable[[Tensor], Tensor]
 
 MAX_HEAD_WIDTH = 256
 
@@ -59,9 +57,6 @@ class Builder:
             kind="gqa", layers=layers, heads=heads, width=width, dtype=self.dtype_name, block_size=self.block_size
         )
 
-    def product(self, matrix: Tensor, bias: Tensor | None = None) -> Layer:
-        return partial(self.kernels.linear, packed=self.kernels.pack(matrix), bias=bias)
-
     def linear(self, inputs: int, outputs: dict[str, int], bias: bool | dict[str, bool] = False) -> Layer:
         """Projections of one input, by name and width, merged into one product. `bias` is for all, or for each."""
         take = self.weights.take
@@ -70,7 +65,7 @@ class Builder:
             self.weights.fill(f"{name}.weight", rows)
         biased = bias if isinstance(bias, dict) else dict.fromkeys(outputs, bias)
         biases = [take(f"{name}.bias", n) if biased[name] else matrix.new_zeros(n) for name, n in outputs.items()]
-        return self.product(matrix, torch.cat(biases) if any(biased.values()) else None)
+        return self.kernels.linear(matrix, torch.cat(biases) if any(biased.values()) else None)
 
     def norm(self, name: str, width: int, eps: float) -> Norm:
         return Norm(self.weights.take(f"{name}.weight", width), eps)
@@ -93,7 +88,7 @@ class Builder:
             name, has_head = head_name, False
         table = self.weights.take(name, *shape)
         head = self.weights.take(head_name, *shape) if has_head or not tied else table
-        return table, self.product(table if head is table or (tied and torch.equal(head, table)) else head)
+        return table, self.kernels.linear(table if head is table or (tied and torch.equal(head, table)) else head)
 
     def rotary(self, config: Config, width: int, interleaved: bool = False) -> Rotary:
         rope = config.rope_parameters

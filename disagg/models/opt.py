@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from disagg.kernels.interface import AttentionMetadata, AttentionShape
+from disagg.kernels.interface import AttentionMetadata, AttentionShape, Layer
 from disagg.models.config import Config
-from disagg.models.layers import Builder, GroupedAttention, Layer, Model, activation
+from disagg.models.layers import Builder, GroupedAttention, Model, activation
 
 _EPS = 1e-5
 _UNUSED_POSITIONS = 2  # the first rows of the table of positions

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable
 from contextlib import suppress
+from typing import cast
 
 import msgspec
 import zmq
@@ -46,7 +47,7 @@ class _Socket:
 
     def _read(self) -> None:
         for _ in range(_READS_AT_ONCE):
-            if self.raw.closed or not self.raw.getsockopt(zmq.EVENTS) & zmq.POLLIN:  # type: ignore[operator]
+            if self.raw.closed or not cast(int, self.raw.getsockopt(zmq.EVENTS)) & zmq.POLLIN:
                 return
             try:
                 self._on_frames(self.raw.recv_multipart(zmq.DONTWAIT))

@@ -22,28 +22,32 @@ class Settings(BaseModel):
 
 
 class EngineSettings(Settings):
-    revision: str | None = Field(None, description="The model's branch, tag or commit on the hub.")
-    device: str = Field("auto", description="auto, cpu, cuda or cuda:N.")
+    revision: str | None = Field(default=None, description="The model's branch, tag or commit on the hub.")
+    device: str = Field(default="auto", description="auto, cpu, cuda or cuda:N.")
     dtype: Literal["auto", "float32", "float16", "bfloat16", "float", "half"] = Field(
-        "auto", description="Of weights and KV. auto is the checkpoint's 16 bits on a GPU, and float32 on a CPU."
+        default="auto",
+        description="Of weights and KV. auto is the checkpoint's 16 bits on a GPU, and float32 on a CPU.",
     )
-    load_format: Literal["auto", "dummy"] = Field("auto", description="dummy makes up weights from the config alone.")
+    load_format: Literal["auto", "dummy"] = Field(
+        default="auto", description="dummy makes up weights from the config alone."
+    )
     max_model_len: int | None = Field(
-        None, description="Most tokens of prompt and output. Unset: the model's own limit. -1: the most that fits."
+        default=None,
+        description="Most tokens of prompt and output. Unset: the model's own limit. -1: the most that fits.",
     )
     max_num_seqs: int | None = Field(
-        None, ge=1, description="Most sequences that a worker runs at once. Unset: 256 on a GPU, 64 on a CPU."
+        default=None, ge=1, description="Most sequences that a worker runs at once. Unset: 256 on a GPU, 64 on a CPU."
     )
     max_num_batched_tokens: int | None = Field(
-        None, ge=1, description="Most tokens in a step. Unset: 8192 on a GPU, 512 on a CPU."
+        default=None, ge=1, description="Most tokens in a step. Unset: 8192 on a GPU, 512 on a CPU."
     )
-    block_size: int = Field(16, ge=1, le=1024, description="Tokens in a KV block.")
+    block_size: int = Field(default=16, ge=1, le=1024, description="Tokens in a KV block.")
     gpu_memory_utilization: float = Field(
-        0.9, gt=0, le=1, description="The share of a GPU's memory to use. Workers of one launcher split it."
+        default=0.9, gt=0, le=1, description="The share of a GPU's memory to use. Workers of one launcher split it."
     )
-    kv_cache_memory_bytes: int | None = Field(None, ge=1, description="A worker's KV pool, in bytes.")
-    num_kv_blocks: int | None = Field(None, ge=1, description="A worker's KV pool, in usable blocks.")
-    enable_prefix_caching: bool = Field(True, description="Reuse the KV of prefixes seen before.")
+    kv_cache_memory_bytes: int | None = Field(default=None, ge=1, description="A worker's KV pool, in bytes.")
+    num_kv_blocks: int | None = Field(default=None, ge=1, description="A worker's KV pool, in usable blocks.")
+    enable_prefix_caching: bool = Field(default=True, description="Reuse the KV of prefixes seen before.")
 
     @field_validator("device")
     @classmethod
@@ -61,19 +65,27 @@ class EngineSettings(Settings):
 
 
 class ListenSettings(Settings):
-    host: str = Field("127.0.0.1", description="The address to listen on.")
-    port: int = Field(8000, ge=0, le=65535, description="The HTTP port; 0 lets the system pick.")
+    host: str = Field(default="127.0.0.1", description="The address to listen on.")
+    port: int = Field(default=8000, ge=0, le=65535, description="The HTTP port; 0 lets the system pick.")
 
 
 class WorkerSettings(Settings):
-    control_port: int = Field(0, ge=0, le=65535, description="For control messages; 0 lets the system pick.")
-    transfer_port: int = Field(0, ge=0, le=65535, description="For KV, on a prefill worker; 0 lets the system pick.")
+    control_port: int = Field(default=0, ge=0, le=65535, description="For control messages; 0 lets the system pick.")
+    transfer_port: int = Field(
+        default=0, ge=0, le=65535, description="For KV, on a prefill worker; 0 lets the system pick."
+    )
 
 
 class RouterSettings(Settings):
-    api_key: str | None = Field(None, repr=False, description="Require this bearer token, but on probes and /metrics.")
-    served_model_name: str | None = Field(None, description="The model's name in the API. Unset: as it was given.")
-    tokenizer: str | None = Field(None, description="A tokenizer on the hub or in a folder. Unset: the model's.")
+    api_key: str | None = Field(
+        default=None, repr=False, description="Require this bearer token, but on probes and /metrics."
+    )
+    served_model_name: str | None = Field(
+        default=None, description="The model's name in the API. Unset: as it was given."
+    )
+    tokenizer: str | None = Field(
+        default=None, description="A tokenizer on the hub or in a folder. Unset: the model's."
+    )
     remote_prefill: Literal["auto", "always", "never"] = Field(
-        "auto", description="Whether prompts go to a prefill worker. auto decides for each request."
+        default="auto", description="Whether prompts go to a prefill worker. auto decides for each request."
     )

@@ -127,8 +127,8 @@ def test_help_needs_no_heavy_import_and_a_cpu_needs_no_triton(checkpoints):
         [sys.executable, "-X", "importtime", *COMMAND[1:], "serve", "--help"], capture_output=True, text=True
     )
     assert "--no-enable-prefix-caching" in timed.stdout and " torch\n" not in timed.stderr
-    script = f"import sys; sys.modules['triton'] = None; import disagg; disagg.LLM({checkpoints('llama')!r}, device='cpu').generate('x')"
-    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+    script = "import sys, disagg; sys.modules['triton'] = None; disagg.LLM(sys.argv[1], device='cpu').generate('x')"
+    assert subprocess.run([sys.executable, "-c", script, checkpoints("llama")]).returncode == 0
 
 
 def test_workers_get_a_gpu_each_where_there_are_enough():

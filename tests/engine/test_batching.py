@@ -65,7 +65,7 @@ def test_a_hit_may_end_anywhere(source, together):
     llm, base = start(source, overlap=together, max_num_batched_tokens=64), random_prompt(208)
     check(llm, source, [base])
     shared = [0, 15, 16, 40, 63, 64, 65, 100, 128, 208]  # before, inside, at the edge of and past the first chunk
-    prompts = [base[:length] + [300 + i] + random_prompt(90, seed=i) for i, length in enumerate(shared)]
+    prompts = [[*base[:length], 300 + i, *random_prompt(90, seed=i)] for i, length in enumerate(shared)]
     prompts += [base, base[:192], base[:193], base[:1], base[:16], base[:17]]
     hits = check(llm, source, prompts) if together else [check(llm, source, [prompt])[0] for prompt in prompts]
     assert hits == [length // 16 * 16 for length in shared] + [192, 176, 192, 0, 0, 16]

@@ -106,10 +106,21 @@ def test_defaults_come_from_the_generation_config(llm, source, tmp_path):
 
 @pytest.mark.parametrize(
     "wrong",
-    [{"temperature": -1}, {"temperature": float("nan")}, {"top_p": 0}, {"top_k": 1.5}, {"max_tokens": 0}, {"stop": [""]},
-     {"min_tokens": 17}, {"logprobs": 21}, {"logit_bias": {1: 101}}, {"logit_bias": {999: 1}}, {"stop_token_ids": [-1]}],
+    [
+        {"temperature": -1},
+        {"temperature": float("nan")},
+        {"top_p": 0},
+        {"top_k": 1.5},
+        {"max_tokens": 0},
+        {"stop": [""]},
+        {"min_tokens": 17},
+        {"logprobs": 21},
+        {"logit_bias": {1: 101}},
+        {"logit_bias": {999: 1}},
+        {"stop_token_ids": [-1]},
+    ],
     ids=str,
-)  # fmt: skip
+)
 def test_a_wrong_parameter_is_named(llm, wrong):
     with pytest.raises(ValueError, match=next(iter(wrong))):
         run(llm, **wrong)

@@ -1,4 +1,4 @@
-"""Through real processes and the hand-off, replies are transformers'. `make parity MODEL=...` runs this for any model."""
+"""Through real processes and the hand-off, replies are transformers'. `make parity` runs this for any model."""
 
 import pytest
 from transformers import AutoConfig, AutoTokenizer

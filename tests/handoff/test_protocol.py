@@ -91,7 +91,7 @@ class World:
         self.send("decode>prefill", message)
 
     def copy(self, attempt, _, theirs, ours):
-        self.copies.append((attempt, theirs, ours))
+        self.copies.append((self.now + (0.2 if self.rng.random() < 0.2 else 0), attempt, theirs, ours))  # some are slow
 
     def faulty(self):
         return self.rng.random() < self.fault_rate
@@ -111,8 +111,9 @@ class World:
             }[name]()
 
     def finish_copy(self):
-        if self.copies:
-            attempt, theirs, ours = self.copies.pop(self.rng.randrange(len(self.copies)))
+        if due := [copy for copy in self.copies if copy[0] <= self.now]:
+            self.copies.remove(copy := self.rng.choice(due))
+            _, attempt, theirs, ours = copy
             succeeded = not self.faulty()
             for source, target in zip(theirs, ours, strict=True):
                 self.decoder.pool[target] = list(self.prefiller.pool[source]) if succeeded else [None] * SIZE
@@ -153,7 +154,7 @@ def run(seed, fault_rate):
         for _ in range(rng.randrange(150)):
             world.advance()
         if rng.random() < 0.2:
-            world.dispatcher.cancel(victim := rng.choice(list(received)))
+            world.dispatcher.cancel(victim := rng.choice([r for r in received if r.placement] or list(received)))
             received[victim].append(None)
 
     def settled():

@@ -1,3 +1,5 @@
+from itertools import pairwise
+
 import numpy as np
 import pytest
 import torch
@@ -174,5 +176,5 @@ def test_lanes_cover_each_context_once_and_evenly(lengths, window):
         covered[token] += range(first, end)
     assert covered == [list(range(max(length - window, 0) if window else 0, length)) for length in lengths]
     tiles = [-(-(end - first) // plan.decode_tiling.columns) for _, _, first, end, _ in segments[: lanes[-1]]]
-    loads = [sum(tiles[low:high]) for low, high in zip(lanes, lanes[1:], strict=False)]  # noqa: RUF007
+    loads = [sum(tiles[low:high]) for low, high in pairwise(lanes)]
     assert max(loads) == -(-sum(tiles) // len(loads))

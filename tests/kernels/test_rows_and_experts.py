@@ -35,11 +35,13 @@ def test_gated_activation_matches_its_twin(random):
 
 @pytest.mark.parametrize("rows", [1, 3, 40])
 @pytest.mark.parametrize("biased", [False, True])
-def test_packed_products_are_products(random, rows, biased):
+@pytest.mark.parametrize("saved_as", [torch.float32, torch.bfloat16], ids=str)
+def test_packed_products_are_products(random, rows, biased, saved_as):
     x, weight, bias = random(rows, 200), random(70, 200), random(70) if biased else None
+    weight = weight.to(saved_as).to(weight.dtype)
     expected = x.double() @ weight.double().T + (bias if biased else 0)
     for kernels in (twins, triton_kernels()):
-        assert_near(kernels.linear(x, kernels.pack(weight), bias), expected)
+        assert_near(kernels.linear(weight, bias)(x), expected)
 
 
 @pytest.mark.parametrize("routing", ROUTINGS.values(), ids=ROUTINGS)

@@ -84,7 +84,7 @@ def test_a_chat_streamed_is_the_plain_one(client):
     request = {"model": "tiny", "messages": MESSAGES, "logprobs": True, "top_logprobs": 3, **LETTERS}
     plain = client.chat.completions.create(**request, extra_body={"return_token_ids": True})
     with client.chat.completions.stream(**request) as stream:
-        streamed = stream.get_final_completion().choices[0]
+        streamed = stream.until_done().current_completion_snapshot.choices[0]
     choice = plain.choices[0]
     assert plain.prompt_token_ids == TOKENIZER.apply_chat_template(MESSAGES, add_generation_prompt=True)["input_ids"]
     assert (streamed.message.role, streamed.message.content) == ("assistant", choice.message.content)

@@ -7,7 +7,7 @@ from disagg.kernels.gpu.experts import experts, route
 from disagg.kernels.gpu.gqa import attend
 from disagg.kernels.gpu.mla import attend_latent
 from disagg.kernels.gpu.plan import Planner as planner
-from disagg.kernels.gpu.rows import gated_silu, linear, pack, rms_norm
+from disagg.kernels.gpu.rows import gated_silu, linear, rms_norm
 from disagg.kernels.gpu.sampling import sample
 from disagg.kernels.gpu.write import write_kv, write_latent
 
@@ -17,7 +17,6 @@ __all__ = [
     "experts",
     "gated_silu",
     "linear",
-    "pack",
     "planner",
     "rms_norm",
     "route",

@@ -6,7 +6,16 @@ import triton.language as tl
 from torch import Tensor
 
 from disagg.kernels.gpu.plan import Plan
-from disagg.kernels.gpu.softmax import LOG2_E, absorb, finish_segment, merge, product, read_segment, start_rows
+from disagg.kernels.gpu.softmax import (
+    LOG2_E,
+    absorb,
+    find_blocks,
+    finish_segment,
+    merge,
+    product,
+    read_segment,
+    start_rows,
+)
 from disagg.kernels.gpu.tiles import padded
 from disagg.kernels.interface import AttentionMetadata
 
@@ -14,7 +23,7 @@ from disagg.kernels.interface import AttentionMetadata
 @triton.jit
 def _load_keys(
     cache: tl.tensor,
-    table: tl.tensor,
+    blocks: tl.tensor,
     keys: tl.tensor,
     end: tl.tensor,
     block_stride: int,
@@ -28,9 +37,6 @@ def _load_keys(
     inside = columns < WIDTH
     if MASKED:
         inside = inside & (keys < end)[:, None]
-        blocks = tl.load(table + keys // BLOCK_SIZE, keys < end, 0)
-    else:
-        blocks = tl.load(table + keys // BLOCK_SIZE)
     entries = cache + (blocks.to(tl.int64) * block_stride + keys % BLOCK_SIZE * WIDTH)[:, None] + columns
     if MASKED or WIDTH != PADDED:
         k, v = tl.load(entries, inside, 0.0), tl.load(entries + BLOCK_SIZE * WIDTH, inside, 0.0)
@@ -71,9 +77,11 @@ def _decode(
             q + (token * HEADS + heads[:, None]) * WIDTH + columns, real_heads[:, None] & (columns < WIDTH), 0.0
         )
         peak, mass, total = start_rows(ROWS, PADDED)
+        blocks = find_blocks(table, first + tl.arange(0, KEYS), end, BLOCK_SIZE)
         for start in range(first, end, KEYS):
             keys = start + tl.arange(0, KEYS)
-            k, v = _load_keys(cache, table, keys, end, block_stride, WIDTH, PADDED, BLOCK_SIZE, True)
+            k, v = _load_keys(cache, blocks, keys, end, block_stride, WIDTH, PADDED, BLOCK_SIZE, True)
+            blocks = find_blocks(table, keys + KEYS, end, BLOCK_SIZE)
             scores = tl.where(keys[None, :] < end, product(query, tl.trans(k)), -float("inf"))
             peak, mass, total = absorb(scores, v, peak, mass, total, scale)
         finish_segment(
@@ -120,14 +128,16 @@ def _prefill(
     diagonal = (position + 1) // KEYS * KEYS
     for start in range(first, diagonal, KEYS):
         keys = tl.multiple_of(start, KEYS) + tl.arange(0, KEYS)
-        k, v = _load_keys(cache, table, keys, end, block_stride, WIDTH, PADDED, BLOCK_SIZE, False)
+        blocks = tl.load(table + keys // BLOCK_SIZE)
+        k, v = _load_keys(cache, blocks, keys, end, block_stride, WIDTH, PADDED, BLOCK_SIZE, False)
         scores = product(query, tl.trans(k))
         if WINDOW:
             scores = tl.where(keys[None, :] > positions - WINDOW, scores, -float("inf"))
         peak, mass, total = absorb(scores, v, peak, mass, total, scale)
     for start in tl.range(diagonal, end, KEYS, num_stages=1):
         keys = start + tl.arange(0, KEYS)
-        k, v = _load_keys(cache, table, keys, end, block_stride, WIDTH, PADDED, BLOCK_SIZE, True)
+        blocks = find_blocks(table, keys, end, BLOCK_SIZE)
+        k, v = _load_keys(cache, blocks, keys, end, block_stride, WIDTH, PADDED, BLOCK_SIZE, True)
         seen = keys[None, :] <= positions
         if WINDOW:
             seen = seen & (keys[None, :] > positions - WINDOW)
@@ -142,8 +152,15 @@ def attend(q: Tensor, cache: Tensor, metadata: AttentionMetadata, scale: float, 
     _, heads, width = q.shape
     out = torch.empty_like(q)
     shape = (tables.stride(0), cache.stride(0), heads, heads // layout.heads, width, padded(width), layout.block_size)
-    if plan.tiles is not None:
-        tiling = plan.prefill_tiling
+    tiling = plan.prefill_tiling
+    if plan.tiles is not None and tiling.specialised:
+        from disagg.kernels.gpu.gqa_hopper import prefill
+
+        prefill[(layout.heads, len(plan.tiles))](
+            q, out, cache, tables, plan.tiles, scale * LOG2_E, *shape[:5], layout.block_size,
+            tiling.columns, tiling.stages,
+        )  # fmt: skip
+    elif plan.tiles is not None:
         _prefill[(layout.heads, len(plan.tiles))](
             q, out, cache, tables, plan.tiles, scale * LOG2_E, *shape, tiling.rows, tiling.columns, window,
             **tiling.launch,

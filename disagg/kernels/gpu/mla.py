@@ -7,7 +7,7 @@ import triton.language as tl
 from torch import Tensor
 
 from disagg.kernels.gpu.plan import Plan
-from disagg.kernels.gpu.softmax import LOG2_E, LOWEST, absorb, finish_segment, merge, product, read_segment
+from disagg.kernels.gpu.softmax import LOG2_E, LOWEST, absorb, find_blocks, finish_segment, merge, product, read_segment
 from disagg.kernels.gpu.tiles import padded
 from disagg.kernels.interface import AttentionMetadata
 
@@ -51,10 +51,11 @@ def _decode(
         turned = tl.trans(_load_rows(q_rotary + (token * HEADS + heads) * ROTARY, real_heads, ROTARY, PADDED_ROTARY))
         peak, mass = tl.full([ROWS], LOWEST, tl.float32), tl.zeros([KEYS, ROWS], tl.float32)
         total = tl.zeros([PADDED_LATENT, ROWS], tl.float32)
+        blocks = find_blocks(table, first + tl.arange(0, KEYS), end, BLOCK_SIZE)
         for start in range(first, end, KEYS):
             keys = start + tl.arange(0, KEYS)
-            blocks = tl.load(table + keys // BLOCK_SIZE, keys < end, 0).to(tl.int64)
-            entries = cache + blocks * block_stride + keys % BLOCK_SIZE * (LATENT + ROTARY)
+            entries = cache + blocks.to(tl.int64) * block_stride + keys % BLOCK_SIZE * (LATENT + ROTARY)
+            blocks = find_blocks(table, keys + KEYS, end, BLOCK_SIZE)
             latents = _load_rows(entries, keys < end, LATENT, PADDED_LATENT)
             scores = product(_load_rows(entries + LATENT, keys < end, ROTARY, PADDED_ROTARY), turned)
             scores = tl.where(keys[:, None] < end, product(latents, query, scores) * scale, -float("inf"))
@@ -77,12 +78,18 @@ def decode_latent(
     layout, tables, tiling, work = metadata.layout, metadata.block_tables, plan.decode_tiling, plan.decodes[0]
     _, heads, latent = absorbed.shape
     out = torch.empty_like(absorbed)
-    _decode[(triton.cdiv(heads, tiling.rows), len(work.lanes) - 1)](
+    grid = triton.cdiv(heads, tiling.rows), len(work.lanes) - 1
+    common = (
         absorbed, q_rotary, out, cache, tables, work.lanes, work.segments, plan.partials, plan.partial_weights,
-        scale * LOG2_E, tables.stride(0), cache.stride(0), heads, latent, padded(latent),
-        layout.rotary_width, padded(layout.rotary_width), layout.block_size, tiling.rows, tiling.columns,
-        **tiling.launch,
+        scale * LOG2_E, tables.stride(0), cache.stride(0), heads,
     )  # fmt: skip
+    if tiling.specialised:
+        from disagg.kernels.gpu.mla_hopper import decode
+
+        decode[grid](*common, layout.block_size)
+    else:
+        widths = latent, padded(latent), layout.rotary_width, padded(layout.rotary_width)
+        _decode[grid](*common, *widths, layout.block_size, tiling.rows, tiling.columns, **tiling.launch)
     merge(work, plan, out)
     return out
 

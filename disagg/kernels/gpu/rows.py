@@ -1,20 +1,18 @@
 """Operations on each token's row."""
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from disagg.kernels.interface import Norm
+from disagg.kernels.interface import Layer, Norm
 
 
-def pack(weight: Tensor) -> Tensor:
-    return weight.contiguous()
-
-
-def linear(x: Tensor, packed: Tensor, bias: Tensor | None = None) -> Tensor:
-    return F.linear(x, packed, bias)
+def linear(weight: Tensor, bias: Tensor | None = None) -> Layer:
+    return partial(F.linear, weight=weight.contiguous(), bias=bias)
 
 
 @triton.jit

@@ -44,6 +44,12 @@ def read_segment(segments: tl.tensor, index: tl.tensor) -> tuple[tl.tensor, ...]
 
 
 @triton.jit
+def find_blocks(table: tl.tensor, keys: tl.tensor, end: tl.tensor, BLOCK_SIZE: tl.constexpr) -> tl.tensor:
+    """Loops do this a tile ahead. Otherwise Triton spends half of its pipeline's stages on the look-up."""
+    return tl.load(table + keys // BLOCK_SIZE, keys < end, 0)
+
+
+@triton.jit
 def finish_segment(
     result: tl.tensor,
     log_mass: tl.tensor,

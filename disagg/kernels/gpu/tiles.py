@@ -20,6 +20,7 @@ class Tiling:
     stages: int
     depth: int = 0  # of a matrix product's inner step
     resident: int = 1  # programs that a multiprocessor should be given at once
+    specialised: bool = False  # for the Hopper kernel, whose warps have different jobs
 
     @property
     def launch(self) -> dict[str, int]:
@@ -36,11 +37,17 @@ def _properties(device: torch.device) -> tuple[int, int]:
     if device.type != "cuda":
         return 8, _ROOMY_SHARED_BYTES  # Triton's interpreter
     properties = torch.cuda.get_device_properties(device)
-    return properties.multi_processor_count, properties.shared_memory_per_block_optin
+    return properties.multi_processor_count, properties.shared_memory_per_block_optin  # type: ignore[attr-defined]
 
 
 def multiprocessors(device: torch.device) -> int:
     return _properties(device)[0]
+
+
+def runs_gluon(device: torch.device) -> bool:
+    """Gluon is experimental, and changes between releases: it is used only with the one that it was tested on."""
+    hopper = device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
+    return hopper and triton.__version__.startswith("3.6.")
 
 
 def _fit(tiling: Tiling, element_bytes: int, device: torch.device, fewest_rows: int = 16) -> Tiling:
@@ -56,7 +63,11 @@ def decode_tiling(shape: AttentionShape, device: torch.device) -> Tiling:
     layout = shape.layout
     group = padded(shape.query_heads // layout.heads)
     if layout.kind == "mla":
-        tiling = Tiling(16, 32, 4, 3, resident=2) if group <= 16 else Tiling(32, 64, 4, 3)
+        if (layout.latent_width, layout.rotary_width, ELEMENT_BYTES[layout.dtype]) == (512, 64, 2) and runs_gluon(
+            device
+        ):
+            return Tiling(64, 64, 4, 2, specialised=True)
+        tiling = Tiling(16, 32, 4, 3, resident=2)
         return _fit(tiling, ELEMENT_BYTES[layout.dtype], device)
     tiling = Tiling(group, 64 if layout.width <= 128 else 32, 4, 3, resident=2)
     return _fit(tiling, ELEMENT_BYTES[layout.dtype], device, group)
@@ -67,6 +78,9 @@ def prefill_tiling(shape: AttentionShape, device: torch.device) -> Tiling:
     layout = shape.layout
     if layout.kind == "mla":
         return _fit(Tiling(128, 64, 8, 3), ELEMENT_BYTES[layout.dtype], device)
+    plain_heads = layout.width in (64, 128) and shape.windows == {0} and shape.query_heads <= 128 * layout.heads
+    if plain_heads and ELEMENT_BYTES[layout.dtype] == 2 and runs_gluon(device):
+        return Tiling(128, 128, 4, 2, specialised=True)
     tiling = Tiling(128, 64, 4, 2) if layout.width <= 128 else Tiling(128, 64, 8, 2)
     return _fit(tiling, ELEMENT_BYTES[layout.dtype], device, padded(shape.query_heads // layout.heads))
 

@@ -3,7 +3,7 @@
 from disagg.kernels.twins.attention import Planner as planner
 from disagg.kernels.twins.attention import attend, attend_latent
 from disagg.kernels.twins.experts import experts, route
-from disagg.kernels.twins.rows import gated_silu, linear, pack, rms_norm
+from disagg.kernels.twins.rows import gated_silu, linear, rms_norm
 from disagg.kernels.twins.sampling import sample
 from disagg.kernels.twins.write import write_kv, write_latent
 
@@ -13,7 +13,6 @@ __all__ = [
     "experts",
     "gated_silu",
     "linear",
-    "pack",
     "planner",
     "rms_norm",
     "route",

@@ -1,26 +1,33 @@
 """Operations on each token's row."""
 
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from disagg.kernels.interface import Norm
+from disagg.kernels.interface import Layer, Norm
 
 _TYPICAL_BATCH = 16
 
 
-def pack(weight: Tensor) -> Tensor:
-    # For the few rows of a decode step, oneDNN on its own blocked format is about 1.6 times as fast as BLAS.
-    x86 = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability().startswith("AVX")
-    if x86 and weight.is_cpu and weight.dtype == torch.float32:
-        return torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), _TYPICAL_BATCH)
-    return weight
+def linear(weight: Tensor, bias: Tensor | None = None) -> Layer:
+    """A decode step's products are bound by reading the weights, and BLAS is slow at so few rows."""
+    if weight.is_cpu and weight.dtype == torch.float32 and torch.backends.cpu.get_cpu_capability().startswith("AVX"):
+        weight = weight.contiguous()
+        if "fbgemm" in torch.backends.quantized.supported_engines and _fits_16_bits(weight):
+            # Half the bytes to read. Inputs, products and sums are all still float32.
+            halved = torch.ops.quantized.linear_prepack_fp16(weight, bias)
+            return lambda x: torch.ops.quantized.linear_dynamic_fp16.default(x, halved)
+        if torch.backends.mkldnn.is_available():
+            blocked = torch.ops.mkldnn._reorder_linear_weight(weight, _TYPICAL_BATCH)
+            return lambda x: torch.ops.mkldnn._linear_pointwise.default(x, blocked, bias, "none", [], "")
+    return partial(F.linear, weight=weight, bias=bias)
 
 
-def linear(x: Tensor, packed: Tensor, bias: Tensor | None = None) -> Tensor:
-    if packed.is_mkldnn:
-        return torch.ops.mkldnn._linear_pointwise.default(x, packed, bias, "none", [], "")
-    return F.linear(x, packed, bias)
+def _fits_16_bits(weight: Tensor) -> bool:
+    """Whether float16 loses less of it than float32's own rounding does, as with most 16-bit checkpoints."""
+    return bool((weight.half() - weight).norm() <= 2**-24 * weight.norm())
 
 
 def rms_norm(x: Tensor, norm: Norm, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:

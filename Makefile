@@ -1,0 +1,28 @@
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+
+.PHONY: run test lint parity
+
+run: $(INSTALLED)
+	$(BIN)/disagg serve $(MODEL) $(FLAGS)
+
+# On a GPU the tests run one at a time, since each measures the card's free memory.
+test: $(INSTALLED)
+	$(BIN)/pytest --dist loadfile -n $$($(BIN)/python -c 'import torch; print(0 if torch.cuda.is_available() else 2)')
+
+lint: $(INSTALLED)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+parity: $(INSTALLED)
+	$(BIN)/pytest tests/handoff/test_parity.py::test_a_named_checkpoint --timeout 0 --checkpoint $(MODEL)
+
+$(INSTALLED): pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: set PYTHON=")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
