@@ -59,7 +59,7 @@ LLAMA_LOADS = {
 
 def start(shape: str, **settings: object) -> Engine:
     engine = start_engine(save_shape(shape), EngineSettings.parse(load_format="dummy", dtype="bfloat16", **settings))
-    engine.runner.storage.tensor.normal_()
+    engine.runner.forward.storage.tensor.normal_()
     return engine
 
 
@@ -135,12 +135,12 @@ def deepseek(profile: bool) -> None:
     weight_bytes = sum(2 * math.prod(call.args[1:]) for call in made.call_args_list)
     ours = step_seconds(engine, load, profile)
     with running(engine, load), patch.object(gpu, "experts", wraps=gpu.experts) as experts:
-        with patch.object(engine.runner, "graphs", None):
+        with patch.object(engine.runner.forward, "graphs", None):
             engine.step()
         used = [len(call.args[4].unique()) for call in experts.call_args_list]
     idle_weights = sum(config["n_routed_experts"] - count for count in used) * 3 * config["moe_intermediate_size"]
     untouched = 2 * config["hidden_size"] * (idle_weights + config["vocab_size"])  # with the embedding table
-    layout = engine.runner.storage.layout
+    layout = engine.runner.forward.storage.layout
     touched = weight_bytes - untouched + load.streams * load.context // layout.block_size * layout.block_bytes
     print(f"{statistics.mean(used):.1f} of 64 experts a layer; {touched / 1e9:.1f} GB at {bandwidth / 1e12:.2f} TB/s")
     print_header("DeepSeek-V2-Lite's shape", "Ours, ms", "Reading it, ms", "Time ratio")

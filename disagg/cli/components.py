@@ -9,15 +9,13 @@ import sys
 import traceback
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from functools import partial
 from typing import Any, Literal, NoReturn
 
 from pydantic import BaseModel
 
 from disagg.protocol.errors import DisaggError
 from disagg.protocol.identity import Role
-from disagg.protocol.listen import listen
-from disagg.protocol.settings import EngineSettings, RouterSettings, WorkerSettings
+from disagg.protocol.settings import EngineSettings, RouterSettings, TransferSettings, WorkerSettings
 
 
 class RouterSpec(BaseModel):
@@ -38,20 +36,17 @@ class WorkerSpec(BaseModel):
     role: Role
     model: str
     engine: EngineSettings
+    transfer: TransferSettings
     ports: WorkerSettings = WorkerSettings()
-    sharers: int = 1  # workers on its device
+    sharers: int = 1  # the ranks, of all workers, on its device
 
     def run(self, http: socket.socket) -> Coroutine[Any, Any, None]:
         from disagg.decode.role import DecodeRole
         from disagg.prefill.role import PrefillRole
         from disagg.worker.worker import Worker
 
-        if self.role == "prefill":
-            transfers = listen(http.getsockname()[0], self.ports.transfer_port, "--transfer-port")
-            worker = Worker(self.role, partial(PrefillRole, transfers))
-        else:
-            worker = Worker(self.role, DecodeRole)
-        return worker.run(http, self.model, self.engine, self.ports, self.sharers)
+        worker = Worker(self.role, PrefillRole if self.role == "prefill" else DecodeRole)
+        return worker.run(http, self.model, self.engine, self.ports, self.transfer.kv_transport, self.sharers)
 
 
 def start_logging(name: str) -> None:

@@ -10,13 +10,13 @@ import subprocess
 import sys
 import threading
 import time
+from collections import Counter
 from contextlib import closing, suppress
 
 from disagg.cli.components import RouterSpec, WorkerSpec, start_logging
 from disagg.protocol.errors import DisaggError
-from disagg.protocol.identity import Role
 from disagg.protocol.listen import authority, listen
-from disagg.protocol.settings import EngineSettings, ListenSettings, RouterSettings
+from disagg.protocol.settings import ListenSettings, RouterSettings
 
 logger = logging.getLogger(__name__)
 
@@ -71,25 +71,22 @@ class Child:
             self._spawn()
 
 
-def launch(
-    model: str, roles: list[Role], address: ListenSettings, routing: RouterSettings, engine: EngineSettings
-) -> None:
+def launch(specs: list[WorkerSpec], address: ListenSettings, routing: RouterSettings) -> None:
     start_logging("launcher")
-    front = listen(address.host, address.port)
-    devices = assign_devices(engine.device, len(roles), _count_gpus(engine.device))
-    if "prefill" in roles and len(set(devices)) < len(devices) and devices[0] != "cpu":
-        logger.warning(
-            "%d workers share %d GPU(s): --prefill 0 is the faster choice here", len(roles), len(set(devices))
-        )
+    front, model, device = listen(address.host, address.port), specs[0].model, specs[0].engine.device
+    seats = assign_devices(device, [spec.engine.tensor_parallel_size for spec in specs], _count_gpus(device))
+    if specs[0].role == "prefill" and any(sharers > 1 and name != "cpu" for name, sharers in seats):
+        logger.warning("there are too few GPUs, so workers split them: --prefill 0 is the faster choice here")
     stopping = threading.Event()
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, lambda *_: stopping.set())
     children: list[Child] = []
     try:
-        for role, device in zip(roles, devices, strict=True):
-            settings = engine.model_copy(update={"device": device})
-            spec = WorkerSpec(role=role, model=model, engine=settings, sharers=devices.count(device))
-            children.append(Child(spec, listen(_LOOPBACK, 0)))
+        for spec, (name, sharers) in zip(specs, seats, strict=True):
+            settings = spec.engine.model_copy(update={"device": name})
+            children.append(
+                Child(spec.model_copy(update={"engine": settings, "sharers": sharers}), listen(_LOOPBACK, 0))
+            )
         workers = [child.http.getsockname() for child in children]
         # Told no model, the router takes the workers': a wrong name then has one message, which is theirs.
         router = RouterSpec(model=None, revision=None, workers=workers, settings=routing, wait_for_all=True)
@@ -99,15 +96,20 @@ def launch(
         _stop(children)
 
 
-def assign_devices(device: str, workers: int, gpus: int) -> list[str]:
-    """A GPU for each worker where there are enough, and otherwise in turn."""
-    if device in ("auto", "cuda") and gpus:
-        return [f"cuda:{index % gpus}" for index in range(workers)]
-    return ["cpu" if device == "auto" else device] * workers
+def assign_devices(device: str, ranks: list[int], gpus: int) -> list[tuple[str, int]]:
+    """Each worker's first device, and the most ranks that share one of its devices. GPUs are dealt out in turn."""
+    if device == "cpu" or not gpus:
+        return [("cpu" if device == "auto" else device, sum(ranks))] * len(ranks)
+    spans, free = [], 0
+    for count in ranks:
+        first = int(device[5:]) if ":" in device else free if free + count <= gpus else 0
+        spans.append(range(first, free := first + count))
+    load = Counter(gpu for span in spans for gpu in span)
+    return [(f"cuda:{span.start}", max(load[gpu] for gpu in span)) for span in spans]
 
 
 def _count_gpus(device: str) -> int:
-    if device not in ("auto", "cuda"):
+    if device == "cpu":
         return 0
     import torch
 

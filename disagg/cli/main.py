@@ -10,7 +10,7 @@ from disagg.cli.options import option, with_settings
 from disagg.protocol.errors import DisaggError
 from disagg.protocol.identity import Role
 from disagg.protocol.listen import listen, parse_authority
-from disagg.protocol.settings import EngineSettings, ListenSettings, RouterSettings, WorkerSettings
+from disagg.protocol.settings import EngineSettings, ListenSettings, RouterSettings, TransferSettings, WorkerSettings
 
 app = typer.Typer(
     help="Disaggregated LLM serving. Every flag is also a variable: --max-model-len is DISAGG_MAX_MODEL_LEN.",
@@ -30,15 +30,26 @@ def serve(
     *,
     prefill: Annotated[int, option("prefill", "Prefill workers. 0 is colocated serving.", min=0)] = 1,
     decode: Annotated[int, option("decode", "Decode workers.", min=1)] = 1,
+    prefill_tensor_parallel_size: Annotated[
+        int | None, option("prefill_tensor_parallel_size", "For prefill workers alone.", min=1)
+    ] = None,
+    decode_tensor_parallel_size: Annotated[
+        int | None, option("decode_tensor_parallel_size", "For decode workers alone.", min=1)
+    ] = None,
     address: ListenSettings,
     routing: RouterSettings,
     engine: EngineSettings,
+    transfer: TransferSettings,
 ) -> None:
     """Run a whole cluster on this machine."""
     from disagg.cli.launcher import launch
 
-    counts: dict[Role, int] = {"prefill": prefill, "decode": decode}
-    launch(model, [role for role, count in counts.items() for _ in range(count)], address, routing, engine)
+    def spec(role: Role, ranks: int | None) -> WorkerSpec:
+        own = engine.model_copy(update={"tensor_parallel_size": ranks or engine.tensor_parallel_size})
+        return WorkerSpec(role=role, model=model, engine=own, transfer=transfer)
+
+    prefillers = [spec("prefill", prefill_tensor_parallel_size)] * prefill
+    launch(prefillers + [spec("decode", decode_tensor_parallel_size)] * decode, address, routing)
 
 
 @app.command()
@@ -60,9 +71,17 @@ def router(
 def _add_worker_command(role: Role, description: str) -> None:
     @app.command(role, help=description)
     @with_settings
-    def command(model: Model, *, address: ListenSettings, ports: WorkerSettings, engine: EngineSettings) -> None:
+    def command(
+        model: Model,
+        *,
+        address: ListenSettings,
+        ports: WorkerSettings,
+        engine: EngineSettings,
+        transfer: TransferSettings,
+    ) -> None:
         run_component(
-            WorkerSpec(role=role, model=model, engine=engine, ports=ports), listen(address.host, address.port)
+            WorkerSpec(role=role, model=model, engine=engine, transfer=transfer, ports=ports),
+            listen(address.host, address.port),
         )
 
 

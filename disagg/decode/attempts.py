@@ -24,29 +24,32 @@ from disagg.protocol.messages import (
     Token,
     Tokens,
 )
+from disagg.protocol.sampling import Job
 from disagg.worker.ledger import Ledger
 
-STALL_LIMIT_S = 120.0  # for a prefill worker that answers heartbeats but offers nothing new
+STALL_LIMIT_S = 120.0  # for a prefill worker that answers but offers nothing new, or a copy that never ends
 
 
 @dataclass(slots=True, eq=False)
 class Handoff:
+    """From `first_block`, copies have started for `complete` blocks, and for `layers` of those up to `begun`."""
+
     peer: Peer
     first_block: int  # the first that this worker lacks
-    end_block: int
-    next_block: int  # the first that no copy has been started for
-    progress_at: float
+    blocks: int
+    complete: int = 0
+    begun: int = 0
+    layers: int = 0
     copies: int = 0  # under way; each pins the sequence
-
-    @property
-    def copied(self) -> bool:
-        return self.next_block == self.end_block and not self.copies
+    copied_at: float | None = None  # when the last of all ended
 
 
 @dataclass(slots=True, eq=False)
 class Attempt:
     router: bytes
     sequence: Sequence
+    job: Job
+    progress_at: float  # while it is not yet running
     origin: Origin | None  # until it has gone out with the first token
     handoff: Handoff | None = None  # until it is committed or given up
 
@@ -58,15 +61,21 @@ class World(Protocol):
 
     def to_prefill(self, peer: Peer, message: Message) -> None: ...
 
-    def copy(self, attempt: Attempt, peer: Peer, theirs: list[int], ours: list[int]) -> None:
+    def copy(self, sequence: Sequence, peer: Peer, theirs: list[int], ours: list[int], layers: range) -> None:
         """Pull blocks, and call `Attempts.on_copied` once nothing more will be written, whatever happened."""
+
+    def worth_copying(self, peer: Peer, blocks: int, layers: int) -> bool:
+        """Whether to copy so much now, or to leave it for a later piece."""
+
+    def committed(self, exposed_s: float) -> None: ...
 
     def fell_back(self, attempt: str, reason: str) -> None: ...
 
 
 class Attempts:
-    def __init__(self, scheduler: Scheduler, max_model_len: int, world: World) -> None:
+    def __init__(self, scheduler: Scheduler, max_model_len: int, layers: int, world: World) -> None:
         self._scheduler, self._max_model_len, self._world = scheduler, max_model_len, world
+        self._layers = layers
         self.ledger: Ledger[Attempt] = Ledger(self._release)
 
     def on_message(self, router: bytes, message: Message, now: float) -> None:
@@ -82,13 +91,9 @@ class Attempts:
     def on_prefill_message(self, peer: Peer, message: Message, now: float) -> None:
         match message:
             case Offer() if found := self._receiving(peer, message.attempt):
-                self._take_offer(*found, message.blocks, now)
-            case Confirmed() if (found := self._receiving(peer, message.attempt)) and found[1].copied:
-                attempt = found[0]
-                attempt.handoff = None
-                cached_tokens = max(attempt.sequence.cached_tokens, message.cached_tokens)
-                attempt.origin = Origin(peer.id, cached_tokens)
-                self._send_tokens([self._scheduler.commit(attempt.sequence, message.sample)])
+                self._take_offer(*found, message, now)
+            case Confirmed() if found := self._receiving(peer, message.attempt):
+                self._commit(*found, message, now)
             case Missing():
                 for lease in message.attempts:
                     if found := self._receiving(peer, lease):
@@ -98,29 +103,35 @@ class Attempts:
         for lease in self.leases(peer):
             self._fall_back(self.ledger.entries[lease], reason)
 
-    def on_copied(self, attempt: Attempt, succeeded: bool) -> None:
-        self._scheduler.unpin(attempt.sequence)
+    def on_copied(self, sequence: Sequence, succeeded: bool, now: float) -> None:
+        self._scheduler.unpin(sequence)
+        if (attempt := self.ledger.entries.get(sequence.id)) is None or attempt.sequence is not sequence:
+            return
         if (handoff := attempt.handoff) is None:
-            self._run_when_unpinned(attempt.sequence)
+            self._run_here(attempt)
             return
         handoff.copies -= 1
         if not succeeded:
             self._fall_back(attempt, "transfer")
-        elif handoff.copied:
-            self._world.to_prefill(handoff.peer, Confirm(attempt.sequence.id))
+        elif handoff.complete == handoff.blocks and not handoff.copies:
+            handoff.copied_at = now
+            self._world.to_prefill(handoff.peer, Confirm(sequence.id))
 
-    def on_step(self, step: Step, outputs: list[Output]) -> None:
+    def on_step(self, step: Step, outputs: list[Output], now: float) -> None:
         self._send_tokens(outputs)
 
     def on_tick(self, now: float) -> None:
         self.ledger.drop_silent(now)
-        for attempt in self.ledger.entries.values():
-            if (handoff := attempt.handoff) is None:
-                continue
-            if now - handoff.progress_at > STALL_LIMIT_S:
+        for attempt in [a for a in self.ledger.entries.values() if a.sequence.state is State.RESERVED]:
+            stalled = now - attempt.progress_at > STALL_LIMIT_S
+            if attempt.handoff is None and stalled:
+                self._release(attempt)  # its router will find it missing, and resume it elsewhere
+            elif attempt.handoff is None:
+                self._run_here(attempt)
+            elif stalled:
                 self._fall_back(attempt, "stalled")
-            elif handoff.copied:  # the question may have been lost
-                self._world.to_prefill(handoff.peer, Confirm(attempt.sequence.id))
+            elif attempt.handoff.copied_at is not None:  # the question may have been lost
+                self._world.to_prefill(attempt.handoff.peer, Confirm(attempt.sequence.id))
 
     def leases(self, peer: Peer) -> list[str]:
         """Those that are to be renewed there."""
@@ -133,7 +144,7 @@ class Attempts:
         if not len(sequence.tokens) < sequence.max_len <= self._max_model_len or not self._scheduler.reserve(sequence):
             self._world.to_router(router, Refused(start.attempt))
             return
-        attempt = Attempt(router, sequence, Origin(None, sequence.cached_tokens))
+        attempt = Attempt(router, sequence, start.job, now, Origin(None, sequence.cached_tokens))
         self.ledger.add(router, start.attempt, attempt)
         self._world.to_router(router, Accepted(start.attempt))
         if start.prefill is None:
@@ -141,32 +152,60 @@ class Attempts:
             return
         size = self._scheduler.block_size
         first = sequence.computed // size
-        attempt.handoff = Handoff(start.prefill, first, blocks_for(len(sequence.tokens), size), first, now)
+        attempt.handoff = Handoff(start.prefill, first, blocks_for(len(sequence.tokens), size) - first)
         self._world.to_prefill(start.prefill, Prefill(start.attempt, start.job, first))
 
     def _receiving(self, peer: Peer, lease: str) -> tuple[Attempt, Handoff] | None:
         attempt = self.ledger.entries.get(lease)
         return (attempt, attempt.handoff) if attempt and attempt.handoff and attempt.handoff.peer == peer else None
 
-    def _take_offer(self, attempt: Attempt, handoff: Handoff, offered: list[int], now: float) -> None:
-        start, end = handoff.next_block, min(handoff.first_block + len(offered), handoff.end_block)
-        if end <= start:
+    def _take_offer(self, attempt: Attempt, handoff: Handoff, offer: Offer, now: float) -> None:
+        end = len(offer.blocks)
+        is_news = (offer.complete, offer.layers) > (handoff.complete, handoff.layers)
+        if not is_news or not (offer.complete <= end <= handoff.blocks and offer.layers < self._layers):
             return
-        handoff.next_block, handoff.progress_at = end, now
-        handoff.copies += 1
-        self._scheduler.pin(attempt.sequence)
-        theirs = offered[start - handoff.first_block : end - handoff.first_block]
-        self._world.copy(attempt, handoff.peer, theirs, attempt.sequence.blocks[start:end])
+        attempt.progress_at = now
+
+        def copy(blocks: slice, layers: range) -> None:
+            if theirs := offer.blocks[blocks]:
+                handoff.copies += 1
+                self._scheduler.pin(attempt.sequence)
+                ours = attempt.sequence.blocks[handoff.first_block :][blocks]
+                self._world.copy(attempt.sequence, handoff.peer, theirs, ours, layers)
+
+        if offer.complete > handoff.complete:
+            copy(slice(handoff.complete, handoff.begun), range(handoff.layers, self._layers))
+            copy(slice(handoff.begun, offer.complete), range(self._layers))
+            handoff.complete, handoff.begun, handoff.layers = offer.complete, offer.complete, 0
+        layers = range(handoff.layers, offer.layers)
+        if layers and self._world.worth_copying(handoff.peer, end - handoff.complete, len(layers)):
+            copy(slice(handoff.complete, end), layers)
+            handoff.begun, handoff.layers = end, offer.layers
+
+    def _commit(self, attempt: Attempt, handoff: Handoff, confirmed: Confirmed, now: float) -> None:
+        if handoff.copied_at is None:
+            return
+        attempt.handoff = None
+        attempt.origin = Origin(handoff.peer.id, max(attempt.sequence.cached_tokens, confirmed.cached_tokens))
+        self._send_tokens([self._scheduler.commit(attempt.sequence, confirmed.sample)])
+        # Two clocks, each read twice. The question's way there counts in both, so this errs on the long side.
+        self._world.committed(confirmed.held_s + now - handoff.copied_at)
 
     def _fall_back(self, attempt: Attempt, reason: str) -> None:
         self._world.fell_back(attempt.sequence.id, reason)
         self._give_up_handoff(attempt)
-        self._run_when_unpinned(attempt.sequence)
+        self._run_here(attempt)
 
-    def _run_when_unpinned(self, sequence: Sequence) -> None:
-        # A copy that is still under way would write over what a local prefill computes.
-        if sequence.state is State.RESERVED and not sequence.pins:
-            self._scheduler.run(sequence)
+    def _run_here(self, attempt: Attempt) -> None:
+        if (old := attempt.sequence).pins:
+            # A copy may still write to its blocks, and some cannot be aborted. Leave those pinned, and take others.
+            new = Sequence(old.id, attempt.job)
+            new.counted = old.counted
+            if not self._scheduler.reserve(new):
+                return
+            self._scheduler.release(old)
+            attempt.sequence = new
+        self._scheduler.run(attempt.sequence)
 
     def _give_up_handoff(self, attempt: Attempt) -> None:
         if attempt.handoff is not None:

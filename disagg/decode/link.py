@@ -1,52 +1,60 @@
-"""A decode worker's connection to one prefill worker: the handshake, then messages and blocks."""
+"""A decode worker's connection to one prefill worker: the handshake, the choice of transport, then messages."""
 
+import asyncio
+import logging
+import secrets
 import time
 from collections.abc import Callable
 
 from disagg.protocol.channel import Caller
 from disagg.protocol.identity import Identity
 from disagg.protocol.messages import SILENCE_LIMIT_S, Heartbeat, Hello, Message, Peer, Welcome
-from disagg.transfer.staging import Staging
-from disagg.transfer.tcp import TcpLink
+from disagg.transfer.dock import Choice
+from disagg.worker.transfers import Transfers
+
+logger = logging.getLogger(__name__)
 
 
 class PrefillLink:
-    """`on_lost(reason, explanation)` is the link's end. Nothing is asked of the peer until it has proved to match."""
+    """`on_lost(reason, explanation)` is the link's end. Nothing is asked of the peer until a transport works."""
 
     def __init__(
         self,
         peer: Peer,
         identity: Identity,
-        staging: Staging,
+        transfers: Transfers,
         on_message: Callable[[Message], None],
         on_lost: Callable[[str, str], None],
     ) -> None:
-        self._peer, self._identity, self._staging = peer, identity, staging
+        self.name = secrets.token_hex(8)
+        self.least_bytes = 0
+        self._peer, self._identity, self._transfers = peer, identity, transfers
         self._on_message, self._on_lost = on_message, on_lost
-        self._held: list[Message] = []
+        self._held: list[Message] | None = []  # None once it is connected
+        self._connecting: asyncio.Task[list[list[Choice]]] | None = None
+        self._closed = False
         self._heard_at = time.monotonic()
-        self.transport: TcpLink | None = None
         self._caller = Caller(
             peer.host, peer.control_port, self._receive, lambda: on_lost("unreachable", "cannot be reached")
         )
         self._caller.send(Hello(identity))
 
     def send(self, message: Message) -> None:
-        if self.transport is None:
-            self._held.append(message)
-        else:
+        if self._held is None:
             self._caller.send(message)
+        else:
+            self._held.append(message)
 
     def renew(self, leases: list[str], now: float) -> None:
         if now - self._heard_at > SILENCE_LIMIT_S:
             self._on_lost("unreachable", f"has said nothing for {SILENCE_LIMIT_S:.0f} s")
         else:
-            self._caller.send(Heartbeat(leases) if self.transport else Hello(self._identity))
+            self._caller.send(Heartbeat(leases) if self._held is None else Hello(self._identity))
 
     def close(self) -> None:
+        self._closed = True
         self._caller.close()
-        if self.transport is not None:
-            self.transport.close()
+        self._transfers.disconnect(self.name)
 
     def _receive(self, message: Message) -> None:
         self._heard_at = time.monotonic()
@@ -56,8 +64,19 @@ class PrefillLink:
             self._on_lost("unreachable", f"has been replaced by {message.worker}")
         elif mismatch := self._identity.mismatch(message.identity):
             self._on_lost("incompatible", mismatch)
-        elif self.transport is None:
-            self.transport = TcpLink(self._staging, self._peer.host, message.transfer_port)
-            for held in self._held:
-                self._caller.send(held)
-            self._held.clear()
+        elif self._connecting is None:
+            self._connecting = self._transfers.connect(self.name, self._peer.host, message.exports)
+            self._connecting.add_done_callback(self._on_connected)
+
+    def _on_connected(self, connecting: asyncio.Task[list[list[Choice]]]) -> None:
+        if (error := connecting.exception()) and not self._closed:
+            self._on_lost("no_transport", f"cannot be read, since {error}")
+        if self._closed:
+            return
+        for choice in {choice for choices in connecting.result() for choice in choices}:
+            passed_over = f" (not {choice.passed_over})" if choice.passed_over else ""
+            logger.info("KV from %s comes by %s%s", self._peer.id, choice.transport, passed_over)
+            self.least_bytes = max(self.least_bytes, choice.least_bytes)
+        held, self._held = self._held or [], None
+        for message in held:
+            self._caller.send(message)

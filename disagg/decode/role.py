@@ -3,12 +3,14 @@
 import asyncio
 import logging
 import time
-from concurrent.futures import Future
+from collections import Counter
 from functools import partial
 
-from disagg.decode.attempts import Attempt, Attempts
+from disagg.decode.attempts import Attempts
 from disagg.decode.link import PrefillLink
+from disagg.engine.sequence import Sequence, State, Step
 from disagg.protocol.messages import Message, Peer, Prefill
+from disagg.transfer.dock import Pull
 from disagg.worker.worker import Facilities
 
 logger = logging.getLogger(__name__)
@@ -18,8 +20,13 @@ class DecodeRole:
     def __init__(self, facilities: Facilities) -> None:
         self._facilities = facilities
         self._links: dict[Peer, PrefillLink] = {}
-        self._attempts = Attempts(facilities.engine.scheduler, facilities.info.card.max_model_len, self)
+        self._copies: set[asyncio.Task[Counter[str]]] = set()  # the loop holds tasks only weakly
+        (self._layout,), max_len = facilities.info.identity.layouts, facilities.info.card.max_model_len
+        self._attempts = Attempts(facilities.engine.scheduler, max_len, self._layout.layers, self)
         self.on_message, self.on_step = self._attempts.on_message, self._attempts.on_step
+
+    def on_launch(self, step: Step) -> None:
+        pass
 
     def on_tick(self, now: float) -> None:
         self._attempts.on_tick(now)
@@ -31,31 +38,37 @@ class DecodeRole:
 
     def to_prefill(self, peer: Peer, message: Message) -> None:
         if peer not in self._links and isinstance(message, Prefill):
-            identity, staging = self._facilities.info.identity, self._facilities.staging
+            identity, transfers = self._facilities.info.identity, self._facilities.transfers
             self._links[peer] = PrefillLink(
-                peer, identity, staging, partial(self._on_prefill_message, peer), partial(self._on_lost, peer)
+                peer, identity, transfers, partial(self._on_prefill_message, peer), partial(self._on_lost, peer)
             )
         if link := self._links.get(peer):
             link.send(message)
 
-    def copy(self, attempt: Attempt, peer: Peer, theirs: list[int], ours: list[int]) -> None:
-        transport = self._links[peer].transport
-        assert transport is not None, "an offer follows the handshake"
-        pieces = transport.pull(attempt.sequence.id, theirs, ours)
-        everything = asyncio.gather(*map(asyncio.wrap_future, pieces), return_exceptions=True)
-        everything.add_done_callback(lambda _: self._on_copied(attempt, pieces))
+    def copy(self, sequence: Sequence, peer: Peer, theirs: list[int], ours: list[int], layers: range) -> None:
+        order = Pull(self._links[peer].name, sequence.id, theirs, ours, (layers.start, layers.stop))
+        self._copies.add(copy := self._facilities.transfers.pull(order))
+        copy.add_done_callback(partial(self._on_copied, sequence))
+
+    def worth_copying(self, peer: Peer, blocks: int, layers: int) -> bool:
+        return blocks * layers * self._layout.block_bytes // self._layout.layers >= self._links[peer].least_bytes
+
+    def committed(self, exposed_s: float) -> None:
+        self._facilities.metrics.exposed.observe(exposed_s)
 
     def fell_back(self, attempt: str, reason: str) -> None:
         logger.warning("prefilling %s here, as its hand-off failed: %s", attempt, reason)
         self._facilities.metrics.fallbacks.labels(reason).inc()
 
-    def _on_copied(self, attempt: Attempt, pieces: list[Future[int]]) -> None:
-        errors = [piece.exception() for piece in pieces if not piece.cancelled()]
-        arrived = [piece.result() for piece in pieces if not piece.cancelled() and piece.exception() is None]
-        if any(errors) and attempt.handoff:
-            logger.warning("a copy for %s failed: %s", attempt.sequence.id, next(filter(None, errors)))
-        self._facilities.metrics.received_bytes.inc(sum(arrived))
-        self._attempts.on_copied(attempt, len(arrived) == len(pieces))
+    def _on_copied(self, sequence: Sequence, copy: asyncio.Task[Counter[str]]) -> None:
+        self._copies.remove(copy)
+        if error := copy.exception():
+            if sequence.state is State.RESERVED:
+                logger.warning("a copy for %s failed: %s", sequence.id, error)
+        else:
+            for transport, size in copy.result().items():
+                self._facilities.metrics.received_bytes.labels(transport).inc(size)
+        self._attempts.on_copied(sequence, error is None, time.monotonic())
         self._facilities.wake()
 
     def _on_prefill_message(self, peer: Peer, message: Message) -> None:

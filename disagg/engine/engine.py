@@ -2,10 +2,11 @@
 
 from collections import deque
 
+from disagg.engine.forward import OnLayers
+from disagg.engine.ranks import Followers
 from disagg.engine.runner import Flight, Runner
 from disagg.engine.scheduler import Scheduler
 from disagg.engine.sequence import Output, Step
-from disagg.engine.sizing import Footprint
 from disagg.protocol.card import ModelCard
 from disagg.protocol.identity import Identity
 from disagg.protocol.sampling import Sample
@@ -18,21 +19,19 @@ class Engine:
     host       launch 2        read 1, launch 3  read 2, launch 4
     """
 
-    def __init__(
-        self, scheduler: Scheduler, runner: Runner, identity: Identity, card: ModelCard, footprint: Footprint
-    ) -> None:
-        self.scheduler, self.runner = scheduler, runner
-        self.identity, self.card, self.footprint = identity, card, footprint
+    def __init__(self, scheduler: Scheduler, runner: Runner, identity: Identity, card: ModelCard) -> None:
+        self.scheduler, self.runner, self.identity, self.card = scheduler, runner, identity, card
+        self.followers: Followers | None = None
         self.overlap = runner.device.type == "cuda"
         self._flights: deque[Flight] = deque()
 
-    def execute(self, step: Step) -> tuple[Step, list[Sample]] | None:
+    def execute(self, step: Step, on_layers: OnLayers | None = None) -> tuple[Step, list[Sample]] | None:
         """Launch `step` unless it is empty, and give the results of the oldest step if they are due.
 
         This is all the device work, and touches no scheduler state, so it may have a thread of its own.
         """
         if step:
-            self._flights.append(self.runner.launch(step))
+            self._flights.append(self.runner.launch(step, on_layers))
         if len(self._flights) <= (self.overlap and bool(step)):
             return None
         flight = self._flights.popleft()

@@ -4,7 +4,7 @@ import os
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -19,15 +19,16 @@ class GpuMeter:
     """The driver reports only the whole card's use, so this process's is the growth since its context was made."""
 
     _LARGEST_CONTEXT = 768 * MIB
+    _LARGEST_NCCL = 1536 * MIB
     headroom = 256 * MIB  # for small allocations, and kernels that the libraries load on first use
     default_pool_limit = None
 
-    def __init__(self, device: torch.device, utilization: float) -> None:
+    def __init__(self, device: torch.device, utilization: float, ranks: int) -> None:
         torch.cuda.set_device(device)
         free, total = self._free_and_total()
-        self._others = max(total - free - self._LARGEST_CONTEXT, 0)
-        self.available = total - self._others
-        self.budget = int(total * utilization)
+        self._others = max(total - free - self._LARGEST_CONTEXT - (self._LARGEST_NCCL if ranks > 1 else 0), 0)
+        self.available = total - self._others  # to this process, what it holds included
+        self.budget = int(total * utilization)  # its share
 
     def used(self) -> int:
         free, total = self._free_and_total()
@@ -88,16 +89,19 @@ class CpuMeter:
 Meter = GpuMeter | CpuMeter
 
 
-def measuring_alone(device: torch.device) -> AbstractContextManager[object]:
-    """Engines on one GPU start in turn, or each would take the other's growth for its own."""
-    return _gpu_lock(device) if device.type == "cuda" else nullcontext()
-
-
 @contextmanager
-def _gpu_lock(device: torch.device) -> Iterator[None]:
-    card = torch.cuda.get_device_properties(device).uuid
-    with FileLock(Path(tempfile.gettempdir(), f"disagg-{os.getuid()}-{card}.lock")):
+def measuring_alone(devices: list[torch.device]) -> Iterator[None]:
+    """Engines on one GPU start in turn, or each would take the other's growth for its own."""
+    cards = sorted(str(torch.cuda.get_device_properties(device).uuid) for device in devices if device.type == "cuda")
+    with ExitStack() as locks:
+        for card in cards:
+            locks.enter_context(FileLock(Path(tempfile.gettempdir(), f"disagg-{os.getuid()}-{card}.lock")))
         yield
+
+
+def share_cores(sharers: int) -> None:
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, usable_cores() // sharers))
 
 
 def cgroup_room(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> list[int]:

@@ -45,6 +45,6 @@ def _step(runner: Runner, tokens: int, sequences: int, depth: int, params: Sampl
     for seat, count in enumerate(reversed(counts)):
         start = max(depth - 1 - count, 0) if count > 1 else 0
         sequence = Sequence("rehearsal", Job(prompt=[0] * (start + count), params=params))
-        sequence.seat, sequence.blocks = seat, [0] * blocks_for(start + count, runner.storage.layout.block_size)
+        sequence.seat, sequence.blocks = seat, [0] * blocks_for(start + count, runner.forward.storage.layout.block_size)
         step.append(Chunk(sequence, start, count, samples=True, fresh=True))
     return step

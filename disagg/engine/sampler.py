@@ -44,10 +44,9 @@ class Drawn:
 class Sampler:
     """All that it keeps of a sequence is rebuilt from the tokens, so a sequence may move between seats and workers."""
 
-    def __init__(self, kernels: Kernels, max_seqs: int, vocab_size: int, device: torch.device) -> None:
-        self._kernels, self._device = kernels, device
-        # The latest step's tokens, which the next step reads on the device. The extra last entry stays 0.
-        self.latest = torch.zeros(max_seqs + 1, dtype=torch.int32, device=device)
+    def __init__(self, kernels: Kernels, out: Tensor, vocab_size: int) -> None:
+        max_seqs, device = len(out), out.device
+        self._kernels, self._out, self._device = kernels, out, device
         self._seen = torch.zeros(max_seqs, vocab_size, dtype=torch.int32, device=device)  # 2 * in output + in prompt
         self._floats = np.zeros((3, max_seqs), np.float32)  # temperature, top_p, min_p
         self._top_k = np.zeros(max_seqs, np.int32)
@@ -88,7 +87,7 @@ class Sampler:
             scores = scores.to(torch.float32, copy=scores is logits)
             rows, their_seats = upload(np.array([list(penalised), seats[list(penalised)]]), self._device)
             scores[rows] = self._penalise(scores[rows], their_seats, list(penalised.values()))
-        tokens = self.latest[:count]
+        tokens = self._out[:count]
         self._kernels.sample(scores, Knobs(*(knob[:count] for knob in self._knobs)), tokens)
         if penalised:
             self._seen[their_seats, tokens[rows].clamp(min=0)] += 2

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from disagg.engine.meters import Meter
 from disagg.protocol.errors import DisaggError
 from disagg.protocol.layout import KVLayout
 from disagg.protocol.settings import EngineSettings
@@ -36,10 +37,8 @@ class Footprint:
         return "\n".join(f"  {name:<8}{value:>12}  {notes.get(name, '')}".rstrip() for name, value in rows.items())
 
 
-def count_blocks(
-    settings: EngineSettings, layout: KVLayout, footprint: Footprint, *, budget: int, available: int, limit: int | None
-) -> int:
-    """`budget` is this worker's share of the device, `available` what is there, and `limit` caps an unasked pool."""
+def count_blocks(settings: EngineSettings, layout: KVLayout, footprint: Footprint, meter: Meter) -> int:
+    budget, available, limit = meter.budget, meter.available, meter.default_pool_limit
     asked = settings.num_kv_blocks * layout.block_bytes if settings.num_kv_blocks else settings.kv_cache_memory_bytes
     if asked is not None:
         flag = "--num-kv-blocks" if settings.num_kv_blocks else "--kv-cache-memory-bytes"

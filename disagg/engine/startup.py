@@ -1,21 +1,28 @@
-"""Loading a model, measuring what it needs, and giving the rest to the pool."""
+"""Loading a model, measuring what it needs, and giving the rest to the pool. Every rank does the same."""
 
 import gc
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
+from typing import cast
 
 import torch
 
 from disagg.engine.engine import Engine
+from disagg.engine.forward import Limits
 from disagg.engine.meters import CpuMeter, GpuMeter, Meter, measuring_alone
+from disagg.engine.ranks import Followers
 from disagg.engine.rehearsal import rehearse
-from disagg.engine.runner import Limits, Runner
+from disagg.engine.runner import Runner
 from disagg.engine.scheduler import Scheduler
 from disagg.engine.sizing import Footprint, count_blocks, fit_length, in_units
 from disagg.kernels.interface import kernels_for
+from disagg.kvcache.storage import SPARE_BLOCKS
 from disagg.models.config import ModelConfig, ModelFiles
 from disagg.models.families import FAMILIES
+from disagg.models.group import Group
 from disagg.models.layers import Builder
 from disagg.models.weights import CheckpointWeights, DummyWeights, Weights
 from disagg.protocol.card import ModelCard
@@ -26,50 +33,80 @@ from disagg.protocol.settings import EngineSettings
 
 logger = logging.getLogger(__name__)
 
+Staging = Callable[[KVLayout], int]  # the bytes that the caller will allocate on the device afterwards
+
+
+def no_staging(layout: KVLayout) -> int:
+    return 0
+
 
 def start_engine(
     model: str,
     settings: EngineSettings,
     *,
     sharers: int = 1,
-    staging_bytes: Callable[[KVLayout], int] = lambda layout: 0,
+    staging_bytes: Staging = no_staging,
+    follower_module: str = "disagg.engine.follower",
 ) -> Engine:
-    """`sharers` workers split the device. `staging_bytes` is what the caller will allocate on it afterwards."""
-    device = pick_device(settings.device)
-    files = ModelFiles(model, settings.revision)
+    """`sharers` is the number of ranks, of all workers, that split this one's device."""
+    if (ranks := settings.tensor_parallel_size) == 1:
+        return start_rank(model, settings, sharers, staging_bytes)
+    followers = Followers(follower_module, ranks, model, settings.model_dump_json(), sharers)
+    try:
+        engine = start_rank(model, settings, sharers, staging_bytes, 0, followers.meeting_file, followers)
+    except RuntimeError:
+        with suppress(TimeoutError):  # a collective fails when another rank has, and that rank knows why
+            followers.lost.result(timeout=1.0)
+        raise
+    finally:
+        followers.forget_meeting()
+    engine.followers, engine.runner.tell_ranks = followers, followers.run
+    return engine
+
+
+def start_rank(
+    model: str,
+    settings: EngineSettings,
+    sharers: int,
+    staging_bytes: Staging,
+    rank: int = 0,
+    meeting_file: str | None = None,
+    followers: Followers | None = None,
+) -> Engine:
+    devices = pick_devices(settings.device, settings.tensor_parallel_size)
+    device, files = devices[rank], ModelFiles(model, settings.revision)
     config = ModelConfig(files, list(FAMILIES))
-    limits = _limits(settings, config, device)
-    dtype = _dtype(settings.dtype, config, device)
-    dummy = settings.load_format == "dummy"
+    limits, dtype = _limits(settings, config, device), _dtype(settings.dtype, config, device)
+    dummy, on_gpu = settings.load_format == "dummy", device.type == "cuda"
     weights = DummyWeights(dtype, device) if dummy else CheckpointWeights(files, dtype, device)
-    with measuring_alone(device):
-        on_gpu = device.type == "cuda"
-        meter = GpuMeter(device, settings.gpu_memory_utilization / sharers) if on_gpu else CpuMeter(sharers)
-        weights.allow((meter.available if on_gpu else meter.budget) - meter.used())
+    with measuring_alone(devices if rank == 0 else []):
+        join = partial(Group.join, meeting_file, rank, len(devices), device) if meeting_file else Group
+        group = cast(Group, followers.unless_lost(join)) if followers else join()
+        meter: Meter
+        if on_gpu:
+            meter = GpuMeter(device, settings.gpu_memory_utilization / sharers, len(devices))
+        else:
+            meter = CpuMeter(max(sharers, len(devices)))
+        weights.prepare(group, allowed_bytes=(meter.available if on_gpu else meter.budget) - meter.used())
         try:
             runner, digest, footprint = _measure(config, weights, settings.block_size, limits, meter)
-            layout = runner.storage.layout
-            footprint = replace(footprint, buffers=footprint.buffers + staging_bytes(layout))
-            num_blocks = count_blocks(
-                settings,
-                layout,
-                footprint,
-                budget=meter.budget,
-                available=meter.available,
-                limit=meter.default_pool_limit,
-            )
+            layout = runner.forward.storage.layout
+            extra = staging_bytes(layout) + SPARE_BLOCKS * layout.block_bytes
+            footprint = replace(footprint, buffers=footprint.buffers + extra)
+            num_blocks = min(group.exchange(count_blocks(settings, layout, footprint, meter), device))
             max_len = fit_length(settings.max_model_len, limits.max_len, num_blocks * layout.block_size)
-            runner.drop_graphs()
+            runner.forward.graphs = None
             meter.used()  # which also hands their memory back
-            runner.allocate(num_blocks)
-            runner.capture(rehearse=False)
+            runner.forward.allocate(num_blocks)
+            runner.forward.capture(rehearse=False)
             meter.set_aside(footprint.transient + staging_bytes(layout))
         except torch.OutOfMemoryError:
             raise DisaggError(
                 f"too little memory: {model} and its largest step do not fit in the {in_units(meter.available)} that "
                 f"{device} has free: lower --max-num-batched-tokens, or run fewer workers on the device"
             ) from None
-    logger.info("memory on %s, in %s:\n%s", device, layout.dtype, footprint.table(layout, num_blocks, max_len))
+    place = f"{device}, for each of {len(devices)} ranks" if meeting_file else device
+    logger.info("memory on %s, in %s:\n%s", place, layout.dtype, footprint.table(layout, num_blocks, max_len))
     identity = Identity(model=config.digest, weights=digest, layouts=(layout,))
     scheduler = Scheduler(
         num_blocks=num_blocks,
@@ -87,16 +124,18 @@ def start_engine(
         eos_token_ids=config.eos_token_ids,
         sampling_defaults=config.sampling_defaults,
     )
-    return Engine(scheduler, runner, identity, card, footprint)
+    return Engine(scheduler, runner, identity, card)
 
 
-def pick_device(name: str) -> torch.device:
+def pick_devices(name: str, ranks: int) -> list[torch.device]:
+    """Ranks take the named GPU and those after it."""
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
-        return torch.device("cpu")
-    index = int(name.partition(":")[2] or 0)
-    if index >= (count := torch.cuda.device_count()):
-        raise DisaggError(f"--device {name} was asked for, but torch {torch.__version__} sees {count} GPUs")
-    return torch.device("cuda", index)
+        return [torch.device("cpu")] * ranks
+    first = int(name.partition(":")[2] or 0)
+    if first + ranks > (count := torch.cuda.device_count()):
+        asked = f"--device {name}" + (f" with --tensor-parallel-size {ranks}" if ranks > 1 else "")
+        raise DisaggError(f"{asked} needs {first + ranks} GPU(s), but torch {torch.__version__} sees {count}")
+    return [torch.device("cuda", first + rank) for rank in range(ranks)]
 
 
 def _measure(
@@ -108,11 +147,11 @@ def _measure(
     digest = weights.finish()
     gc.collect()
     loaded = meter.used()
-    runner = Runner(model, kernels, limits, weights.device)
+    runner = Runner(model, kernels, limits, weights.group, weights.device)
     built = meter.used()
     transient = meter.transient(lambda: rehearse(runner))
     rehearsed = meter.used()
-    runner.capture(rehearse=True)
+    runner.forward.capture(rehearse=True)
     footprint = Footprint(
         runtime=at_start + meter.headroom,
         weights=max(loaded - at_start, 0),

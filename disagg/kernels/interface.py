@@ -21,8 +21,13 @@ class AttentionShape:
     """What planning needs to know of a model's attention."""
 
     layout: KVLayout
-    query_heads: int
+    query_heads: int  # of this shard
     windows: frozenset[int] = frozenset({0})  # among its layers; 0 is no window
+
+    @property
+    def group(self) -> int:
+        """The query heads that share a key head."""
+        return self.query_heads // len(self.layout.own_heads)
 
 
 @dataclass(frozen=True, slots=True)
@@ -141,6 +146,9 @@ class Kernels(Protocol):
         self, x: Tensor, gate_up: Tensor, down: Tensor, weights: Tensor, chosen: Tensor, base: Tensor
     ) -> Tensor:
         """`base` plus the weighted sum of each token's chosen experts."""
+
+    def copy_rows(self, source: Tensor, target: Tensor, pairs: Tensor) -> None:
+        """For each `(a, b)` of `pairs`, `target[b] = source[a]`."""
 
     def sample(self, logits: Tensor, knobs: Knobs, out: Tensor) -> None:
         """Gumbel-max over what min-p, then top-k, then top-p leave. Ties at a cut are all kept."""

@@ -1,7 +1,7 @@
 """The pre-norm RMS decoder that Llama's and DeepSeek's relatives all are."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from torch import Tensor
@@ -27,7 +27,7 @@ class Decoder(Model):
             raise DisaggError(f"the activation {config.hidden_act!r} is not supported in this family, only silu")
         self.config, self.build = config, build
         width, eps = config.hidden_size, config.rms_norm_eps
-        self.embedding, self.head = build.vocabulary("model.embed_tokens.weight", config, width)
+        self.embed, self.head = build.vocabulary("model.embed_tokens.weight", config, width)
         self.blocks = [
             Block(
                 build.norm(f"model.layers.{layer}.input_layernorm", width, eps),
@@ -45,12 +45,12 @@ class Decoder(Model):
     def make_mlp(self, name: str, layer: int) -> Layer:
         config = self.config
         bias = getattr(config, "mlp_bias", False)
-        return self.build.gated_mlp(name, config.hidden_size, config.intermediate_size, bias)
+        return self.build.summed(self.build.partial_gated_mlp(name, config.hidden_size, config.intermediate_size, bias))
 
-    def forward(self, tokens: Tensor, metadata: AttentionMetadata, caches: Sequence[Tensor]) -> Tensor:
+    def forward(self, tokens: Tensor, metadata: AttentionMetadata, caches: Iterable[Tensor]) -> Tensor:
         # Each branch's output is added to the residual by the next norm, which reads both anyway.
         rms_norm = self.build.kernels.rms_norm
-        x, residual = self.embedding.index_select(0, tokens), None
+        x, residual = self.embed(tokens), None
         for block, cache in zip(self.blocks, caches, strict=True):
             x, residual = rms_norm(x, block.attention_norm, residual)
             x = block.attention(x, cache, metadata)

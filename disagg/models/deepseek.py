@@ -8,9 +8,9 @@ from torch import Tensor
 from disagg.kernels.interface import AttentionMetadata, AttentionShape, Layer, Rotary, Routing
 from disagg.models.config import Config
 from disagg.models.decoder import Attention, Decoder
+from disagg.models.group import Share, own_size
 from disagg.models.layers import Builder
 from disagg.protocol.errors import DisaggError
-from disagg.protocol.layout import KVLayout
 
 _LATENT_EPS = 1e-6  # the two inner norms do not follow the config
 
@@ -18,23 +18,24 @@ _LATENT_EPS = 1e-6  # the two inner norms do not follow the config
 class LatentAttention:
     """MLA: each token keeps one small latent and one rotary key, from which every head's key and value follow."""
 
-    def __init__(self, name: str, config: Config, build: Builder, rotary: Rotary) -> None:
+    def __init__(self, name: str, config: Config, build: Builder, heads: Share, rotary: Rotary) -> None:
         self.kernels, self.rotary = build.kernels, rotary
-        hidden, heads, latent = config.hidden_size, config.num_attention_heads, config.kv_lora_rank
+        hidden, latent, value = config.hidden_size, config.kv_lora_rank, config.v_head_dim
         self.widths = [config.qk_nope_head_dim, config.qk_rope_head_dim]
-        queries, entry, bias = heads * sum(self.widths), latent + config.qk_rope_head_dim, config.attention_bias
+        queries, entry, bias = heads.of_width(sum(self.widths)), latent + config.qk_rope_head_dim, config.attention_bias
         self.q_rank = config.q_lora_rank
         if self.q_rank:
             self.q_norm = build.norm(f"{name}.q_a_layernorm", self.q_rank, _LATENT_EPS)
             self.q_up = build.linear(self.q_rank, {f"{name}.q_b_proj": queries})
         q_name, kv_name = f"{name}.q_a_proj" if self.q_rank else f"{name}.q_proj", f"{name}.kv_a_proj_with_mqa"
-        self.split = [self.q_rank or queries, entry]
+        outputs = {q_name: self.q_rank or queries, kv_name: entry}
+        self.split = [own_size(width) for width in outputs.values()]
         biased = {q_name: bias and bool(self.q_rank), kv_name: bias}
-        self.down = build.linear(hidden, dict(zip(biased, self.split, strict=True)), biased)
+        self.down = build.linear(hidden, outputs, biased)
         self.kv_norm = build.norm(f"{name}.kv_a_layernorm", latent, _LATENT_EPS)
-        up = build.weights.take(f"{name}.kv_b_proj.weight", heads * (self.widths[0] + config.v_head_dim), latent)
-        self.up = up.view(heads, -1, latent)
-        self.output = build.linear(heads * config.v_head_dim, {f"{name}.o_proj": hidden}, bias)
+        up = build.weights.take(f"{name}.kv_b_proj.weight", heads.of_width(self.widths[0] + value), latent)
+        self.up = up.view(len(heads), -1, latent)
+        self.output = build.summed(build.partial_linear(f"{name}.o_proj", heads.of_width(value), hidden, bias))
         self.scale = sum(self.widths) ** -0.5 * _yarn_gain(config) ** 2
 
     def __call__(self, x: Tensor, cache: Tensor, metadata: AttentionMetadata) -> Tensor:
@@ -53,28 +54,35 @@ def _yarn_gain(config: Config) -> float:
 
 
 class Experts:
-    """A few routed experts for each token, on top of those that all tokens share."""
+    """A few routed experts for each token, on top of those that all tokens share. A rank has a slice of each."""
 
     def __init__(self, name: str, config: Config, build: Builder, routing: Routing) -> None:
         self.kernels, self.routing = build.kernels, routing
         take, fill = build.weights.take, build.weights.fill
-        count, hidden, inner = config.n_routed_experts, config.hidden_size, config.moe_intermediate_size
+        count, hidden, inner = (
+            config.n_routed_experts,
+            config.hidden_size,
+            build.group.share(config.moe_intermediate_size),
+        )
         self.gate = take(f"{name}.gate.weight", count, hidden)
         bias = f"{name}.gate.e_score_correction_bias"
         self.bias = take(bias, count, dtype=torch.float32) if routing.sigmoid else None
         if build.weights.has(f"{name}.experts.gate_up_proj"):
-            self.gate_up = take(f"{name}.experts.gate_up_proj", count, 2 * inner, hidden)
+            self.gate_up = take(f"{name}.experts.gate_up_proj", count, inner.repeated(2), hidden)
             self.down = take(f"{name}.experts.down_proj", count, hidden, inner)
         else:
-            self.gate_up = build.weights.empty(count, 2 * inner, hidden)
+            self.gate_up = build.weights.empty(count, inner.repeated(2), hidden)
             self.down = build.weights.empty(count, hidden, inner)
             for index in range(count):
-                fill(f"{name}.experts.{index}.gate_proj.weight", self.gate_up[index, :inner])
-                fill(f"{name}.experts.{index}.up_proj.weight", self.gate_up[index, inner:])
-                fill(f"{name}.experts.{index}.down_proj.weight", self.down[index])
+                gate, up = self.gate_up[index].chunk(2)
+                fill(gate, f"{name}.experts.{index}.gate_proj.weight", inner, hidden)
+                fill(up, f"{name}.experts.{index}.up_proj.weight", inner, hidden)
+                fill(self.down[index], f"{name}.experts.{index}.down_proj.weight", hidden, inner)
         self.shared: Layer = torch.zeros_like
-        if shared := inner * config.n_shared_experts:
-            self.shared = build.gated_mlp(f"{name}.shared_experts", hidden, shared, getattr(config, "mlp_bias", False))
+        if shared := inner.total * config.n_shared_experts:
+            self.shared = build.partial_gated_mlp(
+                f"{name}.shared_experts", hidden, shared, getattr(config, "mlp_bias", False)
+            )
         else:
             build.weights.ignore(r".*\.shared_experts\..*")  # transformers saves them with no elements
 
@@ -85,28 +93,22 @@ class Experts:
 
 class Youtu(Decoder):
     def __init__(self, config: Config, build: Builder) -> None:
-        layout = KVLayout(
-            kind="mla",
-            layers=config.num_hidden_layers,
-            heads=1,
-            width=config.kv_lora_rank + config.qk_rope_head_dim,
-            rotary_width=config.qk_rope_head_dim,
-            dtype=build.dtype_name,
-            block_size=build.block_size,
-        )
-        self.attention = AttentionShape(layout, config.num_attention_heads)
+        rotary = config.qk_rope_head_dim
+        layout = build.layout("mla", config.num_hidden_layers, 1, config.kv_lora_rank + rotary, rotary)
+        self.heads = build.query_heads(config.num_attention_heads, layout.heads)
+        self.attention = AttentionShape(layout, len(self.heads))
         self.rotary = build.rotary(config, layout.rotary_width, bool(getattr(config, "rope_interleave", True)))
         super().__init__(config, build)
 
     def make_attention(self, name: str, layer: int) -> Attention:
-        return LatentAttention(name, self.config, self.build, self.rotary)
+        return LatentAttention(name, self.config, self.build, self.heads, self.rotary)
 
 
 class DeepseekV2(Youtu):
     def make_mlp(self, name: str, layer: int) -> Layer:
         if layer < self.config.first_k_dense_replace:
             return super().make_mlp(name, layer)
-        return Experts(name, self.config, self.build, self.routing(self.config))
+        return self.build.summed(Experts(name, self.config, self.build, self.routing(self.config)))
 
     def routing(self, config: Config) -> Routing:
         if config.topk_method not in ("greedy", "group_limited_greedy"):

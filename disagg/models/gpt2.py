@@ -1,33 +1,37 @@
 """GPT-2: learned positions, layer norms, and matrices stored `[in, out]`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 from torch import Tensor
 
 from disagg.kernels.interface import AttentionMetadata, AttentionShape, Layer
 from disagg.models.config import Config
+from disagg.models.group import Share
 from disagg.models.layers import Builder, GroupedAttention, Model, activation
 
 
 class Block:
     def __init__(self, layer: int, config: Config, build: Builder) -> None:
         name, width, eps = f"transformer.h.{layer}", config.n_embd, config.layer_norm_epsilon
-        inner = config.n_inner or 4 * width
+        inner, heads = build.group.share(config.n_inner or 4 * width), build.group.share(width)
 
-        def dense(part: str, inputs: int, outputs: int) -> Layer:
-            matrix = build.weights.take(f"{name}.{part}.weight", inputs, outputs)
+        def widen(part: str, outputs: Share) -> Layer:
+            matrix = build.weights.take(f"{name}.{part}.weight", width, outputs)
             return build.kernels.linear(matrix.T, build.weights.take(f"{name}.{part}.bias", outputs))
+
+        def narrow(part: str, inputs: Share) -> Layer:
+            return build.summed(build.partial_linear(f"{name}.{part}", inputs, width, bias=True, transposed=True))
 
         scale = (width // config.n_head) ** -0.5 if config.scale_attn_weights else 1.0
         self.attention_norm = build.layer_norm(f"{name}.ln_1", width, eps)
         self.attention = GroupedAttention(
             build.kernels,
-            qkv=dense("attn.c_attn", width, 3 * width),
-            output=dense("attn.c_proj", width, width),
+            qkv=widen("attn.c_attn", heads.repeated(3)),
+            output=narrow("attn.c_proj", heads),
             scale=scale / (layer + 1) if config.scale_attn_by_inverse_layer_idx else scale,
         )
         self.mlp_norm = build.layer_norm(f"{name}.ln_2", width, eps)
-        self.up, self.down = dense("mlp.c_fc", width, inner), dense("mlp.c_proj", inner, width)
+        self.up, self.down = widen("mlp.c_fc", inner), narrow("mlp.c_proj", inner)
         self.activation = activation(config.activation_function)
 
     def __call__(self, x: Tensor, cache: Tensor, metadata: AttentionMetadata) -> Tensor:
@@ -38,14 +42,15 @@ class Block:
 class GPT2(Model):
     def __init__(self, config: Config, build: Builder) -> None:
         width, heads = config.n_embd, config.n_head
-        self.attention = AttentionShape(build.gqa_layout(config.n_layer, heads, width // heads), heads)
-        self.embedding, self.head = build.vocabulary("transformer.wte.weight", config, width)
+        layout = build.layout("gqa", config.n_layer, heads, width // heads)
+        self.attention = AttentionShape(layout, len(build.query_heads(heads, heads)))
+        self.embed, self.head = build.vocabulary("transformer.wte.weight", config, width)
         self.positions = build.weights.take("transformer.wpe.weight", config.n_positions, width)
         self.blocks = [Block(layer, config, build) for layer in range(config.n_layer)]
         self.norm = build.layer_norm("transformer.ln_f", width, config.layer_norm_epsilon)
 
-    def forward(self, tokens: Tensor, metadata: AttentionMetadata, caches: Sequence[Tensor]) -> Tensor:
-        x = self.embedding.index_select(0, tokens) + self.positions.index_select(0, metadata.positions)
+    def forward(self, tokens: Tensor, metadata: AttentionMetadata, caches: Iterable[Tensor]) -> Tensor:
+        x = self.embed(tokens) + self.positions.index_select(0, metadata.positions)
         for block, cache in zip(self.blocks, caches, strict=True):
             x = block(x, cache, metadata)
         return self.norm(x)

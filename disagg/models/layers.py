@@ -1,9 +1,10 @@
 """What the families share: the model's interface, and its small layers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +13,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from disagg.kernels.interface import AttentionMetadata, AttentionShape, Kernels, Layer, Norm, Rotary
 from disagg.models.config import Config
+from disagg.models.group import Dimension, Group, Share, own_size
 from disagg.models.weights import Weights
 from disagg.protocol.errors import DisaggError
 from disagg.protocol.layout import KVLayout
@@ -33,8 +35,8 @@ class Model(ABC):
     head: Layer  # hidden states to logits
 
     @abstractmethod
-    def forward(self, tokens: Tensor, metadata: AttentionMetadata, caches: Sequence[Tensor]) -> Tensor:
-        """The last hidden state of each of a step's tokens."""
+    def forward(self, tokens: Tensor, metadata: AttentionMetadata, caches: Iterable[Tensor]) -> Tensor:
+        """The last hidden state of each of a step's tokens. It takes each layer's cache when it gets to that layer."""
 
 
 @dataclass(frozen=True)
@@ -47,25 +49,53 @@ class Builder:
     max_positions: int
 
     @property
-    def dtype_name(self) -> str:
-        return str(self.weights.dtype).removeprefix("torch.")
+    def group(self) -> Group:
+        return self.weights.group
 
-    def gqa_layout(self, layers: int, heads: int, width: int) -> KVLayout:
-        if width > MAX_HEAD_WIDTH or width % 2:
+    def layout(self, kind: Literal["gqa", "mla"], layers: int, heads: int, width: int, rotary: int = 0) -> KVLayout:
+        if kind == "gqa" and (width > MAX_HEAD_WIDTH or width % 2):
             raise DisaggError(f"heads of width {width} are not supported: only even widths up to {MAX_HEAD_WIDTH} are")
         return KVLayout(
-            kind="gqa", layers=layers, heads=heads, width=width, dtype=self.dtype_name, block_size=self.block_size
+            kind=kind,
+            layers=layers,
+            heads=heads,
+            width=width,
+            rotary_width=rotary,
+            dtype=str(self.weights.dtype).removeprefix("torch."),
+            block_size=self.block_size,
+            shard=(self.group.rank, self.group.size),
         )
 
-    def linear(self, inputs: int, outputs: dict[str, int], bias: bool | dict[str, bool] = False) -> Layer:
+    def query_heads(self, heads: int, key_heads: int) -> Share:
+        usable = [n for n in range(1, heads + 1) if heads % n == 0 and (key_heads % n == 0 or n % key_heads == 0)]
+        if self.group.size not in usable:
+            raise DisaggError(
+                f"{heads} query heads and {key_heads} KV heads do not split over {self.group.size} ranks: "
+                f"give a --tensor-parallel-size of {', '.join(map(str, usable))}"
+            )
+        return self.group.share(heads)
+
+    def linear(self, inputs: int, outputs: dict[str, Dimension], bias: bool | dict[str, bool] = False) -> Layer:
         """Projections of one input, by name and width, merged into one product. `bias` is for all, or for each."""
-        take = self.weights.take
-        matrix = self.weights.empty(sum(outputs.values()), inputs)
-        for name, rows in zip(outputs, matrix.split(list(outputs.values())), strict=True):
-            self.weights.fill(f"{name}.weight", rows)
-        biased = bias if isinstance(bias, dict) else dict.fromkeys(outputs, bias)
-        biases = [take(f"{name}.bias", n) if biased[name] else matrix.new_zeros(n) for name, n in outputs.items()]
-        return self.kernels.linear(matrix, torch.cat(biases) if any(biased.values()) else None)
+        sizes = [own_size(width) for width in outputs.values()]
+        matrix = self.weights.empty(sum(sizes), inputs)
+        biased, biases = bias if isinstance(bias, dict) else dict.fromkeys(outputs, bias), matrix.new_zeros(sum(sizes))
+        for (name, width), rows, offsets in zip(outputs.items(), matrix.split(sizes), biases.split(sizes), strict=True):
+            self.weights.fill(rows, f"{name}.weight", width, inputs)
+            if biased[name]:
+                self.weights.fill(offsets, f"{name}.bias", width)
+        return self.kernels.linear(matrix, biases if any(biased.values()) else None)
+
+    def partial_linear(self, name: str, inputs: Share, outputs: int, bias: bool, transposed: bool = False) -> Layer:
+        """This rank's term of a product whose inputs are spread over the ranks."""
+        take, weight = self.weights.take, f"{name}.weight"
+        matrix = take(weight, inputs, outputs).T if transposed else take(weight, outputs, inputs)
+        offsets = take(f"{name}.bias", outputs) if bias else None
+        return self.kernels.linear(matrix, offsets if self.group.rank == 0 else None)
+
+    def summed(self, term: Layer) -> Layer:
+        total = self.group.sum
+        return term if self.group.size == 1 else lambda x: total(term(x))
 
     def norm(self, name: str, width: int, eps: float) -> Norm:
         return Norm(self.weights.take(f"{name}.weight", width), eps)
@@ -74,21 +104,31 @@ class Builder:
         weight, bias = (self.weights.take(f"{name}.{part}", width) if affine else None for part in ("weight", "bias"))
         return partial(F.layer_norm, normalized_shape=(width,), weight=weight, bias=bias, eps=eps)
 
-    def gated_mlp(self, name: str, width: int, inner: int, bias: bool = False) -> Layer:
-        gate_up = self.linear(width, {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}, bias)
-        down = self.linear(inner, {f"{name}.down_proj": width}, bias)
+    def partial_gated_mlp(self, name: str, width: int, inner: int, bias: bool = False) -> Layer:
+        own = self.group.share(inner)
+        gate_up = self.linear(width, {f"{name}.gate_proj": own, f"{name}.up_proj": own}, bias)
+        down = self.partial_linear(f"{name}.down_proj", own, width, bias)
         gated_silu = self.kernels.gated_silu
         return lambda x: down(gated_silu(gate_up(x)))
 
-    def vocabulary(self, name: str, config: Config, width: int) -> tuple[Tensor, Layer]:
-        """The embedding table and the head. When they are tied, a checkpoint may hold either or both."""
-        shape, head_name = (config.vocab_size, width), "lm_head.weight"
+    def vocabulary(self, name: str, config: Config, width: int) -> tuple[Layer, Layer]:
+        """The embedding and the head. When they are tied, a checkpoint may hold either or both."""
+        group, rows, head_name = self.group, self.group.share(config.vocab_size), "lm_head.weight"
         tied, has_head = config.tie_word_embeddings, self.weights.has(head_name)
         if tied and has_head and not self.weights.has(name):
             name, has_head = head_name, False
-        table = self.weights.take(name, *shape)
-        head = self.weights.take(head_name, *shape) if has_head or not tied else table
-        return table, self.kernels.linear(table if head is table or (tied and torch.equal(head, table)) else head)
+        table = self.weights.take(name, rows, width)
+        matrix = self.weights.take(head_name, rows, width) if has_head or not tied else table
+        head = self.kernels.linear(table if tied and has_head and torch.equal(matrix, table) else matrix)
+        if group.size == 1:
+            return partial(table.index_select, 0), head
+
+        def embed(tokens: Tensor) -> Tensor:
+            wanted = tokens - rows.own.start
+            nearest = wanted.clamp(0, len(table) - 1)
+            return group.sum(table.index_select(0, nearest).masked_fill_((nearest != wanted)[:, None], 0))
+
+        return embed, lambda x: group.gather_columns(head(x), rows.total)
 
     def rotary(self, config: Config, width: int, interleaved: bool = False) -> Rotary:
         rope = config.rope_parameters

@@ -3,6 +3,7 @@
 from disagg.kernels.interface import AttentionShape, Norm
 from disagg.models.config import Config
 from disagg.models.decoder import Attention, Decoder
+from disagg.models.group import Share
 from disagg.models.layers import Builder, GroupedAttention
 
 
@@ -11,20 +12,22 @@ class Llama(Decoder):
         layers, heads = config.num_hidden_layers, config.num_attention_heads
         width = getattr(config, "head_dim", None) or config.hidden_size // heads
         self.windows = [self.window(config, layer) for layer in range(layers)]
-        layout = build.gqa_layout(layers, config.num_key_value_heads, width)
-        self.attention = AttentionShape(layout, heads, frozenset(self.windows))
+        layout = build.layout("gqa", layers, config.num_key_value_heads, width)
+        self.heads = build.query_heads(heads, layout.heads)
+        self.attention = AttentionShape(layout, len(self.heads), frozenset(self.windows))
         self.rotary = build.rotary(config, width)
         super().__init__(config, build)
 
     def make_attention(self, name: str, layer: int) -> Attention:
         hidden, layout = self.config.hidden_size, self.attention.layout
-        queries, keys = self.attention.query_heads * layout.width, layout.heads * layout.width
+        queries, keys = self.heads.of_width(layout.width), Share(layout.heads, layout.own_heads).of_width(layout.width)
         qkv_bias, output_bias = self.biases()
-        projections = {f"{name}.q_proj": queries, f"{name}.k_proj": keys, f"{name}.v_proj": keys}
         return GroupedAttention(
             self.build.kernels,
-            qkv=self.build.linear(hidden, projections, qkv_bias),
-            output=self.build.linear(queries, {f"{name}.o_proj": hidden}, output_bias),
+            qkv=self.build.linear(
+                hidden, {f"{name}.q_proj": queries, f"{name}.k_proj": keys, f"{name}.v_proj": keys}, qkv_bias
+            ),
+            output=self.build.summed(self.build.partial_linear(f"{name}.o_proj", queries, hidden, output_bias)),
             scale=layout.width**-0.5,
             rotary=self.rotary,
             qk_norms=self.qk_norms(name),

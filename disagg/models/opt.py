@@ -1,6 +1,6 @@
 """OPT. Its 350M alone norms after each branch, and embeds at a smaller width than it computes at."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 from torch import Tensor
 
@@ -19,15 +19,16 @@ def _unchanged(x: Tensor) -> Tensor:
 class Block:
     def __init__(self, name: str, config: Config, build: Builder) -> None:
         width, bias, affine = config.hidden_size, config.enable_bias, config.layer_norm_elementwise_affine
+        heads, inner = build.group.share(width), build.group.share(config.ffn_dim)
         self.attention = GroupedAttention(
             build.kernels,
-            qkv=build.linear(width, {f"{name}.self_attn.{part}_proj": width for part in "qkv"}, bias),
-            output=build.linear(width, {f"{name}.self_attn.out_proj": width}, bias),
+            qkv=build.linear(width, {f"{name}.self_attn.{part}_proj": heads for part in "qkv"}, bias),
+            output=build.summed(build.partial_linear(f"{name}.self_attn.out_proj", heads, width, bias)),
             scale=(width // config.num_attention_heads) ** -0.5,
         )
         self.attention_norm = build.layer_norm(f"{name}.self_attn_layer_norm", width, _EPS, affine)
-        self.up = build.linear(width, {f"{name}.fc1": config.ffn_dim}, bias)
-        self.down = build.linear(config.ffn_dim, {f"{name}.fc2": width}, bias)
+        self.up = build.linear(width, {f"{name}.fc1": inner}, bias)
+        self.down = build.summed(build.partial_linear(f"{name}.fc2", inner, width, bias))
         self.mlp_norm = build.layer_norm(f"{name}.final_layer_norm", width, _EPS, affine)
         self.activation = activation(config.activation_function)
         self.norm_first = config.do_layer_norm_before
@@ -44,8 +45,9 @@ class OPT(Model):
     def __init__(self, config: Config, build: Builder) -> None:
         name, width, narrow = "model.decoder", config.hidden_size, config.word_embed_proj_dim
         layers, heads = config.num_hidden_layers, config.num_attention_heads
-        self.attention = AttentionShape(build.gqa_layout(layers, heads, width // heads), heads)
-        self.embedding, self.head = build.vocabulary(f"{name}.embed_tokens.weight", config, narrow)
+        layout = build.layout("gqa", layers, heads, width // heads)
+        self.attention = AttentionShape(layout, len(build.query_heads(heads, heads)))
+        self.embed, self.head = build.vocabulary(f"{name}.embed_tokens.weight", config, narrow)
         rows = config.max_position_embeddings + _UNUSED_POSITIONS
         self.positions = build.weights.take(f"{name}.embed_positions.weight", rows, width)[_UNUSED_POSITIONS:]
         self.blocks = [Block(f"{name}.layers.{layer}", config, build) for layer in range(layers)]
@@ -60,8 +62,8 @@ class OPT(Model):
         else:
             build.weights.ignore(r"decoder\.final_layer_norm\..*")
 
-    def forward(self, tokens: Tensor, metadata: AttentionMetadata, caches: Sequence[Tensor]) -> Tensor:
-        x = self.widen(self.embedding.index_select(0, tokens)) + self.positions.index_select(0, metadata.positions)
+    def forward(self, tokens: Tensor, metadata: AttentionMetadata, caches: Iterable[Tensor]) -> Tensor:
+        x = self.widen(self.embed(tokens)) + self.positions.index_select(0, metadata.positions)
         for block, cache in zip(self.blocks, caches, strict=True):
             x = block(x, cache, metadata)
         return self.narrow(self.norm(x))

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from disagg.kernels.noise import uniform
 from disagg.models.config import ModelFiles
+from disagg.models.group import Dimension, Group, Share, own_size
 from disagg.protocol.errors import DisaggError
 
 # Checkpoints of a bare backbone lack the prefix that its language model adds.
@@ -26,32 +27,44 @@ _FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 
 
 class Weights(ABC):
+    """A shape may have `Share`s in it, and only that part of the tensor is then loaded."""
+
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
-        self.dtype = dtype
-        self.device = device
+        self.dtype, self.device, self.group = dtype, device, Group()
         self._allowed_bytes = math.inf
         self._taken_bytes = 0
 
-    def allow(self, size: int) -> None:
-        """Stop with an error past `size` bytes. A CPU would otherwise go on until the process is killed."""
-        self._allowed_bytes = size
+    def prepare(self, group: Group, allowed_bytes: int) -> None:
+        """Loading stops with an error past `allowed_bytes`. A CPU would go on until the process was killed."""
+        self.group, self._allowed_bytes = group, allowed_bytes
 
-    def empty(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-        self._taken_bytes += math.prod(shape) * (dtype or self.dtype).itemsize
+    def empty(self, *shape: Dimension, dtype: torch.dtype | None = None) -> Tensor:
+        sizes = [own_size(dimension) for dimension in shape]
+        self._taken_bytes += math.prod(sizes) * (dtype or self.dtype).itemsize
         if self._taken_bytes > self._allowed_bytes:
             raise DisaggError(
                 f"too little memory: the weights in {self.dtype} take more than the {self._allowed_bytes / 2**30:.1f} "
                 f"GiB free on {self.device}: use a 16-bit --dtype, fewer workers on the device, or a smaller model"
             )
-        return torch.empty(shape, dtype=dtype or self.dtype, device=self.device)
+        return torch.empty(sizes, dtype=dtype or self.dtype, device=self.device)
 
-    def take(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-        self.fill(name, tensor := self.empty(*shape, dtype=dtype))
+    def take(self, name: str, *shape: Dimension, dtype: torch.dtype | None = None) -> Tensor:
+        self.fill(tensor := self.empty(*shape, dtype=dtype), name, *shape)
         return tensor
 
-    @abstractmethod
-    def fill(self, name: str, out: Tensor) -> None:
+    def fill(self, out: Tensor, name: str, *shape: Dimension) -> None:
         """Read a tensor straight into its place: temporaries on a GPU would leave holes that the pool cannot use."""
+        whole = tuple(size if isinstance(size, int) else size.total * size.copies for size in shape)
+        tensor = self._read(name, whole, out)
+        for axis, size in enumerate(shape):
+            if isinstance(size, Share) and len(size.own) < size.total:
+                copies = tensor.unflatten(axis, (size.copies, size.total))
+                tensor = copies.narrow(axis + 1, size.own.start, len(size.own)).flatten(axis, axis + 1)
+        out.copy_(tensor)
+
+    @abstractmethod
+    def _read(self, name: str, shape: tuple[int, ...], out: Tensor) -> Tensor:
+        """The whole tensor. It may be `out` itself."""
 
     def has(self, name: str) -> bool:
         """For tensors that a checkpoint may or may not hold."""
@@ -71,12 +84,14 @@ class DummyWeights(Weights):
     _PIECE = 2**22
     _SPREAD = 0.02 * 12**0.5  # uniform, with the standard deviation that transformers initialises with
 
-    def fill(self, name: str, out: Tensor) -> None:
+    def _read(self, name: str, shape: tuple[int, ...], out: Tensor) -> Tensor:
+        tensor = out if out.shape == shape else out.new_empty(shape)
         keys = struct.unpack("<2i", xxhash.xxh3_64_digest(name.encode()))
-        centre = 1.0 if out.dim() == 1 and name.endswith("weight") else 0.0  # a norm's gain
-        for index, piece in enumerate(out.view(-1).split(self._PIECE)):
+        centre = 1.0 if len(shape) == 1 and name.endswith("weight") else 0.0  # a norm's gain
+        for index, piece in enumerate(tensor.view(-1).split(self._PIECE)):
             counters = torch.arange(len(piece), dtype=torch.int32, device=self.device)
             piece.copy_(uniform(counters, keys[0], keys[1] ^ index).sub_(0.5).mul_(self._SPREAD).add_(centre))
+        return tensor
 
     def finish(self) -> str:
         return "dummy"
@@ -87,7 +102,7 @@ class CheckpointWeights(Weights):
         super().__init__(dtype, device)
         self._source = files.source
         self._unread: dict[str, tuple[str, Callable[[], Tensor]]] = {}
-        self._digests: dict[str, bytes] = {}
+        self._count = self._digest = 0
         self._extras = list(_KNOWN_EXTRAS)
         for path in _weight_files(files):
             for name, read in _open(path).items():
@@ -99,16 +114,20 @@ class CheckpointWeights(Weights):
     def ignore(self, pattern: str) -> None:
         self._extras.append(pattern)
 
-    def fill(self, name: str, out: Tensor) -> None:
+    def _read(self, name: str, shape: tuple[int, ...], out: Tensor) -> Tensor:
         if not self.has(name):
             raise DisaggError(f"{self._source} lacks the tensor {name}, which its config calls for")
-        tensor, shape = self._unread.pop(_short(name))[1](), tuple(out.shape)
+        tensor = self._unread.pop(_short(name))[1]()  # mapped, so only what is used of it is read
         if tensor.shape != shape:
             raise DisaggError(f"{self._source} has {name} as {tuple(tensor.shape)}, but its config calls for {shape}")
         if tensor.dtype not in _FLOATS:
             raise DisaggError(f"{self._source} has {name} in {tensor.dtype}: quantised weights are not supported")
-        self._digests[_short(name)] = xxhash.xxh3_128_digest(tensor.contiguous().view(torch.uint8).numpy().data)
-        out.copy_(tensor)
+        # Ranks take turns to digest whole tensors, so the sum is the same for any number of ranks.
+        self._count += 1
+        if self._count % self.group.size == self.group.rank:
+            content = tensor.contiguous().view(torch.uint8).numpy().data
+            self._digest += xxhash.xxh3_64_intdigest(content, xxhash.xxh3_64_intdigest(_short(name).encode()))
+        return tensor
 
     def finish(self) -> str:
         known = re.compile("|".join(self._extras))
@@ -116,7 +135,7 @@ class CheckpointWeights(Weights):
             more = f" and {len(left) - 5} more" if len(left) > 5 else ""
             raise DisaggError(f"{self._source} holds unexpected tensors: {', '.join(left[:5])}{more}")
         self._unread.clear()  # which unmaps the files
-        return xxhash.xxh3_64_hexdigest(b"".join(name.encode() + self._digests[name] for name in sorted(self._digests)))
+        return f"{sum(self.group.exchange(self._digest % 2**63, self.device)) % 2**63:016x}"
 
 
 def _short(name: str) -> str:

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
 from disagg.engine.scheduler import Scheduler
-from disagg.engine.sequence import Output, Sequence, Step
+from disagg.engine.sequence import Chunk, Output, Sequence, Step
 from disagg.protocol.messages import Confirm, Confirmed, Heartbeat, Message, Missing, Offer, Prefill, Release
 from disagg.protocol.sampling import Sample
 from disagg.worker.ledger import Ledger
@@ -24,8 +25,9 @@ class Lease:
     caller: bytes
     sequence: Sequence
     first_block: int
-    offered: int  # blocks, counted from the sequence's first
+    offer: Offer | None = None  # the latest
     sample: Sample | None = None  # once the whole prompt is computed
+    computed_at: float = 0.0
 
 
 class Leases:
@@ -43,29 +45,28 @@ class Leases:
             case Prefill() if message.attempt not in self.ledger.entries:
                 self._open(caller, message)
             case Confirm():
-                self._confirm(caller, message.attempt)
+                self._confirm(caller, message.attempt, now)
             case Release() if lease := self.ledger.find(caller, message.attempt):
                 self._release(lease)
             case Heartbeat():
                 self._send(caller, self.ledger.reconcile(caller, message))
                 # No later offer would make up for a last one that was lost.
                 for lease in self.ledger.entries.values():
-                    if lease.caller == caller and lease.sample:
-                        self._offer(lease)
+                    if lease.caller == caller and lease.sample and lease.offer:
+                        self._send(caller, lease.offer)
 
-    def on_step(self, step: Step, outputs: list[Output]) -> None:
+    def on_launch(self, step: Step) -> Callable[[int], None] | None:
+        """Returns what to call when so many of the step's layers are complete."""
+        for lease, chunk in self._leased(step):
+            if chunk.fresh:  # before the step, so that every rank knows of it before any offer can be taken up
+                self._source.grant(lease.sequence.id, lease.sequence.blocks[lease.first_block :])
+        return partial(self._on_layers, step)
+
+    def on_step(self, step: Step, outputs: list[Output], now: float) -> None:
         samples = {output.sequence: output.sample for output in outputs}
-        for chunk in step:
-            sequence = chunk.sequence
-            if (lease := self.ledger.entries.get(sequence.id)) is None or lease.sequence is not sequence:
-                continue
-            lease.sample = samples.get(sequence)
-            # A partial block is offered only when it is the last, and so will not change again.
-            ready = len(sequence.blocks) if lease.sample else sequence.computed // self._scheduler.block_size
-            if ready > lease.offered:
-                self._source.grant(sequence.id, sequence.blocks[lease.offered : ready])
-                lease.offered = ready
-                self._offer(lease)
+        for lease, chunk in self._leased(step):
+            lease.sample, lease.computed_at = samples.get(lease.sequence), now
+            self._offer(lease, self._end_block(chunk), self._end_block(chunk), 0)
 
     def on_tick(self, now: float) -> None:
         self.ledger.drop_silent(now)
@@ -78,16 +79,37 @@ class Leases:
             return
         self._scheduler.submit(sequence)
         self._scheduler.pin(sequence)
-        self.ledger.add(caller, message.attempt, Lease(caller, sequence, message.first_block, message.first_block))
+        self.ledger.add(caller, message.attempt, Lease(caller, sequence, message.first_block))
 
-    def _offer(self, lease: Lease) -> None:
-        self._send(lease.caller, Offer(lease.sequence.id, lease.sequence.blocks[lease.first_block : lease.offered]))
+    def _leased(self, step: Step) -> list[tuple[Lease, Chunk]]:
+        leases = [(self.ledger.entries.get(chunk.sequence.id), chunk) for chunk in step]
+        return [(lease, chunk) for lease, chunk in leases if lease and lease.sequence is chunk.sequence]
 
-    def _confirm(self, caller: bytes, attempt: str) -> None:
+    def _on_layers(self, step: Step, layers: int) -> None:
+        for lease, chunk in self._leased(step):
+            # A piece is as much as one layer of a full step, so a small chunk goes in few pieces or in one.
+            if layers % -(-self._scheduler.token_budget // chunk.count) == 0:
+                self._offer(lease, chunk.start // self._scheduler.block_size, self._end_block(chunk), layers)
+
+    def _end_block(self, chunk: Chunk) -> int:
+        # A partial block is offered only when it is the last, and so will not change again.
+        return (
+            len(chunk.sequence.blocks) if chunk.samples else (chunk.start + chunk.count) // self._scheduler.block_size
+        )
+
+    def _offer(self, lease: Lease, complete: int, end: int, layers: int) -> None:
+        first, latest = lease.first_block, lease.offer
+        offer = Offer(lease.sequence.id, lease.sequence.blocks[first:end], max(complete - first, 0), layers)
+        # News of a step's layers may come after that of its end.
+        if offer.blocks and (latest is None or (offer.complete, offer.layers) > (latest.complete, latest.layers)):
+            lease.offer = offer
+            self._send(lease.caller, offer)
+
+    def _confirm(self, caller: bytes, attempt: str, now: float) -> None:
         if (lease := self.ledger.find(caller, attempt)) is None:
             self._send(caller, Missing([attempt]))
         elif lease.sample:
-            self._send(caller, Confirmed(attempt, lease.sample, lease.sequence.cached_tokens))
+            self._send(caller, Confirmed(attempt, lease.sample, lease.sequence.cached_tokens, now - lease.computed_at))
             self._release(lease)
 
     def _release(self, lease: Lease) -> None:

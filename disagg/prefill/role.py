@@ -1,22 +1,21 @@
-"""The prefill role, wired to its transport."""
+"""The prefill role, wired to its transports."""
 
 import logging
-import socket
 
 from disagg.prefill.leases import Leases
 from disagg.protocol.messages import Hello, Message, Welcome
-from disagg.transfer.tcp import TcpSource
 from disagg.worker.worker import Facilities
 
 logger = logging.getLogger(__name__)
 
 
 class PrefillRole:
-    def __init__(self, transfers: socket.socket, facilities: Facilities) -> None:
-        self._info, self._send = facilities.info, facilities.send
-        self._source = TcpSource(facilities.staging, transfers)
-        self._leases = Leases(facilities.engine.scheduler, self._info.card.max_model_len, self._source, self._send)
-        self.on_step, self.on_tick = self._leases.on_step, self._leases.on_tick
+    def __init__(self, facilities: Facilities) -> None:
+        self._info, self._send, self._transfers = facilities.info, facilities.send, facilities.transfers
+        self._leases = leases = Leases(
+            facilities.engine.scheduler, self._info.card.max_model_len, self._transfers, self._send
+        )
+        self.on_launch, self.on_step, self.on_tick = leases.on_launch, leases.on_step, leases.on_tick
 
     def on_message(self, caller: bytes, message: Message, now: float) -> None:
         if not isinstance(message, Hello):
@@ -24,5 +23,5 @@ class PrefillRole:
             return
         if mismatch := self._info.identity.mismatch(message.identity):
             logger.error("a decode worker %s", mismatch)
-        # A stranger gets the answer too: from it, it learns how the two differ and asks for nothing.
-        self._send(caller, Welcome(self._info.id, self._info.identity, self._source.port))
+        # A stranger gets an answer too: from it, it learns how the two differ.
+        self._send(caller, Welcome(self._info.id, self._info.identity, [] if mismatch else self._transfers.exports))

@@ -4,7 +4,7 @@
       | -- Start ------------> | -- Hello ------------------> |   once a pair
       | <- Accepted, Refused - | <- Welcome ----------------- |
       |                        | -- Prefill ----------------> |
-      |                        | <- Offer ------------------- |   after each chunk; the blocks go by a transport
+      |                        | <- Offer ------------------- |   as layers are done; blocks go by a transport
       |                        | -- Confirm ----------------> |
       | <- Tokens ------------ | <- Confirmed --------------- |
       | -- Release ----------> | -- Release ----------------> |
@@ -17,6 +17,7 @@ One id names an attempt at a request on all three, and on the prefill worker it 
 import msgspec
 
 from disagg.protocol.identity import Identity
+from disagg.protocol.layout import KVLayout
 from disagg.protocol.sampling import FinishReason, Job, Sample
 
 HEARTBEAT_INTERVAL_S = 0.5
@@ -93,10 +94,19 @@ class Hello(_Message, frozen=True):
     identity: Identity
 
 
+class Export(msgspec.Struct, frozen=True):
+    """How to read one rank's pool, and a row of it by which to prove that a transport works."""
+
+    layout: KVLayout
+    addresses: dict[str, bytes]  # by transport
+    probe_row: int
+    probe_digest: int
+
+
 class Welcome(_Message, frozen=True):
     worker: str
     identity: Identity
-    transfer_port: int
+    exports: list[Export]  # by rank
 
 
 class Prefill(_Message, frozen=True):
@@ -106,10 +116,12 @@ class Prefill(_Message, frozen=True):
 
 
 class Offer(_Message, frozen=True):
-    """All the blocks computed so far, from `first_block` on, so that a lost or late offer does no harm."""
+    """All that is computed so far, from `first_block` on, so that a lost or late offer does no harm."""
 
     attempt: str
     blocks: list[int]
+    complete: int  # so many of them have every layer
+    layers: int  # and the rest have so many
 
 
 class Confirm(_Message, frozen=True):
@@ -124,6 +136,7 @@ class Confirmed(_Message, frozen=True):
     attempt: str
     sample: Sample
     cached_tokens: int
+    held_s: float  # since the prefill's last step ended
 
 
 Message = (

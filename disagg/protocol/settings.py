@@ -47,6 +47,7 @@ class EngineSettings(Settings):
     )
     kv_cache_memory_bytes: int | None = Field(default=None, ge=1, description="A worker's KV pool, in bytes.")
     num_kv_blocks: int | None = Field(default=None, ge=1, description="A worker's KV pool, in usable blocks.")
+    tensor_parallel_size: int = Field(default=1, ge=1, description="The ranks of a worker, with a GPU each.")
     enable_prefix_caching: bool = Field(default=True, description="Reuse the KV of prefixes seen before.")
 
     @field_validator("device")
@@ -72,7 +73,13 @@ class ListenSettings(Settings):
 class WorkerSettings(Settings):
     control_port: int = Field(default=0, ge=0, le=65535, description="For control messages; 0 lets the system pick.")
     transfer_port: int = Field(
-        default=0, ge=0, le=65535, description="For KV, on a prefill worker; 0 lets the system pick."
+        default=0, ge=0, le=65535, description="For KV, on a prefill worker, plus the rank; 0 lets the system pick."
+    )
+
+
+class TransferSettings(Settings):
+    kv_transport: Literal["auto", "tcp", "shm", "cuda-ipc", "nixl"] = Field(
+        default="auto", description="How KV moves. auto takes the best that both ends prove to work."
     )
 
 

@@ -1,26 +1,23 @@
-"""Between scattered blocks of a pool and a contiguous buffer on the host."""
+"""Between scattered rows of a pool and a contiguous buffer on the host."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from queue import SimpleQueue
 
 import torch
 from torch import Tensor
 
+from disagg.kernels.interface import Ints
+from disagg.kernels.upload import upload
 from disagg.kvcache.storage import KVStorage
 from disagg.protocol.layout import KVLayout
+from disagg.transfer.interface import piece_rows
 
-_PIECE_BYTES = 8 * 2**20
-_DEVICE_SLOTS = 4
-
-
-def piece_blocks(layout: KVLayout) -> int:
-    """The most blocks that move at once."""
-    return max(1, _PIECE_BYTES // layout.block_bytes)
+SLOTS = 8  # on a GPU; and as many buffers on the host for each peer
 
 
 def staging_bytes(layout: KVLayout) -> int:
-    return _DEVICE_SLOTS * piece_blocks(layout) * layout.block_bytes
+    return SLOTS * piece_rows(layout.row_bytes) * layout.row_bytes
 
 
 class Staging:
@@ -30,38 +27,31 @@ class Staging:
     """
 
     def __init__(self, storage: KVStorage) -> None:
-        self.block_bytes = storage.layout.block_bytes
-        self.piece_blocks = piece_blocks(storage.layout)
-        self._device = storage.tensor.device
-        blocks = storage.tensor.flatten(1)
-        # torch's gather moves an element a thread, so use the widest that divides a block.
-        self._blocks = blocks.view(torch.int64) if self.block_bytes % 8 == 0 else blocks
+        self.piece_rows = piece_rows(storage.layout.row_bytes)
+        self._rows = rows = storage.rows
         self._slots: SimpleQueue[tuple[torch.cuda.Stream, Tensor]] = SimpleQueue()
-        for _ in range(_DEVICE_SLOTS if blocks.is_cuda else 0):
-            slot = self._blocks.new_empty(self.piece_blocks, self._blocks.shape[1])
-            self._slots.put((torch.cuda.Stream(self._device, priority=-1), slot))
+        for _ in range(SLOTS if rows.is_cuda else 0):
+            self._slots.put(
+                (torch.cuda.Stream(rows.device, priority=-1), rows.new_empty(self.piece_rows, rows.shape[1]))
+            )
 
     def host_buffer(self) -> Tensor:
-        if self._blocks.is_cuda:
-            torch.cuda.set_device(self._device)  # or pinning would make a context on the first GPU
-        shape = self.piece_blocks, self._blocks.shape[1]
-        return torch.empty(shape, dtype=self._blocks.dtype, pin_memory=self._blocks.is_cuda)
+        if self._rows.is_cuda:
+            torch.cuda.set_device(self._rows.device)  # or pinning would make a context on the first GPU
+        return torch.empty(self.piece_rows, self._rows.shape[1], dtype=self._rows.dtype, pin_memory=self._rows.is_cuda)
 
-    def read(self, blocks: Sequence[int], host: Tensor) -> None:
+    def read(self, rows: Ints, host: Tensor) -> None:
         with self._slot(host) as slot:
-            torch.index_select(self._blocks, 0, self._indices(blocks), out=slot)
+            torch.index_select(self._rows, 0, upload(rows, self._rows.device), out=slot)
             host.copy_(slot, non_blocking=True)
 
-    def write(self, blocks: Sequence[int], host: Tensor) -> None:
+    def write(self, rows: Ints, host: Tensor) -> None:
         with self._slot(host) as slot:
-            self._blocks.index_copy_(0, self._indices(blocks), slot.copy_(host, non_blocking=True))
-
-    def _indices(self, blocks: Sequence[int]) -> Tensor:
-        return torch.tensor(blocks, pin_memory=self._blocks.is_cuda).to(self._device, non_blocking=True)
+            self._rows.index_copy_(0, upload(rows, self._rows.device), slot.copy_(host, non_blocking=True))
 
     @contextmanager
     def _slot(self, host: Tensor) -> Iterator[Tensor]:
-        if not self._blocks.is_cuda:
+        if not self._rows.is_cuda:
             yield host
             return
         stream, slot = self._slots.get()
@@ -69,7 +59,8 @@ class Staging:
             with torch.cuda.stream(stream):
                 yield slot[: len(host)]
         finally:
-            stream.synchronize()
+            # A blocking event sleeps, where the stream's own wait would spin a core that the sockets need.
+            stream.record_event(torch.cuda.Event(blocking=True)).synchronize()
             self._slots.put((stream, slot))
 
 

@@ -1,142 +1,170 @@
-"""Blocks over TCP. The receiver pulls, so only it ever writes to its pool.
+"""Rows over TCP, on several sockets. Two pieces are under way on each, so it never idles while one is staged.
 
-request   magic, length of the grant's name (u16), blocks (u32), the name, a u32 for each block
-reply     granted (u8), XXH3 of the blocks (u64), and if granted their bytes
+request   magic, length of the grant's name (u16), rows (u32), the name, an i64 for each row
+reply     granted (u8), XXH3 of the rows (u64), and if granted their bytes
 """
 
+import itertools
 import socket
 import struct
 import threading
-from collections.abc import Iterable, Sequence
+from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 
+import numpy as np
 import xxhash
+from torch import Tensor
 
-from disagg.transfer.staging import Staging, as_bytes
+from disagg.kernels.interface import Ints
+from disagg.protocol.listen import listen
+from disagg.transfer.interface import Link, Site, TransferError, in_pieces
+from disagg.transfer.staging import SLOTS, Staging, as_bytes
+
+SOCKETS = SLOTS // 2  # for each pair of ranks; one socket is bound by one core
+TIMEOUT_S = 10
 
 _MAGIC = b"DKV1"
 _REQUEST = struct.Struct("<4sHI")
 _REPLY = struct.Struct("<?Q")
-_SOCKETS = 4  # for each pair of workers; one socket is bound by one core
-_TIMEOUT_S = 10.0
 
 
-class TransferError(Exception):
-    pass
+class Tcp:
+    def __init__(self, site: Site) -> None:
+        self._site, self._staging = site, Staging(site.storage)
 
+    def export(self) -> bytes:
+        listener = listen(self._site.host, self._site.port, "--transfer-port")
+        threading.Thread(target=self._accept, args=(listener,), name="kv-accept", daemon=True).start()
+        return b"%d" % listener.getsockname()[1]
 
-class TcpSource:
-    """Serves blocks to whoever names a grant that covers them."""
+    def connect(self, host: str, address: bytes) -> Link:
+        return _TcpLink(self._staging, (host, int(address)))
 
-    def __init__(self, staging: Staging, listener: socket.socket) -> None:
-        self.port: int = listener.getsockname()[1]
-        self._staging, self._listener = staging, listener
-        self._grants: dict[str, set[int]] = {}
-        threading.Thread(target=self._accept, name="kv-accept", daemon=True).start()
-
-    def grant(self, name: str, blocks: Iterable[int]) -> None:
-        self._grants.setdefault(name, set()).update(blocks)
-
-    def revoke(self, name: str) -> None:
-        self._grants.pop(name, None)
-
-    def close(self) -> None:
-        _hang_up(self._listener)
-        self._listener.close()
-
-    def _accept(self) -> None:
-        while self._listener.fileno() >= 0:
+    def _accept(self, listener: socket.socket) -> None:
+        while True:
             with suppress(OSError):
-                connection, _ = self._listener.accept()
-                threading.Thread(target=self._serve, args=(connection,), name="kv-send", daemon=True).start()
+                connection, _ = listener.accept()
+                threading.Thread(target=self._serve, args=(connection,), name="kv-gather", daemon=True).start()
 
     def _serve(self, connection: socket.socket) -> None:
-        with connection, suppress(OSError, TransferError):
-            _tune(connection)
-            buffer = None
+        """Each connection has threads and buffers of its own, so a slow receiver holds up no other."""
+        with connection, ThreadPoolExecutor(1, "kv-send") as sender, suppress(OSError, TransferError):
+            tune(connection, receive_timeout_s=0)  # a link may be idle; keep-alive finds one that is dead
+            sending: deque[tuple[Future[None], Tensor]] = deque()
             while True:
-                name, blocks = self._next_request(connection)
-                grant = self._grants.get(name)
-                if grant is not None and grant.issuperset(blocks):
-                    buffer = self._staging.host_buffer() if buffer is None else buffer
-                    self._staging.read(blocks, buffer[: len(blocks)])
-                    # A revoked block may have been reused during the copy.
-                    if self._grants.get(name) is grant:
-                        payload = as_bytes(buffer[: len(blocks)])
-                        connection.sendall(_REPLY.pack(True, _checksum(payload)))
-                        connection.sendall(payload)
-                        continue
-                connection.sendall(_REPLY.pack(False, 0))
+                name, rows = self._next_request(connection)
+                if len(sending) == 2:
+                    sending[0][0].result()
+                buffer = sending.popleft()[1] if len(sending) == 2 else self._staging.host_buffer()
+                host, blocks = buffer[: len(rows)], rows // self._site.storage.layout.block_rows
+                if granted := self._site.grants.cover(name, blocks):
+                    self._staging.read(rows, host)
+                # Again, since a revoked block may have been reused during the copy.
+                granted = granted and self._site.grants.cover(name, blocks)
+                payload = as_bytes(host) if granted else memoryview(b"")
+                sending.append(
+                    (sender.submit(_send, connection, _REPLY.pack(granted, _checksum(payload)), payload), buffer)
+                )
 
-    def _next_request(self, connection: socket.socket) -> tuple[str, Sequence[int]]:
-        connection.settimeout(None)  # a link may be idle; keep-alive finds one that is dead
+    def _next_request(self, connection: socket.socket) -> tuple[str, Ints]:
         magic, name_length, count = _REQUEST.unpack(_receive(connection, _REQUEST.size))
-        connection.settimeout(_TIMEOUT_S)
-        if magic != _MAGIC or not 0 < count <= self._staging.piece_blocks:
+        if magic != _MAGIC or not 0 < count <= self._staging.piece_rows:
             raise TransferError("malformed request")
-        name, *blocks = struct.unpack(f"<{name_length}s{count}I", _receive(connection, name_length + 4 * count))
-        return name.decode(errors="replace"), blocks
+        name = _receive(connection, name_length).decode(errors="replace")
+        return name, np.frombuffer(_receive(connection, 8 * count), "<i8")
 
 
-class TcpLink:
-    """Pulls blocks from one source."""
+class _Lane:
+    """One socket. Threads read replies in the order in which they sent requests."""
 
-    def __init__(self, staging: Staging, host: str, port: int) -> None:
-        self._staging, self._address = staging, (host, port)
-        self._threads = ThreadPoolExecutor(_SOCKETS, thread_name_prefix="kv-receive")
-        self._own = threading.local()
-        self._connections: set[socket.socket] = set()
+    def __init__(self, address: tuple[str, int]) -> None:
+        self._address = address
+        self._lock = threading.Lock()
+        self._connection: socket.socket | None = None
+        self._last_read = threading.Event()
+        self._last_read.set()
         self._closed = False
 
-    def pull(self, grant: str, theirs: Sequence[int], ours: Sequence[int]) -> list[Future[int]]:
-        """A future for each piece, which gives its bytes. A piece whose future is done writes nothing more."""
-        size = self._staging.piece_blocks
-        pieces = [slice(start, start + size) for start in range(0, len(theirs), size)]
-        return [self._threads.submit(self._pull, grant, theirs[piece], ours[piece]) for piece in pieces]
-
-    def close(self) -> None:
-        self._closed = True
-        self._threads.shutdown(wait=False, cancel_futures=True)
-        for connection in list(self._connections):
-            _hang_up(connection)
-
-    def _pull(self, grant: str, theirs: Sequence[int], ours: Sequence[int]) -> int:
-        if not hasattr(self._own, "buffer"):
-            self._own.buffer, self._own.connection = self._staging.host_buffer(), None
-        host, name = self._own.buffer[: len(theirs)], grant.encode()
-        payload = as_bytes(host)
+    def exchange(self, request: bytes, payload: memoryview) -> int | None:
+        """The payload's checksum, or None if it was not granted."""
+        connection, read = None, threading.Event()
         try:
-            connection = self._own.connection or self._connect()
-            header = _REQUEST.pack(_MAGIC, len(name), len(theirs))
-            connection.sendall(header + name + struct.pack(f"<{len(theirs)}I", *theirs))
+            with self._lock:
+                turn, self._last_read = self._last_read, read
+                connection = self._connection or self._connect()
+                connection.sendall(request)
+            turn.wait()
             granted, checksum = _REPLY.unpack(_receive(connection, _REPLY.size))
             if granted:
                 _receive_into(connection, payload)
+            return checksum if granted else None
         except OSError as error:
-            self._disconnect()
+            self.drop(connection)
             raise TransferError(f"the connection failed: {error}") from None
-        if not granted:
+        finally:
+            read.set()
+
+    def drop(self, connection: socket.socket | None) -> None:
+        if self._connection is connection:
+            self._connection = None
+        with suppress(OSError):
+            if connection is not None:
+                connection.shutdown(socket.SHUT_RDWR)  # which, unlike closing, wakes a thread that waits on it
+
+    def close(self) -> None:
+        self._closed = True
+        self.drop(self._connection)
+
+    def _connect(self) -> socket.socket:
+        self._connection = connection = socket.create_connection(self._address, TIMEOUT_S)
+        tune(connection, TIMEOUT_S)
+        if self._closed:
+            self.drop(connection)
+        return connection
+
+
+class _TcpLink:
+    least_bytes = 0
+
+    def __init__(self, staging: Staging, address: tuple[str, int]) -> None:
+        self._staging = staging
+        self._lanes = [_Lane(address) for _ in range(SOCKETS)]
+        self._turns = itertools.cycle(self._lanes)
+        self._threads = ThreadPoolExecutor(2 * SOCKETS, "kv-receive")
+        self._own = threading.local()
+
+    def pull(self, grant: str, theirs: Ints, ours: Ints) -> list[Future[int]]:
+        pieces = in_pieces(theirs, ours, self._staging.piece_rows)
+        return [self._threads.submit(self._pull, grant.encode(), *piece) for piece in pieces]
+
+    def close(self) -> None:
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        for lane in self._lanes:
+            lane.close()
+
+    def _pull(self, grant: bytes, theirs: Ints, ours: Ints) -> int:
+        if not hasattr(self._own, "buffer"):
+            self._own.buffer, self._own.lane = self._staging.host_buffer(), next(self._turns)
+        host = self._own.buffer[: len(ours)]
+        payload = as_bytes(host)
+        request = _REQUEST.pack(_MAGIC, len(grant), len(theirs)) + grant + theirs.astype("<i8").tobytes()
+        checksum = self._own.lane.exchange(request, payload)
+        if checksum is None:
             raise TransferError("the lease is gone")
-        if _checksum(payload) != checksum:
-            self._disconnect()
+        if checksum != _checksum(payload):
             raise TransferError("a piece failed its checksum")
         self._staging.write(ours, host)
         return len(payload)
 
-    def _connect(self) -> socket.socket:
-        self._own.connection = connection = socket.create_connection(self._address, _TIMEOUT_S)
-        self._connections.add(connection)
-        _tune(connection)
-        if self._closed:
-            _hang_up(connection)
-        return connection
 
-    def _disconnect(self) -> None:
-        if connection := self._own.connection:
-            self._connections.discard(connection)
-            connection.close()
-            self._own.connection = None
+def tune(connection: socket.socket, receive_timeout_s: int) -> None:
+    """The kernel keeps the deadlines. With Python's, a piece would take many calls, each waiting for the GIL."""
+    connection.settimeout(None)
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", receive_timeout_s, 0))
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", TIMEOUT_S, 0))
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
 
 
 def _checksum(payload: memoryview) -> int:
@@ -145,15 +173,13 @@ def _checksum(payload: memoryview) -> int:
     return digest.intdigest()
 
 
-def _tune(connection: socket.socket) -> None:
-    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-
-
-def _hang_up(connection: socket.socket) -> None:
-    """Unlike closing, this wakes a thread that waits on the socket."""
-    with suppress(OSError):
-        connection.shutdown(socket.SHUT_RDWR)
+def _send(connection: socket.socket, header: bytes, payload: memoryview) -> None:
+    try:
+        connection.sendall(header)
+        connection.sendall(payload)
+    except OSError:
+        connection.shutdown(socket.SHUT_RDWR)  # or the next reply would follow half of this one
+        raise
 
 
 def _receive(connection: socket.socket, size: int) -> bytearray:
@@ -164,6 +190,10 @@ def _receive(connection: socket.socket, size: int) -> bytearray:
 
 def _receive_into(connection: socket.socket, view: memoryview) -> None:
     while view:
-        if not (count := connection.recv_into(view)):
+        try:
+            count = connection.recv_into(view, 0, socket.MSG_WAITALL)
+        except BlockingIOError:
+            raise TimeoutError(f"nothing came for {TIMEOUT_S} s") from None
+        if not count:
             raise ConnectionError("closed by the peer")
         view = view[count:]

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterator
 
-from prometheus_client import CollectorRegistry, Counter, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from disagg.engine.engine import Engine
 from disagg.protocol import load
 from disagg.protocol.identity import Role
+from disagg.transfer.dock import TRANSPORTS
 
 
 class _Reading(Collector):
@@ -30,7 +31,15 @@ class WorkerMetrics:
         ProcessCollector(registry=self.everything)
         self.received_bytes = Counter(
             "disagg_kv_received_bytes", "KV bytes copied into this pool.", ["transport"], registry=self.everything
-        ).labels("tcp")
+        )
+        for transport in TRANSPORTS:
+            self.received_bytes.labels(transport)
+        self.exposed = Histogram(
+            "disagg_handoff_exposed_seconds",
+            "From the end of a prefill's last step until this worker has committed.",
+            buckets=(0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10),
+            registry=self.everything,
+        )
         self.fallbacks = Counter(
             "disagg_handoff_failures", "Hand-offs that ended in a local prefill.", ["reason"], registry=self.everything
         )
@@ -61,5 +70,5 @@ class WorkerMetrics:
         yield tokens
         steps = CounterMetricFamily("disagg_steps", "Engine steps, by how they were launched.", labels=["launch"])
         for launch in ("graph", "eager"):
-            steps.add_metric([launch], runner.steps[launch])
+            steps.add_metric([launch], runner.forward.steps[launch])
         yield steps

@@ -21,7 +21,8 @@ import torch
 from aiohttp import web
 
 from disagg.engine.engine import Engine
-from disagg.engine.meters import usable_cores
+from disagg.engine.forward import OnLayers
+from disagg.engine.meters import share_cores
 from disagg.engine.sequence import Output, Step
 from disagg.engine.startup import start_engine
 from disagg.protocol.channel import Listener
@@ -30,8 +31,9 @@ from disagg.protocol.load import LOAD_PATH
 from disagg.protocol.messages import HEARTBEAT_INTERVAL_S, Message
 from disagg.protocol.serving import exposition, serve_http
 from disagg.protocol.settings import EngineSettings, WorkerSettings
-from disagg.transfer.staging import Staging, staging_bytes
+from disagg.transfer.staging import staging_bytes
 from disagg.worker.metrics import WorkerMetrics
+from disagg.worker.transfers import Transfers
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +44,7 @@ class Facilities:
 
     info: WorkerInfo
     engine: Engine
-    staging: Staging
+    transfers: Transfers
     metrics: WorkerMetrics
     send: Callable[[bytes, Message], None]
     wake: Callable[[], None]  # the scheduler may have something new to run
@@ -53,7 +55,10 @@ class Duties(Protocol):
 
     def on_message(self, caller: bytes, message: Message, now: float) -> None: ...
 
-    def on_step(self, step: Step, outputs: list[Output]) -> None: ...
+    def on_launch(self, step: Step) -> Callable[[int], None] | None:
+        """What to call as the step's layers complete, if anything."""
+
+    def on_step(self, step: Step, outputs: list[Output], now: float) -> None: ...
 
     def on_tick(self, now: float) -> None: ...
 
@@ -62,12 +67,19 @@ class Worker:
     def __init__(self, role: Role, make_duties: Callable[[Facilities], Duties]) -> None:
         self._role, self._make_duties = role, make_duties
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="engine")
+        self._watcher = ThreadPoolExecutor(1, thread_name_prefix="layers")
         self._work = asyncio.Event()
         self._facilities: Facilities | None = None
         self._duties: Duties | None = None
 
     async def run(
-        self, http: socket.socket, model: str, engine_settings: EngineSettings, settings: WorkerSettings, sharers: int
+        self,
+        http: socket.socket,
+        model: str,
+        engine_settings: EngineSettings,
+        settings: WorkerSettings,
+        transport: str,
+        sharers: int,
     ) -> None:
         host, port = http.getsockname()[:2]
         control = Listener(host, settings.control_port, self._on_message)
@@ -79,6 +91,10 @@ class Worker:
             # Built on the thread that will run it: the GPU's libraries keep workspaces for each thread.
             loop = asyncio.get_running_loop()
             engine = await loop.run_in_executor(self._thread, _start, model, engine_settings, sharers)
+            ranks_lost = [asyncio.wrap_future(engine.followers.lost)] if engine.followers else []
+            transfers = Transfers(engine)
+            opening = asyncio.create_task(transfers.open(self._role, transport, host, settings.transfer_port))
+            await next(asyncio.as_completed([opening, *ranks_lost]))
             info = WorkerInfo(
                 id=f"{self._role}-{secrets.token_hex(4)}",
                 role=self._role,
@@ -88,12 +104,12 @@ class Worker:
                 card=engine.card,
                 max_num_batched_tokens=engine.scheduler.token_budget,
             )
-            staging, metrics = Staging(engine.runner.storage), WorkerMetrics(engine, self._role)
-            self._facilities = Facilities(info, engine, staging, metrics, control.send, self._work.set)
+            metrics = WorkerMetrics(engine, self._role)
+            self._facilities = Facilities(info, engine, transfers, metrics, control.send, self._work.set)
             self._duties = self._make_duties(self._facilities)
             gc.freeze()  # or a full collection would walk all of torch and transformers between two steps
             logger.info("%s is ready on port %d", info.id, port)
-            await asyncio.gather(self._drive(engine, self._duties), self._tick(self._duties))
+            await asyncio.gather(self._drive(engine, self._duties), self._tick(self._duties), *ranks_lost)
 
     def _on_message(self, caller: bytes, message: Message) -> None:
         if self._duties is not None:
@@ -107,8 +123,31 @@ class Worker:
             step = scheduler.schedule()
             if not scheduler.steps_in_flight:
                 await self._work.wait()
-            elif finished := await loop.run_in_executor(self._thread, engine.execute, step):
-                duties.on_step(finished[0], scheduler.complete(*finished))
+                continue
+            on_layers = self._when_complete(engine, duties.on_launch(step))
+            try:
+                finished = await loop.run_in_executor(self._thread, engine.execute, step, on_layers)
+            except RuntimeError:
+                if engine.followers:  # a collective fails when a rank has ended, which is the thing to report
+                    await asyncio.sleep(1.0)
+                raise
+            if finished:
+                duties.on_step(finished[0], scheduler.complete(*finished), time.monotonic())
+
+    def _when_complete(self, engine: Engine, on_layers: OnLayers | None) -> OnLayers | None:
+        """The engine's thread tells of layers as it launches them. The loop is to hear when they are complete."""
+        if on_layers is None:
+            return None
+        loop = asyncio.get_running_loop()
+
+        def relay(wait: Callable[[], None], layers: int) -> None:
+            wait()
+            loop.call_soon_threadsafe(on_layers, layers)
+
+        def on_launched(layers: int) -> None:
+            self._watcher.submit(relay, engine.runner.checkpoint(), layers)
+
+        return on_launched
 
     async def _tick(self, duties: Duties) -> None:
         while True:
@@ -131,9 +170,10 @@ class Worker:
 
 
 def _start(model: str, settings: EngineSettings, sharers: int) -> Engine:
-    if "OMP_NUM_THREADS" not in os.environ:
-        torch.set_num_threads(max(1, usable_cores() // sharers))
-    engine = start_engine(model, settings, sharers=sharers, staging_bytes=staging_bytes)
+    share_cores(max(sharers, settings.tensor_parallel_size))
+    engine = start_engine(
+        model, settings, sharers=sharers, staging_bytes=staging_bytes, follower_module="disagg.worker.follower"
+    )
     if engine.runner.device.type == "cuda":
         torch.set_num_threads(1)  # the host's copies are small, and spinning helpers would only take cores
     return engine

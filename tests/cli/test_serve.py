@@ -14,16 +14,9 @@ import pytest
 
 from disagg.cli.launcher import assign_devices
 from tests.support.checkpoints import random_prompt
-from tests.support.cluster import COMMAND, SMALL, Process, serve, wait_for
+from tests.support.cluster import COMMAND, SMALL, Process, is_gone, serve, wait_for
 
 SEEDED = {"temperature": 1.0, "seed": 7, "max_tokens": 900, "frequency_penalty": 0.3}
-
-
-def is_gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 @pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "killed"])
@@ -132,7 +125,7 @@ def test_help_needs_no_heavy_import_and_a_cpu_needs_no_triton(checkpoints):
 
 
 def test_workers_get_a_gpu_each_where_there_are_enough():
-    assert assign_devices("auto", 3, gpus=8) == ["cuda:0", "cuda:1", "cuda:2"]
-    assert assign_devices("cuda", 3, gpus=2) == ["cuda:0", "cuda:1", "cuda:0"]
-    assert assign_devices("cuda:1", 2, gpus=0) == ["cuda:1", "cuda:1"]
-    assert assign_devices("auto", 2, gpus=0) == ["cpu", "cpu"]
+    assert assign_devices("auto", [1, 2, 4], gpus=8) == [("cuda:0", 1), ("cuda:1", 1), ("cuda:3", 1)]
+    assert assign_devices("cuda", [1, 1, 1], gpus=2) == [("cuda:0", 2), ("cuda:1", 1), ("cuda:0", 2)]
+    assert assign_devices("cuda:1", [1, 1], gpus=4) == [("cuda:1", 2)] * 2
+    assert assign_devices("auto", [1, 2], gpus=0) == [("cpu", 3)] * 2

@@ -57,11 +57,12 @@ def run_streams(cluster, lengths, max_tokens):
 
 
 @pytest.mark.parametrize(
-    ("shape", "token_bytes"), [("llama-8b", 32 * 8 * 2 * 128 * 2), ("deepseek-v2-lite", 27 * 576 * 2)]
+    ("shape", "token_bytes", "transport"),
+    [("llama-8b", 32 * 8 * 2 * 128 * 2, "tcp"), ("deepseek-v2-lite", 27 * 576 * 2, "tcp")],
 )
-def test_64_streams_through_kernels_graphs_and_the_handoff(shape, token_bytes, tmp_path):
+def test_64_streams_through_kernels_graphs_and_the_handoff(shape, token_bytes, transport, tmp_path):
     lengths = [1, 16, 17, 9000, *(random.Random(seed).randrange(2, 1500) for seed in range(60))]
-    flags = "--load-format", "dummy", "--remote-prefill", "always", "--max-model-len", -1
+    flags = "--load-format", "dummy", "--remote-prefill", "always", "--kv-transport", transport, "--max-model-len", -1
     before, peaks = used_memory(), []
     options = {"dtype": "bfloat16", "env": {"TRITON_CACHE_DIR": str(tmp_path)}}
     with watching_memory(peaks), serve(save_shape(shape, with_tokenizer=True), *flags, **options) as cluster:
@@ -71,7 +72,9 @@ def test_64_streams_through_kernels_graphs_and_the_handoff(shape, token_bytes, t
         decode = cluster.metrics("decode")
         print(cluster.process.log, f"peak memory {max(peaks) - before:.4f}")
     assert decode["disagg_prompt_tokens_total{computed}"] == decode["disagg_preemptions_total"] == 0
-    assert decode["disagg_kv_received_bytes_total{tcp}"] == sum(-(-n // 16) * 16 for n in lengths) * token_bytes
+    assert (
+        decode[f"disagg_kv_received_bytes_total{{{transport}}}"] == sum(-(-n // 16) * 16 for n in lengths) * token_bytes
+    )
     assert decode["disagg_steps_total{graph}"] > 0 == decode["disagg_steps_total{eager}"]
     assert compiled and files_in(tmp_path) == compiled
     assert max(peaks) - before <= 0.9

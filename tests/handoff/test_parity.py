@@ -30,7 +30,9 @@ def token_bytes(source):
 
 
 def check(source, prompts, *flags):
-    with serve(source, "--remote-prefill", "always", "--max-model-len", -1, *SMALL, *flags) as cluster:
+    with serve(
+        source, "--remote-prefill", "always", "--kv-transport", "tcp", "--max-model-len", -1, *SMALL, *flags
+    ) as cluster:
         responses = [cluster.post(prompt, max_tokens=20, logprobs=0, repetition_penalty=1.0) for prompt in prompts]
         decode, prefill = cluster.metrics("decode"), cluster.metrics("prefill")
         names = {f"x-disagg-{worker['role']}": worker["id"] for worker in cluster.workers()}

@@ -18,7 +18,7 @@ from disagg.protocol.sampling import Sample, SamplingParams
 from disagg.router.dispatch import Dispatcher, Failure, Request
 from tests.support.workers import CARD, worker_view
 
-SIZE = 4
+SIZE, LAYERS = 4, 3
 PEER = Peer("prefill", "host", 1)
 
 
@@ -33,7 +33,7 @@ def next_token(entries):
 def expected_output(job):
     tokens = list(job.prompt)
     for _ in range(job.params.max_tokens):
-        tokens.append(next_token([entry(tokens[: end + 1]) for end in range(len(tokens))]))
+        tokens.append(next_token([entry(tokens[: end + 1]) for end in range(len(tokens))] * LAYERS))
     return tokens[len(job.prompt) :]
 
 
@@ -42,34 +42,42 @@ class FakeEngine:
         self.scheduler = Scheduler(
             num_blocks=num_blocks, block_size=SIZE, max_num_seqs=3, token_budget=9, fingerprint=""
         )
-        self.pool = [[None] * SIZE for _ in range(num_blocks)]
+        self.pool = [[[None] * SIZE for _ in range(LAYERS)] for _ in range(num_blocks)]
         self.flights = deque()
 
-    def launch(self):
+    def launch(self, on_launch):
         if len(self.flights) < 2 and (step := self.scheduler.schedule()):
-            self.flights.append((step, [list(chunk.sequence.blocks) for chunk in step]))
+            self.flights.append(
+                (step, [list(chunk.sequence.blocks) for chunk in step], on_launch(step), [*range(LAYERS)])
+            )
 
-    def finish(self, role):
-        """A step touches its blocks as late as it can, which is when reusing them too early does harm."""
+    def compute_layer(self, role):
+        """A step touches its blocks well after its launch, which is when reusing them too early does harm."""
         if not self.flights:
             return
-        (step, tables), samples = self.flights.popleft(), []
+        step, tables, on_layers, layers_left = self.flights[0]
+        layer, samples = layers_left.pop(0), []
         for chunk, blocks in zip(step, tables, strict=True):
             end = chunk.start + chunk.count
-            for position in range(chunk.start, end):
-                self.pool[blocks[position // SIZE]][position % SIZE] = entry(chunk.sequence.tokens[: position + 1])
-            if chunk.samples:
-                samples.append(Sample(next_token([self.pool[blocks[p // SIZE]][p % SIZE] for p in range(end)])))
-        role.on_step(step, self.scheduler.complete(step, samples))
+            for p in range(chunk.start, end):
+                self.pool[blocks[p // SIZE]][layer][p % SIZE] = entry(chunk.sequence.tokens[: p + 1])
+            if chunk.samples and not layers_left:
+                context = [self.pool[blocks[p // SIZE]][each][p % SIZE] for each in range(LAYERS) for p in range(end)]
+                samples.append(Sample(next_token(context)))
+        if not layers_left:
+            self.flights.popleft()
+            role.on_step(step, self.scheduler.complete(step, samples), 0.0)
+        elif on_layers:
+            on_layers(layer + 1)
 
 
 class World:
     def __init__(self, seed, fault_rate):
         self.rng, self.fault_rate, self.now = random.Random(seed), fault_rate, 0.0
         self.wires = {name: [] for name in ("router>decode", "decode>router", "decode>prefill", "prefill>decode")}
-        self.copies, self.fallbacks, self.copied_blocks = [], 0, 0
+        self.copies, self.fallbacks, self.partial_copies = [], 0, 0
         self.decoder, self.prefiller = FakeEngine(14), FakeEngine(11)
-        self.attempts = Attempts(self.decoder.scheduler, CARD.max_model_len, self)
+        self.attempts = Attempts(self.decoder.scheduler, CARD.max_model_len, LAYERS, self)
         self.leases = Leases(self.prefiller.scheduler, 44, self, lambda _, m: self.send("prefill>decode", m))
         self.dispatcher = Dispatcher("always", lambda _, m: self.send("router>decode", m), self)
         for role in ("decode", "prefill"):
@@ -79,7 +87,10 @@ class World:
         pass
 
     # Granting guards nothing here: a copy from a revoked lease reads whatever lies there, as a mapped pool would.
-    grant = revoke = resumed = placed
+    grant = revoke = resumed = committed = placed
+
+    def worth_copying(self, *_):
+        return self.rng.random() < 0.7
 
     def fell_back(self, *_):
         self.fallbacks += 1
@@ -90,8 +101,10 @@ class World:
     def to_prefill(self, _, message):
         self.send("decode>prefill", message)
 
-    def copy(self, attempt, _, theirs, ours):
-        self.copies.append((self.now + (0.2 if self.rng.random() < 0.2 else 0), attempt, theirs, ours))  # some are slow
+    def copy(self, sequence, _, theirs, ours, layers):
+        self.copies.append(
+            (self.now + (0.2 if self.rng.random() < 0.2 else 0), sequence, theirs, ours, layers)
+        )  # some are slow
 
     def faulty(self):
         return self.rng.random() < self.fault_rate
@@ -113,12 +126,14 @@ class World:
     def finish_copy(self):
         if due := [copy for copy in self.copies if copy[0] <= self.now]:
             self.copies.remove(copy := self.rng.choice(due))
-            _, attempt, theirs, ours = copy
+            _, sequence, theirs, ours, layers = copy
             succeeded = not self.faulty()
             for source, target in zip(theirs, ours, strict=True):
-                self.decoder.pool[target] = list(self.prefiller.pool[source]) if succeeded else [None] * SIZE
-            self.copied_blocks += len(ours)
-            self.attempts.on_copied(attempt, succeeded)
+                for layer in layers:
+                    sent = self.prefiller.pool[source][layer]
+                    self.decoder.pool[target][layer] = list(sent) if succeeded else [None] * SIZE
+            self.partial_copies += len(layers) < LAYERS
+            self.attempts.on_copied(sequence, succeeded, self.now)
 
     def tick(self):
         self.now += 0.01
@@ -132,12 +147,12 @@ class World:
     def advance(self):
         actions = {
             self.deliver: 40,
-            self.finish_copy: 2,
+            self.finish_copy: 4,
             self.tick: 1,
-            self.decoder.launch: 4,
-            self.prefiller.launch: 4,
-            lambda: self.decoder.finish(self.attempts): 3,
-            lambda: self.prefiller.finish(self.leases): 3,
+            lambda: self.decoder.launch(lambda step: None): 4,
+            lambda: self.prefiller.launch(self.leases.on_launch): 4,
+            lambda: self.decoder.compute_layer(self.attempts): 9,
+            lambda: self.prefiller.compute_layer(self.leases): 9,
         }
         self.rng.choices(list(actions), list(actions.values()))[0]()
 
@@ -189,7 +204,7 @@ def test_on_a_sound_network_the_decode_worker_never_falls_back():
 @pytest.mark.parametrize("fault_rate", [0.02, 0.15])
 def test_faults_change_no_reply_and_leak_no_block(fault_rate):
     worlds = [run(seed, fault_rate) for seed in range(40)]
-    assert all(world.copied_blocks for world in worlds) and sum(world.fallbacks for world in worlds) > 40
+    assert all(world.partial_copies for world in worlds) and sum(world.fallbacks for world in worlds) > 40
 
 
 def test_reusing_a_block_while_it_is_pinned_would_be_caught(monkeypatch):

@@ -70,3 +70,14 @@ def test_expert_products_match_their_twin(random, tokens):
     weights, chosen = merit.topk(3)
     arguments = x, gate_up, down, weights, chosen.int(), base
     assert_near(triton_kernels().experts(*arguments), twins.experts(*arguments))
+
+
+def test_copying_rows_matches_its_twin():
+    source, pairs = (
+        torch.randint(2**62, (9, 1500), device=DEVICE),
+        torch.tensor([[8, 0], [2, 3], [2, 1]], device=DEVICE),
+    )
+    ours, twin = (source.new_zeros(5, 1500) for _ in range(2))
+    triton_kernels().copy_rows(source, ours, pairs)
+    twins.copy_rows(source, twin, pairs)
+    assert torch.equal(ours, twin) and torch.equal(ours[3], source[2])

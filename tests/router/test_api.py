@@ -118,7 +118,7 @@ def test_only_what_the_decode_worker_lacks_is_sent(cluster, cold):
         grown = {name: value - before.get(name, 0) for name, value in cluster.metrics("decode").items()}
         assert reply["choices"][0]["token_ids"] == cold(prompt)
         assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] == cached
-        assert grown["disagg_kv_received_bytes_total{tcp}"] == blocks * block_bytes
+        assert sum(size for name, size in grown.items() if "received_bytes_total" in name) == blocks * block_bytes
         sources = [grown[f"disagg_prompt_tokens_total{{{source}}}"] for source in ("computed", "cached", "transferred")]
         assert sources == [0, cached, 570 - cached]
 

@@ -47,7 +47,10 @@ FAMILIES = {
     "deepseek_v3": ("deepseek_v3", {**MOE, **YARN, **GROUPS}),
     "youtu": ("youtu", MLA),
 }
+EIGHT_HEADS = {"num_attention_heads": 8, "vocab_size": VOCAB + 3}  # a vocabulary that no degree divides
 VARIANTS = {
+    "llama-8-heads": ("llama", {**GQA, **EIGHT_HEADS, "attention_bias": True, "mlp_bias": True}),
+    "deepseek_v3-8-heads": ("deepseek_v3", {**MOE, **GROUPS, **EIGHT_HEADS, "num_key_value_heads": 8}),
     "llama-biased": ("llama", {**GQA, "attention_bias": True, "mlp_bias": True, "num_key_value_heads": 1}),
     "llama-linear": ("llama", {**GQA, **rope("linear", factor=4.0)}),
     "llama-dynamic": ("llama", {**GQA, **rope("dynamic", factor=4.0)}),

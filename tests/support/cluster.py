@@ -27,6 +27,13 @@ def wait_for(condition, timeout=30, pause=0.05):
     return result
 
 
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
 def read_metrics(url):
     """Samples by name, as in `name` or `name{label value}`."""
     families = text_string_to_metric_families(_SCRAPER.get(url).text)

@@ -60,6 +60,7 @@ def launch_the_rest(dtype):
         x = empty(tokens, 2048)
         weights, chosen = gpu.route(x, empty(16, 2048), torch.empty(16), Routing(6, True, 4, 2, 2, True))
         gpu.experts(x, empty(16, 2816, 2048), empty(16, 2048, 1408), weights, chosen, x)
+    gpu.copy_rows(*[torch.empty(2, 1024, dtype=torch.int64)] * 3)
     floats, ints = torch.empty(4), torch.empty(4, dtype=torch.int32)
     gpu.sample(empty(2, 128256), Knobs(floats, ints, floats, floats, ints), ints)
 

@@ -7,13 +7,14 @@ from disagg.kernels.gpu.experts import experts, route
 from disagg.kernels.gpu.gqa import attend
 from disagg.kernels.gpu.mla import attend_latent
 from disagg.kernels.gpu.plan import Planner as planner
-from disagg.kernels.gpu.rows import gated_silu, linear, rms_norm
+from disagg.kernels.gpu.rows import copy_rows, gated_silu, linear, rms_norm
 from disagg.kernels.gpu.sampling import sample
 from disagg.kernels.gpu.write import write_kv, write_latent
 
 __all__ = [
     "attend",
     "attend_latent",
+    "copy_rows",
     "experts",
     "gated_silu",
     "linear",

@@ -151,23 +151,23 @@ def attend(q: Tensor, cache: Tensor, metadata: AttentionMetadata, scale: float, 
     layout, tables = metadata.layout, metadata.block_tables
     _, heads, width = q.shape
     out = torch.empty_like(q)
-    shape = (tables.stride(0), cache.stride(0), heads, heads // layout.heads, width, padded(width), layout.block_size)
+    shape = (tables.stride(0), cache.stride(0), heads, heads // cache.shape[1], width, padded(width), layout.block_size)
     tiling = plan.prefill_tiling
     if plan.tiles is not None and tiling.specialised:
         from disagg.kernels.gpu.gqa_hopper import prefill
 
-        prefill[(layout.heads, len(plan.tiles))](
+        prefill[(cache.shape[1], len(plan.tiles))](
             q, out, cache, tables, plan.tiles, scale * LOG2_E, *shape[:5], layout.block_size,
             tiling.columns, tiling.stages,
         )  # fmt: skip
     elif plan.tiles is not None:
-        _prefill[(layout.heads, len(plan.tiles))](
+        _prefill[(cache.shape[1], len(plan.tiles))](
             q, out, cache, tables, plan.tiles, scale * LOG2_E, *shape, tiling.rows, tiling.columns, window,
             **tiling.launch,
         )  # fmt: skip
     if plan.num_decodes:
         tiling, work = plan.decode_tiling, plan.decodes[window]
-        _decode[(layout.heads, len(work.lanes) - 1)](
+        _decode[(cache.shape[1], len(work.lanes) - 1)](
             q, out, cache, tables, work.lanes, work.segments, plan.partials, plan.partial_weights, scale * LOG2_E,
             *shape, tiling.rows, tiling.columns, **tiling.launch,
         )  # fmt: skip

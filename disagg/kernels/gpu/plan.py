@@ -57,9 +57,9 @@ class Planner:
         self._decode, self._prefill = decode_tiling(shape, device), prefill_tiling(shape, device)
         layout = shape.layout
         self._mla = layout.kind == "mla"
-        programs_a_lane = -(-shape.query_heads // self._decode.rows) if self._mla else layout.heads
+        programs_a_lane = -(-shape.query_heads // self._decode.rows) if self._mla else len(layout.own_heads)
         self._lanes = lanes = max(1, self._decode.resident * multiprocessors(device) // programs_a_lane)
-        self._tile_tokens = self._prefill.rows // (1 if self._mla else shape.query_heads // layout.heads)
+        self._tile_tokens = self._prefill.rows // (1 if self._mla else shape.group)
         lists = {"lanes": (lanes + 1,), "segments": (lanes + max_seqs, 5), "merges": (lanes, 3)}
         self._buffer = InputBuffer(
             device,

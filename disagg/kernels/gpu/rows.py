@@ -1,4 +1,4 @@
-"""Operations on each token's row."""
+"""Operations on rows."""
 
 from functools import partial
 
@@ -65,3 +65,16 @@ def gated_silu(x: Tensor) -> Tensor:
     out = x.new_empty(tokens, width)
     _gated_silu[(tokens * triton.cdiv(width, tile),)](x, out, width, tile)
     return out
+
+
+@triton.jit
+def _copy_rows(source: tl.tensor, target: tl.tensor, pairs: tl.tensor, WIDTH: tl.constexpr, TILE: tl.constexpr) -> None:
+    pair = pairs + 2 * tl.program_id(0)
+    columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
+    values = tl.load(source + tl.load(pair).to(tl.int64) * WIDTH + columns, columns < WIDTH)
+    tl.store(target + tl.load(pair + 1).to(tl.int64) * WIDTH + columns, values, columns < WIDTH)
+
+
+def copy_rows(source: Tensor, target: Tensor, pairs: Tensor) -> None:
+    width, tile = source.shape[1], 1024
+    _copy_rows[(len(pairs), triton.cdiv(width, tile))](source, target, pairs, width, tile)

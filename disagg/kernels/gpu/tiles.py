@@ -61,7 +61,7 @@ def _fit(tiling: Tiling, element_bytes: int, device: torch.device, fewest_rows: 
 def decode_tiling(shape: AttentionShape, device: torch.device) -> Tiling:
     """Rows are the query heads that one program serves."""
     layout = shape.layout
-    group = padded(shape.query_heads // layout.heads)
+    group = padded(shape.group)
     if layout.kind == "mla":
         if (layout.latent_width, layout.rotary_width, ELEMENT_BYTES[layout.dtype]) == (512, 64, 2) and runs_gluon(
             device
@@ -78,11 +78,11 @@ def prefill_tiling(shape: AttentionShape, device: torch.device) -> Tiling:
     layout = shape.layout
     if layout.kind == "mla":
         return _fit(Tiling(128, 64, 8, 3), ELEMENT_BYTES[layout.dtype], device)
-    plain_heads = layout.width in (64, 128) and shape.windows == {0} and shape.query_heads <= 128 * layout.heads
+    plain_heads = layout.width in (64, 128) and shape.windows == {0} and shape.group <= 128
     if plain_heads and ELEMENT_BYTES[layout.dtype] == 2 and runs_gluon(device):
         return Tiling(128, 128, 4, 2, specialised=True)
     tiling = Tiling(128, 64, 4, 2) if layout.width <= 128 else Tiling(128, 64, 8, 2)
-    return _fit(tiling, ELEMENT_BYTES[layout.dtype], device, padded(shape.query_heads // layout.heads))
+    return _fit(tiling, ELEMENT_BYTES[layout.dtype], device, padded(shape.group))
 
 
 def expert_tiling(rows_an_expert: float, element_bytes: int, device: torch.device) -> Tiling:

@@ -89,13 +89,13 @@ def write_kv(
 ) -> Tensor:
     layout = metadata.layout
     tokens, all_heads, width = qkv.shape
-    query_heads = all_heads - 2 * layout.heads
+    query_heads = all_heads - 2 * cache.shape[1]
     q = qkv.new_empty(tokens, query_heads, width)
     gains = (qk_norms[0].weight, qk_norms[1].weight, qk_norms[0].eps) if qk_norms else (None, None, 0.0)
     table, interleaved = rotary or (None, False)
     _write_kv[(tokens, triton.cdiv(all_heads, _HEADS_A_PROGRAM))](
         qkv, q, cache, metadata.positions, metadata.slots, table, *gains, cache.stride(0),
-        query_heads, layout.heads, width // 2, triton.next_power_of_2(width // 2), layout.block_size,
+        query_heads, cache.shape[1], width // 2, triton.next_power_of_2(width // 2), layout.block_size,
         _HEADS_A_PROGRAM, interleaved,
     )  # fmt: skip
     return q

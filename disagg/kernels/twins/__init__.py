@@ -3,13 +3,14 @@
 from disagg.kernels.twins.attention import Planner as planner
 from disagg.kernels.twins.attention import attend, attend_latent
 from disagg.kernels.twins.experts import experts, route
-from disagg.kernels.twins.rows import gated_silu, linear, rms_norm
+from disagg.kernels.twins.rows import copy_rows, gated_silu, linear, rms_norm
 from disagg.kernels.twins.sampling import sample
 from disagg.kernels.twins.write import write_kv, write_latent
 
 __all__ = [
     "attend",
     "attend_latent",
+    "copy_rows",
     "experts",
     "gated_silu",
     "linear",

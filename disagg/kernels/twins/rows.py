@@ -1,4 +1,4 @@
-"""Operations on each token's row."""
+"""Operations on rows."""
 
 from functools import partial
 
@@ -39,3 +39,7 @@ def rms_norm(x: Tensor, norm: Norm, residual: Tensor | None = None) -> tuple[Ten
 def gated_silu(x: Tensor) -> Tensor:
     gate, up = x.chunk(2, dim=-1)
     return F.silu(gate).mul_(up)
+
+
+def copy_rows(source: Tensor, target: Tensor, pairs: Tensor) -> None:
+    target.index_copy_(0, pairs[:, 1], source.index_select(0, pairs[:, 0]))

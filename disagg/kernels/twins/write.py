@@ -14,7 +14,7 @@ def write_kv(
     rotary: Rotary | None = None,
     qk_norms: tuple[Norm, Norm] | None = None,
 ) -> Tensor:
-    heads = metadata.layout.heads
+    heads = cache.shape[1]
     qk, v = qkv[:, :-heads], qkv[:, -heads:]
     if qk_norms is not None:
         qk = torch.cat([rms_norm(qk[:, :-heads], qk_norms[0])[0], rms_norm(qk[:, -heads:], qk_norms[1])[0]], dim=1)

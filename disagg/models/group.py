@@ -1,0 +1,91 @@
+"""The ranks of one tensor-parallel worker, and what each owns."""
+
+import os
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+# Ranks wait for each other while they load, which may mean a download. A dead one is noticed by other means.
+_TIMEOUT = timedelta(hours=2)
+
+
+@dataclass(frozen=True, slots=True)
+class Share:
+    """A tensor's dimension of which this rank owns a part. It may be `copies` such dimensions end to end."""
+
+    total: int
+    own: range
+    copies: int = 1
+
+    def __len__(self) -> int:
+        return len(self.own) * self.copies
+
+    def of_width(self, width: int) -> "Share":
+        """From heads to their channels."""
+        return Share(self.total * width, range(self.own.start * width, self.own.stop * width), self.copies)
+
+    def repeated(self, copies: int) -> "Share":
+        return Share(self.total, self.own, copies)
+
+
+Dimension = int | Share
+
+
+def own_size(dimension: Dimension) -> int:
+    return dimension if isinstance(dimension, int) else len(dimension)
+
+
+class Group:
+    """Alone, every collective does nothing. It is not torch's default group, so a process may hold several."""
+
+    def __init__(self, rank: int = 0, size: int = 1, backend: Any = None) -> None:
+        self.rank, self.size, self._backend = rank, size, backend
+
+    @classmethod
+    def join(cls, meeting_file: str, rank: int, size: int, device: torch.device) -> "Group":
+        """Ranks share a machine, so they meet through a file and listen on loopback alone."""
+        store = dist.FileStore(meeting_file, size)  # type: ignore[attr-defined]
+        if device.type == "cuda":
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+            torch.cuda.set_device(device)
+            nccl = dist.ProcessGroupNCCL.Options()
+            nccl._timeout = _TIMEOUT
+            group = cls(rank, size, dist.ProcessGroupNCCL(store, rank, size, nccl))
+        else:
+            gloo: Any = dist.ProcessGroupGloo
+            options = gloo._Options()
+            options._devices, options._timeout = [gloo.create_device(hostname="127.0.0.1")], _TIMEOUT
+            group = cls(rank, size, gloo(store, rank, size, options))
+        group.exchange(0, device)  # NCCL connects on first use, which must precede any measuring or capture
+        return group
+
+    def share(self, total: int) -> Share:
+        return Share(total, range(total * self.rank // self.size, total * (self.rank + 1) // self.size))
+
+    def sum(self, x: Tensor) -> Tensor:
+        if self._backend is not None:
+            self._backend.allreduce([x]).wait()
+        return x
+
+    def broadcast(self, x: Tensor) -> None:
+        """From the first rank."""
+        if self._backend is not None:
+            self._backend.broadcast([x]).wait()
+
+    def gather_columns(self, x: Tensor, total: int) -> Tensor:
+        """Join each rank's `share(total)` of the columns."""
+        if self._backend is None:
+            return x
+        widths = [len(Group(rank, self.size).share(total)) for rank in range(self.size)]
+        parts = x.new_empty(self.size, len(x), max(widths))
+        padded = x if x.shape[1] == max(widths) else torch.nn.functional.pad(x, (0, max(widths) - x.shape[1]))
+        self._backend._allgather_base(parts.flatten(0, 1), padded).wait()
+        return torch.cat([part[:, :width] for part, width in zip(parts, widths, strict=True)], dim=1)
+
+    def exchange(self, value: int, device: torch.device) -> list[int]:
+        """Every rank's value."""
+        return self.gather_columns(torch.tensor([[value]], device=device), self.size)[0].tolist()

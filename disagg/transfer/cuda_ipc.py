@@ -1,0 +1,53 @@
+"""Between GPU workers on one host. It calls the driver itself, since torch's own sharing leaves files in /dev/shm."""
+
+import ctypes
+from typing import Any, ClassVar
+
+import msgspec
+import numpy as np
+import torch
+
+from disagg.kernels.upload import upload
+from disagg.transfer.interface import Link, Site, TransferError
+from disagg.transfer.mapped import MappedLink
+
+_LAZY_PEER_ACCESS = 1
+
+
+class _Handle(ctypes.Structure):
+    _fields_: ClassVar[Any] = [("opaque", ctypes.c_ubyte * 64)]
+
+
+class CudaIpc:
+    def __init__(self, site: Site) -> None:
+        self._site, self._rows = site, site.storage.rows
+        if not self._rows.is_cuda:
+            raise TransferError("it needs a GPU worker")
+        self._driver = ctypes.CDLL("libcuda.so.1")
+        last = len(self._rows) - 1  # a spare row, onto itself: so that the kernel is compiled before serving
+        site.kernels.copy_rows(self._rows, self._rows, upload(np.array([[last, last]]), self._rows.device))
+
+    def export(self) -> bytes:
+        # A handle names a whole allocation, of which the pool may be a part.
+        start, base, handle = self._rows.data_ptr(), ctypes.c_uint64(), _Handle()
+        self._call("cuMemGetAddressRange_v2", ctypes.byref(base), None, ctypes.c_uint64(start))
+        self._call("cuIpcGetMemHandle", ctypes.byref(handle), base)
+        return msgspec.msgpack.encode((bytes(handle), start - base.value, self._rows.nbytes))
+
+    def connect(self, host: str, address: bytes) -> Link:
+        handle, offset, size = msgspec.msgpack.decode(address, type=tuple[bytes, int, int])
+        base, device = ctypes.c_uint64(), self._rows.device
+        self._call("cuIpcOpenMemHandle_v2", ctypes.byref(base), _Handle.from_buffer_copy(handle), _LAZY_PEER_ACCESS)
+        # Labelled as on this GPU wherever it lies, since this GPU is the one that reads it.
+        memory = torch._C._construct_storage_from_data_pointer(base.value + offset, device, size)
+        theirs = torch.empty(0, dtype=torch.uint8, device=device).set_(memory)
+        # Until this is called, a dead peer's pool stays allocated and its replacement would find no room.
+        return MappedLink(self._site, theirs, lambda: self._call("cuIpcCloseMemHandle", base))
+
+    def _call(self, function: str, *arguments: object) -> None:
+        torch.cuda.set_device(self._rows.device)
+        torch.cuda.current_stream().query()  # the driver needs this thread to have a context, which any call binds
+        if status := getattr(self._driver, function)(*arguments):
+            name = ctypes.c_char_p()
+            self._driver.cuGetErrorName(status, ctypes.byref(name))
+            raise TransferError(f"{function} gave {(name.value or b'an unknown error').decode()}")

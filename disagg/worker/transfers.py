@@ -1,0 +1,78 @@
+"""The docks of all of a worker's ranks, as one. A call succeeds only if it does on every rank."""
+
+import asyncio
+import secrets
+from collections import Counter
+from collections.abc import Iterable
+from concurrent.futures import Future
+from typing import TypeVar
+
+import msgspec
+
+from disagg.engine.engine import Engine
+from disagg.protocol.errors import DisaggError
+from disagg.protocol.identity import Role
+from disagg.protocol.messages import Export
+from disagg.transfer.dock import Choice, Connect, Disconnect, Dock, Grant, Open, Order, Pull, Revoke
+from disagg.transfer.interface import TransferError
+
+Answer = TypeVar("Answer")
+
+
+class Transfers:
+    def __init__(self, engine: Engine) -> None:
+        self._storage = engine.runner.forward.storage
+        self._dock, self._followers = Dock(self._storage, engine.runner.kernels), engine.followers
+        self._siblings: str | None = None  # the link among ranks that hold the same heads, and its grant
+        self.exports: list[Export] = []
+
+    async def open(self, role: Role, transport: str, host: str, port: int) -> None:
+        layout = self._storage.layout
+        relays = role == "decode" and layout.shard[1] > layout.heads
+        try:
+            self.exports = await self._gather(
+                self._send(Open(transport, host, port, relays or role == "prefill")), Export
+            )
+            if relays:
+                self._siblings = secrets.token_hex(16)
+                self.grant(self._siblings, range(self._storage.num_blocks))
+                await self._gather(self._send(Connect(self._siblings, host, self.exports, siblings=True)), list[Choice])
+        except TransferError as error:
+            raise DisaggError(str(error)) from None
+
+    def grant(self, name: str, blocks: Iterable[int]) -> None:
+        """Every rank has taken this in before it starts any later step."""
+        self._send(Grant(name, list(blocks)))
+
+    def revoke(self, name: str) -> None:
+        self._send(Revoke(name))
+
+    def connect(self, link: str, host: str, exports: list[Export]) -> asyncio.Task[list[list[Choice]]]:
+        return asyncio.create_task(self._gather(self._send(Connect(link, host, exports, siblings=False)), list[Choice]))
+
+    def disconnect(self, link: str) -> None:
+        self._send(Disconnect(link))
+
+    def pull(self, order: Pull) -> asyncio.Task[Counter[str]]:
+        """The bytes that came from the peer, by transport. It ends, in whatever way, when no rank will write more."""
+        return asyncio.create_task(self._relay(order, self._send(order)))
+
+    async def _relay(self, order: Pull, first_leg: list[Future[bytes]]) -> Counter[str]:
+        received = await self._gather(first_leg, dict[str, int])
+        if name := self._siblings:
+            await self._gather(self._send(Pull(name, name, order.ours, order.ours, order.layers)), dict[str, int])
+        return sum(map(Counter, received), Counter())
+
+    def _send(self, order: Order) -> list[Future[bytes]]:
+        encoded = msgspec.msgpack.encode(order)
+        others = self._followers.call(encoded) if self._followers else []
+        return [self._dock.handle(encoded), *others]
+
+    @staticmethod
+    async def _gather(answers: list[Future[bytes]], kind: type[Answer]) -> list[Answer]:
+        decoded = []
+        for answer in await asyncio.gather(*map(asyncio.wrap_future, answers), return_exceptions=True):
+            if isinstance(answer, BaseException):
+                raise TransferError(str(answer))
+            decoded.append(msgspec.msgpack.decode(answer, type=kind))
+        return decoded

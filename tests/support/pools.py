@@ -1,0 +1,52 @@
+"""Pools of random bytes. As a program, it exports one of each layout by a transport, until its input closes."""
+
+import sys
+
+import msgspec
+import torch
+
+from disagg.kernels.interface import kernels_for
+from disagg.kvcache.storage import KVStorage
+from disagg.protocol.layout import KVLayout
+from disagg.protocol.messages import Export
+from disagg.transfer.dock import Dock, Grant, Open
+from tests.support.devices import DEVICE
+
+BLOCKS = 12
+GRANTED = [9, 2, 11, 0, 5, 6, 7, 3, 10]
+LAYOUTS = {
+    "gqa": KVLayout(kind="gqa", layers=32, heads=8, width=128, dtype="bfloat16", block_size=16),
+    "mla": KVLayout(kind="mla", layers=3, heads=1, width=576, rotary_width=64, dtype="float32", block_size=16),
+    # Its rows are 20 bytes, so any padding or wide access would show.
+    "unaligned": KVLayout(kind="mla", layers=3, heads=1, width=10, rotary_width=2, dtype="float16", block_size=1),
+}
+
+
+def random_bytes(layout, seed):
+    """[block, layer, byte], with every bit pattern, NaNs included."""
+    shape = BLOCKS, layout.layers, layout.block_bytes // layout.layers
+    return torch.randint(256, shape, dtype=torch.uint8, generator=torch.Generator().manual_seed(seed))
+
+
+class Pool:
+    def __init__(self, layout, seed, transport, readable):
+        self.storage = KVStorage(layout, BLOCKS, DEVICE)
+        self._bytes = self.storage.tensor[:BLOCKS].flatten(2).view(torch.uint8)
+        self._bytes.copy_(random_bytes(layout, seed))
+        self.dock = Dock(self.storage, kernels_for(DEVICE))
+        self.export = msgspec.convert(self.order(Open(transport, "127.0.0.1", 0, readable)), Export)
+
+    def order(self, order):
+        return msgspec.msgpack.decode(self.dock.handle(msgspec.msgpack.encode(order)).result(60))
+
+    @property
+    def bytes(self):
+        return self._bytes.to("cpu", copy=True)
+
+
+if __name__ == "__main__":
+    pools = {name: Pool(layout, 0, sys.argv[1], readable=True) for name, layout in LAYOUTS.items()}
+    for pool in pools.values():
+        pool.order(Grant("lease", GRANTED))
+    print(msgspec.json.encode({name: pool.export for name, pool in pools.items()}).decode(), flush=True)
+    sys.stdin.read()
