@@ -27,6 +27,7 @@ class RouterSpec(BaseModel):
     wait_for_all: bool = False
 
     def run(self, http: socket.socket) -> Coroutine[Any, Any, None]:
+        sys.modules["torch"] = None  # type: ignore[assignment]  # or transformers would import it, for a tokenizer
         from disagg.router.app import Router
 
         return Router(self.workers, self.settings, self.wait_for_all).run(http, self.model, self.revision)

@@ -3,6 +3,7 @@
 import http.client
 import json
 import logging
+import os
 import shlex
 import signal
 import socket
@@ -109,7 +110,8 @@ def assign_devices(device: str, ranks: list[int], gpus: int) -> list[tuple[str, 
 
 
 def _count_gpus(device: str) -> int:
-    if device == "cpu":
+    # Importing torch takes seconds, so first see whether there is a driver (the second is WSL's).
+    if device == "cpu" or not any(map(os.path.exists, ("/dev/nvidiactl", "/dev/dxg"))):
         return 0
     import torch
 
