@@ -3,7 +3,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: run test lint parity
+.PHONY: run test lint parity chaos
 
 run: $(INSTALLED)
 	$(BIN)/disagg serve $(MODEL) $(FLAGS)
@@ -17,6 +17,9 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+chaos: $(INSTALLED)
+	$(BIN)/pytest tests/faults/test_chaos.py --full-size --timeout 0 --capture no
 
 parity: $(INSTALLED)
 	$(BIN)/pytest tests/handoff/test_parity.py::test_a_named_checkpoint --timeout 0 --checkpoint $(MODEL)

@@ -12,6 +12,7 @@ for name in [name for name in os.environ if name.startswith("DISAGG_")]:
 
 
 def pytest_addoption(parser):
+    parser.addoption("--full-size", action="store_true", help="Run the chaos and memory tests at their full size.")
     parser.addoption("--checkpoint", help="Compare this model with transformers, in place of the usual real ones.")
 
 

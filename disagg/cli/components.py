@@ -1,21 +1,24 @@
 """Running a router or a worker as this process."""
 
+import asyncio
 import logging
 import os
 import resource
 import signal
 import socket
 import sys
-import traceback
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any, Literal, NoReturn
 
 from pydantic import BaseModel
 
+from disagg.cli.logs import start_logging
 from disagg.protocol.errors import DisaggError
 from disagg.protocol.identity import Role
-from disagg.protocol.settings import EngineSettings, RouterSettings, TransferSettings, WorkerSettings
+from disagg.protocol.settings import ClusterSettings, EngineSettings, PortSettings, RouterSettings, WorkerSettings
+
+logger = logging.getLogger(__name__)
 
 
 class RouterSpec(BaseModel):
@@ -24,37 +27,34 @@ class RouterSpec(BaseModel):
     revision: str | None
     workers: list[tuple[str, int]]
     settings: RouterSettings
+    cluster: ClusterSettings
     wait_for_all: bool = False
 
-    def run(self, http: socket.socket) -> Coroutine[Any, Any, None]:
+    def run(self, http: socket.socket, stopping: asyncio.Event) -> Coroutine[Any, Any, None]:
         sys.modules["torch"] = None  # type: ignore[assignment]  # or transformers would import it, for a tokenizer
         from disagg.router.app import Router
 
-        return Router(self.workers, self.settings, self.wait_for_all).run(http, self.model, self.revision)
+        router = Router(self.workers, self.settings, self.cluster, self.wait_for_all)
+        return router.run(http, stopping, self.model, self.revision)
 
 
 class WorkerSpec(BaseModel):
     role: Role
     model: str
     engine: EngineSettings
-    transfer: TransferSettings
-    ports: WorkerSettings = WorkerSettings()
+    settings: WorkerSettings
+    cluster: ClusterSettings
+    ports: PortSettings = PortSettings()
     sharers: int = 1  # the ranks, of all workers, on its device
 
-    def run(self, http: socket.socket) -> Coroutine[Any, Any, None]:
+    def run(self, http: socket.socket, stopping: asyncio.Event) -> Coroutine[Any, Any, None]:
         from disagg.decode.role import DecodeRole
         from disagg.prefill.role import PrefillRole
         from disagg.worker.worker import Worker
 
-        worker = Worker(self.role, PrefillRole if self.role == "prefill" else DecodeRole)
-        return worker.run(http, self.model, self.engine, self.ports, self.transfer.kv_transport, self.sharers)
-
-
-def start_logging(name: str) -> None:
-    logging.basicConfig(format=f"%(asctime)s %(levelname)s {name}: %(message)s", datefmt="%H:%M:%S")
-    logging.getLogger("disagg").setLevel(logging.INFO)
-    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+        duties = PrefillRole if self.role == "prefill" else DecodeRole
+        worker = Worker(self.role, duties, self.settings, self.ports, self.cluster)
+        return worker.run(http, stopping, self.model, self.engine, self.sharers)
 
 
 def _print_error(message: str) -> None:
@@ -64,18 +64,22 @@ def _print_error(message: str) -> None:
 def run_component(
     spec: RouterSpec | WorkerSpec, http: socket.socket, report: Callable[[str], None] = _print_error
 ) -> NoReturn:
-    """The process ends without waiting for its threads, which may be in a long step or a download."""
+    """SIGTERM drains, and SIGINT ends it at once. Neither waits for threads, which may be in a step or a download."""
     import uvloop
 
-    start_logging(spec.role)
+    start_logging(spec.role, spec.cluster)
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, lambda *_: os._exit(0))
     with suppress(ValueError, OSError):  # a stream is a file, and the usual soft limit is 1,024
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     try:
-        uvloop.new_event_loop().run_until_complete(spec.run(http))
+        loop, stopping = uvloop.new_event_loop(), asyncio.Event()
+        running = spec.run(http, stopping)
+        loop.add_signal_handler(signal.SIGTERM, stopping.set)
+        loop.run_until_complete(running)
+        os._exit(0)
     except DisaggError as error:
         report(str(error))
     except BaseException:
-        traceback.print_exc()
+        logger.exception("cannot go on")
     os._exit(1)

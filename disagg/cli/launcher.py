@@ -9,20 +9,21 @@ import signal
 import socket
 import subprocess
 import sys
-import threading
 import time
 from collections import Counter
 from contextlib import closing, suppress
 
-from disagg.cli.components import RouterSpec, WorkerSpec, start_logging
+from disagg.cli.components import RouterSpec, WorkerSpec
+from disagg.cli.logs import start_logging
 from disagg.protocol.errors import DisaggError
 from disagg.protocol.listen import authority, listen
-from disagg.protocol.settings import ListenSettings, RouterSettings
+from disagg.protocol.settings import ClusterSettings, ListenSettings, RouterSettings
 
 logger = logging.getLogger(__name__)
 
 _LOOPBACK = "127.0.0.1"
 _POLL_S = 0.1
+_PROBE_S, _FAILED_PROBES = 5.0, 3
 _GRACE_S = 3.0
 _LONGEST_BACKOFF_S = 30.0
 _STEADY_AFTER_S = 60.0  # a process that lived this long is restarted at once
@@ -38,7 +39,7 @@ class Child:
         self._spawn()
 
     def _spawn(self) -> None:
-        self._lifeline, theirs = socket.socketpair()
+        self.lifeline, theirs = socket.socketpair()
         fds = [theirs.fileno(), self.http.fileno()]
         with theirs:
             # In a session of its own, so that Ctrl-C reaches the launcher alone. -P keeps the working folder's
@@ -49,20 +50,28 @@ class Child:
                 pass_fds=fds,
                 start_new_session=True,
             )
-        self._lifeline.sendall(self.spec.model_dump_json().encode() + b"\n")
-        self._started_at = time.monotonic()
+        self.lifeline.sendall(self.spec.model_dump_json().encode() + b"\n")
+        self._started_at = self._probed_at = time.monotonic()
+        self._failed_probes = 0
 
     def cause_of_death(self) -> str:
-        with self._lifeline, suppress(OSError):
-            if reported := self._lifeline.recv(2**16, socket.MSG_DONTWAIT):
+        with self.lifeline, suppress(OSError):
+            if reported := self.lifeline.recv(2**16, socket.MSG_DONTWAIT):
                 return reported.decode(errors="replace")
         code = self.process.returncode
+        if self._failed_probes >= _FAILED_PROBES:
+            return f"the {self.spec.role} process stayed unhealthy"
         if code == -signal.SIGKILL:
             return f"the {self.spec.role} process was killed, perhaps for want of memory"
         return f"the {self.spec.role} process ended with {f'signal {-code}' if code < 0 else f'status {code}'}"
 
     def keep_alive(self) -> None:
         now = time.monotonic()
+        if self.spec.role != "router" and self._restart_at is None and now - self._probed_at > _PROBE_S:
+            unhealthy = _status(_LOOPBACK, self.http.getsockname()[1], "/health") == 503
+            self._probed_at, self._failed_probes = now, self._failed_probes + 1 if unhealthy else 0
+            if self._failed_probes >= _FAILED_PROBES:
+                self.process.kill()
         if self._restart_at is None and self.process.poll() is not None:
             wait_s = 0.0 if now - self._started_at > _STEADY_AFTER_S else self._backoff_s
             logger.warning("%s; restarting it in %.0f s", self.cause_of_death(), wait_s)
@@ -72,15 +81,15 @@ class Child:
             self._spawn()
 
 
-def launch(specs: list[WorkerSpec], address: ListenSettings, routing: RouterSettings) -> None:
-    start_logging("launcher")
+def launch(specs: list[WorkerSpec], address: ListenSettings, routing: RouterSettings, cluster: ClusterSettings) -> None:
+    start_logging("launcher", cluster)
     front, model, device = listen(address.host, address.port), specs[0].model, specs[0].engine.device
     seats = assign_devices(device, [spec.engine.tensor_parallel_size for spec in specs], _count_gpus(device))
     if specs[0].role == "prefill" and any(sharers > 1 and name != "cpu" for name, sharers in seats):
         logger.warning("there are too few GPUs, so workers split them: --prefill 0 is the faster choice here")
-    stopping = threading.Event()
+    signals: list[int] = []
     for stop in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(stop, lambda *_: stopping.set())
+        signal.signal(stop, lambda number, _: signals.append(number))
     children: list[Child] = []
     try:
         for spec, (name, sharers) in zip(specs, seats, strict=True):
@@ -90,9 +99,16 @@ def launch(specs: list[WorkerSpec], address: ListenSettings, routing: RouterSett
             )
         workers = [child.http.getsockname() for child in children]
         # Told no model, the router takes the workers': a wrong name then has one message, which is theirs.
-        router = RouterSpec(model=None, revision=None, workers=workers, settings=routing, wait_for_all=True)
+        router = RouterSpec(
+            model=None, revision=None, workers=workers, settings=routing, cluster=cluster, wait_for_all=True
+        )
         children.append(Child(router, front))
-        _supervise(children, front, stopping, routing.served_model_name or model, bool(routing.api_key))
+        _supervise(children, front, signals, routing.served_model_name or model, bool(routing.api_key))
+        if signals == [signal.SIGTERM]:  # the router finishes its streams, unless a second signal comes
+            children[-1].process.terminate()
+            deadline = time.monotonic() + cluster.drain_timeout + _GRACE_S
+            while len(signals) == 1 and children[-1].process.poll() is None and time.monotonic() < deadline:
+                time.sleep(_POLL_S)
     finally:
         _stop(children)
 
@@ -118,28 +134,30 @@ def _count_gpus(device: str) -> int:
     return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
-def _supervise(children: list[Child], front: socket.socket, stopping: threading.Event, name: str, keyed: bool) -> None:
+def _supervise(children: list[Child], front: socket.socket, signals: list[int], name: str, keyed: bool) -> None:
     host, port = front.getsockname()[:2]
     host = {"0.0.0.0": _LOOPBACK, "::": "::1"}.get(host, host)
-    while not _is_ready(host, port):
+    while _status(host, port, "/ready") != 200:
         for child in children:
             if child.process.poll() is not None:  # it would only fail the same way again
                 raise DisaggError(child.cause_of_death())
-        if stopping.wait(_POLL_S):
+        if signals:
             return
+        time.sleep(_POLL_S)
     print(_welcome(f"http://{authority(host, port)}", name, keyed), flush=True)
-    while not stopping.wait(_POLL_S):
+    while not signals:
         for child in children:
             child.keep_alive()
+        time.sleep(_POLL_S)
 
 
-def _is_ready(host: str, port: int) -> bool:
+def _status(host: str, port: int, path: str) -> int | None:
     with closing(http.client.HTTPConnection(host, port, timeout=0.5)) as connection:
         try:
-            connection.request("GET", "/ready")
-            return connection.getresponse().status == 200
+            connection.request("GET", path)
+            return connection.getresponse().status
         except (OSError, http.client.HTTPException):
-            return False
+            return None
 
 
 def _welcome(url: str, name: str, keyed: bool) -> str:
@@ -153,7 +171,7 @@ def _welcome(url: str, name: str, keyed: bool) -> str:
 
 def _stop(children: list[Child]) -> None:
     for child in reversed(children):  # the router first, or it would try to resume its streams
-        child.process.terminate()
+        child.lifeline.close()
     deadline = time.monotonic() + _GRACE_S
     for child in children:
         try:

@@ -1,5 +1,6 @@
 """The commands. Each imports what it needs when it runs, so that `--help` is quick."""
 
+import secrets
 import sys
 from typing import Annotated
 
@@ -10,7 +11,14 @@ from disagg.cli.options import option, with_settings
 from disagg.protocol.errors import DisaggError
 from disagg.protocol.identity import Role
 from disagg.protocol.listen import listen, parse_authority
-from disagg.protocol.settings import EngineSettings, ListenSettings, RouterSettings, TransferSettings, WorkerSettings
+from disagg.protocol.settings import (
+    ClusterSettings,
+    EngineSettings,
+    ListenSettings,
+    PortSettings,
+    RouterSettings,
+    WorkerSettings,
+)
 
 app = typer.Typer(
     help="Disaggregated LLM serving. Every flag is also a variable: --max-model-len is DISAGG_MAX_MODEL_LEN.",
@@ -39,17 +47,20 @@ def serve(
     address: ListenSettings,
     routing: RouterSettings,
     engine: EngineSettings,
-    transfer: TransferSettings,
+    worker: WorkerSettings,
+    cluster: ClusterSettings,
 ) -> None:
     """Run a whole cluster on this machine."""
     from disagg.cli.launcher import launch
 
+    cluster = cluster.model_copy(update={"cluster_secret": cluster.cluster_secret or secrets.token_hex(32)})
+
     def spec(role: Role, ranks: int | None) -> WorkerSpec:
         own = engine.model_copy(update={"tensor_parallel_size": ranks or engine.tensor_parallel_size})
-        return WorkerSpec(role=role, model=model, engine=own, transfer=transfer)
+        return WorkerSpec(role=role, model=model, engine=own, settings=worker, cluster=cluster)
 
     prefillers = [spec("prefill", prefill_tensor_parallel_size)] * prefill
-    launch(prefillers + [spec("decode", decode_tensor_parallel_size)] * decode, address, routing)
+    launch(prefillers + [spec("decode", decode_tensor_parallel_size)] * decode, address, routing, cluster)
 
 
 @app.command()
@@ -61,10 +72,11 @@ def router(
     revision: Annotated[str | None, option("revision", "The branch, tag or commit of MODEL's tokenizer.")] = None,
     address: ListenSettings,
     routing: RouterSettings,
+    cluster: ClusterSettings,
 ) -> None:
     """Run the OpenAI endpoint, in front of workers that run elsewhere."""
     workers = [parse_authority(text) for text in worker]
-    spec = RouterSpec(model=model, revision=revision, workers=workers, settings=routing)
+    spec = RouterSpec(model=model, revision=revision, workers=workers, settings=routing, cluster=cluster)
     run_component(spec, listen(address.host, address.port))
 
 
@@ -75,12 +87,13 @@ def _add_worker_command(role: Role, description: str) -> None:
         model: Model,
         *,
         address: ListenSettings,
-        ports: WorkerSettings,
+        ports: PortSettings,
         engine: EngineSettings,
-        transfer: TransferSettings,
+        worker: WorkerSettings,
+        cluster: ClusterSettings,
     ) -> None:
         run_component(
-            WorkerSpec(role=role, model=model, engine=engine, transfer=transfer, ports=ports),
+            WorkerSpec(role=role, model=model, engine=engine, settings=worker, cluster=cluster, ports=ports),
             listen(address.host, address.port),
         )
 

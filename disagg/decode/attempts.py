@@ -1,5 +1,6 @@
 """The decode worker's attempts, and its end of the hand-off. Plain Python, with no tensors, I/O or clock."""
 
+import logging
 from collections import defaultdict
 from dataclasses import dataclass
 from typing import Protocol
@@ -11,6 +12,7 @@ from disagg.protocol.messages import (
     Accepted,
     Confirm,
     Confirmed,
+    Draining,
     Heartbeat,
     Message,
     Missing,
@@ -26,6 +28,8 @@ from disagg.protocol.messages import (
 )
 from disagg.protocol.sampling import Job
 from disagg.worker.ledger import Ledger
+
+logger = logging.getLogger(__name__)
 
 STALL_LIMIT_S = 120.0  # for a prefill worker that answers but offers nothing new, or a copy that never ends
 
@@ -78,26 +82,32 @@ class Attempts:
         self._layers = layers
         self.ledger: Ledger[Attempt] = Ledger(self._release)
 
-    def on_message(self, router: bytes, message: Message, now: float) -> None:
+    def on_message(self, router: bytes, message: Message, now: float) -> bool:
         self.ledger.heard(router, now)
         match message:
-            case Start() if message.attempt not in self.ledger.entries:
+            case Start() if self.ledger.is_new(message.attempt):
                 self._start(router, message, now)
-            case Release() if attempt := self.ledger.find(router, message.attempt):
-                self._release(attempt)
+            case Release():
+                return self.ledger.release(router, message.attempt)
             case Heartbeat():
                 self._world.to_router(router, self.ledger.reconcile(router, message))
+            case _:
+                return False
+        return True
 
-    def on_prefill_message(self, peer: Peer, message: Message, now: float) -> None:
+    def on_prefill_message(self, peer: Peer, message: Message, now: float) -> bool:
         match message:
             case Offer() if found := self._receiving(peer, message.attempt):
-                self._take_offer(*found, message, now)
-            case Confirmed() if found := self._receiving(peer, message.attempt):
+                return self._take_offer(*found, message, now)
+            case Confirmed() if (found := self._receiving(peer, message.attempt)) and found[1].copied_at is not None:
                 self._commit(*found, message, now)
             case Missing():
                 for lease in message.attempts:
                     if found := self._receiving(peer, lease):
                         self._fall_back(found[0], "lease_lost")
+            case _:
+                return isinstance(message, Draining)
+        return True
 
     def on_prefill_lost(self, peer: Peer, reason: str) -> None:
         for lease in self.leases(peer):
@@ -142,8 +152,11 @@ class Attempts:
     def _start(self, router: bytes, start: Start, now: float) -> None:
         sequence = Sequence(start.attempt, start.job)
         if not len(sequence.tokens) < sequence.max_len <= self._max_model_len or not self._scheduler.reserve(sequence):
+            self.ledger.bury(start.attempt)
             self._world.to_router(router, Refused(start.attempt))
             return
+        facts = len(sequence.tokens), sequence.cached_tokens, start.prefill.id if start.prefill else "this worker"
+        logger.info("accepted %d tokens, %d of them cached, for %s to prefill", *facts, extra={"request": sequence.id})
         attempt = Attempt(router, sequence, start.job, now, Origin(None, sequence.cached_tokens))
         self.ledger.add(router, start.attempt, attempt)
         self._world.to_router(router, Accepted(start.attempt))
@@ -159,11 +172,11 @@ class Attempts:
         attempt = self.ledger.entries.get(lease)
         return (attempt, attempt.handoff) if attempt and attempt.handoff and attempt.handoff.peer == peer else None
 
-    def _take_offer(self, attempt: Attempt, handoff: Handoff, offer: Offer, now: float) -> None:
+    def _take_offer(self, attempt: Attempt, handoff: Handoff, offer: Offer, now: float) -> bool:
         end = len(offer.blocks)
         is_news = (offer.complete, offer.layers) > (handoff.complete, handoff.layers)
         if not is_news or not (offer.complete <= end <= handoff.blocks and offer.layers < self._layers):
-            return
+            return False
         attempt.progress_at = now
 
         def copy(blocks: slice, layers: range) -> None:
@@ -174,17 +187,19 @@ class Attempts:
                 self._world.copy(attempt.sequence, handoff.peer, theirs, ours, layers)
 
         if offer.complete > handoff.complete:
-            copy(slice(handoff.complete, handoff.begun), range(handoff.layers, self._layers))
-            copy(slice(handoff.begun, offer.complete), range(self._layers))
+            begun = min(handoff.begun, offer.complete)  # after a step that failed, the chunks may be other ones
+            copy(slice(handoff.complete, begun), range(handoff.layers, self._layers))
+            copy(slice(begun, offer.complete), range(self._layers))
             handoff.complete, handoff.begun, handoff.layers = offer.complete, offer.complete, 0
         layers = range(handoff.layers, offer.layers)
-        if layers and self._world.worth_copying(handoff.peer, end - handoff.complete, len(layers)):
+        same_chunk = not handoff.layers or end == handoff.begun
+        if layers and same_chunk and self._world.worth_copying(handoff.peer, end - handoff.complete, len(layers)):
             copy(slice(handoff.complete, end), layers)
             handoff.begun, handoff.layers = end, offer.layers
+        return True
 
     def _commit(self, attempt: Attempt, handoff: Handoff, confirmed: Confirmed, now: float) -> None:
-        if handoff.copied_at is None:
-            return
+        assert handoff.copied_at is not None
         attempt.handoff = None
         attempt.origin = Origin(handoff.peer.id, max(attempt.sequence.cached_tokens, confirmed.cached_tokens))
         self._send_tokens([self._scheduler.commit(attempt.sequence, confirmed.sample)])

@@ -7,10 +7,9 @@ import time
 from collections.abc import Callable
 
 from disagg.protocol.channel import Caller
-from disagg.protocol.identity import Identity
 from disagg.protocol.messages import SILENCE_LIMIT_S, Heartbeat, Hello, Message, Peer, Welcome
 from disagg.transfer.dock import Choice
-from disagg.worker.transfers import Transfers
+from disagg.worker.worker import Facilities
 
 logger = logging.getLogger(__name__)
 
@@ -21,23 +20,26 @@ class PrefillLink:
     def __init__(
         self,
         peer: Peer,
-        identity: Identity,
-        transfers: Transfers,
-        on_message: Callable[[Message], None],
+        facilities: Facilities,
+        on_message: Callable[[Message], bool],
         on_lost: Callable[[str, str], None],
     ) -> None:
         self.name = secrets.token_hex(8)
         self.least_bytes = 0
-        self._peer, self._identity, self._transfers = peer, identity, transfers
+        self._peer, self._identity, self._transfers = peer, facilities.info.identity, facilities.transfers
         self._on_message, self._on_lost = on_message, on_lost
         self._held: list[Message] | None = []  # None once it is connected
         self._connecting: asyncio.Task[list[list[Choice]]] | None = None
         self._closed = False
         self._heard_at = time.monotonic()
         self._caller = Caller(
-            peer.host, peer.control_port, self._receive, lambda: on_lost("unreachable", "cannot be reached")
+            facilities.wire,
+            peer.host,
+            peer.control_port,
+            self._receive,
+            lambda: on_lost("unreachable", "cannot be reached"),
         )
-        self._caller.send(Hello(identity))
+        self._caller.send(Hello(self._identity))
 
     def send(self, message: Message) -> None:
         if self._held is None:
@@ -56,17 +58,18 @@ class PrefillLink:
         self._caller.close()
         self._transfers.disconnect(self.name)
 
-    def _receive(self, message: Message) -> None:
+    def _receive(self, message: Message) -> bool:
         self._heard_at = time.monotonic()
         if not isinstance(message, Welcome):
-            self._on_message(message)
-        elif message.worker != self._peer.id:
+            return self._held is None and self._on_message(message)
+        if message.worker != self._peer.id:
             self._on_lost("unreachable", f"has been replaced by {message.worker}")
         elif mismatch := self._identity.mismatch(message.identity):
             self._on_lost("incompatible", mismatch)
         elif self._connecting is None:
             self._connecting = self._transfers.connect(self.name, self._peer.host, message.exports)
             self._connecting.add_done_callback(self._on_connected)
+        return True
 
     def _on_connected(self, connecting: asyncio.Task[list[list[Choice]]]) -> None:
         if (error := connecting.exception()) and not self._closed:

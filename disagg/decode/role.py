@@ -38,9 +38,8 @@ class DecodeRole:
 
     def to_prefill(self, peer: Peer, message: Message) -> None:
         if peer not in self._links and isinstance(message, Prefill):
-            identity, transfers = self._facilities.info.identity, self._facilities.transfers
             self._links[peer] = PrefillLink(
-                peer, identity, transfers, partial(self._on_prefill_message, peer), partial(self._on_lost, peer)
+                peer, self._facilities, partial(self._on_prefill_message, peer), partial(self._on_lost, peer)
             )
         if link := self._links.get(peer):
             link.send(message)
@@ -57,23 +56,23 @@ class DecodeRole:
         self._facilities.metrics.exposed.observe(exposed_s)
 
     def fell_back(self, attempt: str, reason: str) -> None:
-        logger.warning("prefilling %s here, as its hand-off failed: %s", attempt, reason)
+        logger.warning("prefilling here, as the hand-off failed: %s", reason, extra={"request": attempt})
         self._facilities.metrics.fallbacks.labels(reason).inc()
 
     def _on_copied(self, sequence: Sequence, copy: asyncio.Task[Counter[str]]) -> None:
         self._copies.remove(copy)
         if error := copy.exception():
             if sequence.state is State.RESERVED:
-                logger.warning("a copy for %s failed: %s", sequence.id, error)
+                logger.warning("a copy failed: %s", error, extra={"request": sequence.id})
         else:
             for transport, size in copy.result().items():
                 self._facilities.metrics.received_bytes.labels(transport).inc(size)
         self._attempts.on_copied(sequence, error is None, time.monotonic())
         self._facilities.wake()
 
-    def _on_prefill_message(self, peer: Peer, message: Message) -> None:
-        self._attempts.on_prefill_message(peer, message, time.monotonic())
+    def _on_prefill_message(self, peer: Peer, message: Message) -> bool:
         self._facilities.wake()
+        return self._attempts.on_prefill_message(peer, message, time.monotonic())
 
     def _on_lost(self, peer: Peer, reason: str, explanation: str) -> None:
         logger.warning("%s %s", peer.id, explanation)

@@ -19,8 +19,11 @@ class Engine:
     host       launch 2        read 1, launch 3  read 2, launch 4
     """
 
-    def __init__(self, scheduler: Scheduler, runner: Runner, identity: Identity, card: ModelCard) -> None:
+    def __init__(
+        self, scheduler: Scheduler, runner: Runner, identity: Identity, card: ModelCard, rehearsal_s: float
+    ) -> None:
         self.scheduler, self.runner, self.identity, self.card = scheduler, runner, identity, card
+        self.rehearsal_s = rehearsal_s  # what its worst step took at start, and some more
         self.followers: Followers | None = None
         self.overlap = runner.device.type == "cuda"
         self._flights: deque[Flight] = deque()
@@ -37,9 +40,14 @@ class Engine:
         flight = self._flights.popleft()
         return flight.step, flight.wait()
 
+    def abandon(self) -> None:
+        """After `execute` has raised: forget the steps in flight, once the device is done with them."""
+        self._flights.clear()
+        self.runner.checkpoint()()
+
     def reset(self) -> None:
         """Forget every sequence and block, whatever state an interruption left them in."""
-        self._flights.clear()
+        self.abandon()
         self.scheduler.reset()
 
     def step(self) -> list[Output]:

@@ -7,7 +7,7 @@ from disagg.engine.sequence import Chunk, Output, Sequence, State, Step
 from disagg.kvcache.blocks import BlockPool
 from disagg.protocol.hashing import chain_root, extend_chain
 from disagg.protocol.layout import blocks_for
-from disagg.protocol.sampling import Sample
+from disagg.protocol.sampling import NO_TOKEN, Sample
 
 
 class Scheduler:
@@ -36,12 +36,13 @@ class Scheduler:
         self.pool = BlockPool(self._num_blocks)
         self.waiting: deque[Sequence] = deque()
         self.running: dict[Sequence, None] = {}  # oldest first
-        self.steps_in_flight = 0
+        self.in_flight: deque[Step] = deque()
+        self._suspects: dict[Sequence, None] = {}  # they were in a step that raised
         self._seats = list(reversed(range(self._max_num_seqs)))
 
     @property
     def idle(self) -> bool:
-        return not (self.waiting or self.running or self.steps_in_flight)
+        return not (self.waiting or self.running or self.in_flight)
 
     @property
     def num_reserved(self) -> int:
@@ -102,6 +103,45 @@ class Scheduler:
         """The next step, which is empty when nothing can run until something completes or arrives."""
         if not self._grow_running():
             return []
+        if step := self._fill_with_suspect() if self._suspects else self._fill():
+            self.in_flight.append(step)
+        return step
+
+    def complete(self, step: Step, samples: Iterable[Sample]) -> list[Output]:
+        """The oldest step has finished on the device. `samples` has one entry for each chunk that samples."""
+        assert step is self.in_flight[0]
+        self.in_flight.popleft()
+        outputs = []
+        drawn = iter(samples)
+        for chunk in step:
+            sequence = chunk.sequence
+            sample = next(drawn) if chunk.samples else None
+            if sequence.state is State.RUNNING:
+                self._advance(sequence, chunk.start + chunk.count, "computed")
+                if sample is not None:
+                    sequence.unread -= 1
+                    self._suspects.pop(sequence, None)
+                    outputs.append(self._emit(sequence, sample))
+            self.unpin(sequence)
+        return outputs
+
+    def fail(self) -> list[Output]:
+        """A step raised, and all in flight are void. Their sequences run alone next, so only the culprit ends."""
+        involved = [chunk.sequence for step in self.in_flight for chunk in step]
+        self.in_flight.clear()
+        for sequence in involved:
+            self.unpin(sequence)
+            if sequence.state is State.RUNNING:
+                sequence.scheduled, sequence.unread, sequence.fresh = sequence.computed, 0, True
+                self._suspects[sequence] = None
+        alone = len(set(involved)) == 1 and involved[0].state is State.RUNNING
+        return [self._emit(involved[0], Sample(NO_TOKEN))] if alone else []
+
+    def _fill_with_suspect(self) -> Step:
+        sequence = next(iter(self._suspects))
+        return [] if self.in_flight else [self._chunk(sequence, min(sequence.gap, self.token_budget), sequence.gap)]
+
+    def _fill(self) -> Step:
         # Streams first, so that a long prompt cannot take the whole budget from them.
         gaps = [(sequence, sequence.gap) for sequence in self.running]
         step = [self._chunk(sequence, 1, gap) for sequence, gap in [g for g in gaps if g[1] == 1][: self.token_budget]]
@@ -119,24 +159,7 @@ class Scheduler:
                 break
             step.append(self._chunk(sequence, min(gap, budget), gap))
             budget -= step[-1].count
-        self.steps_in_flight += bool(step)
         return step
-
-    def complete(self, step: Step, samples: Iterable[Sample]) -> list[Output]:
-        """The oldest step has finished on the device. `samples` has one entry for each chunk that samples."""
-        self.steps_in_flight -= 1
-        outputs = []
-        drawn = iter(samples)
-        for chunk in step:
-            sequence = chunk.sequence
-            sample = next(drawn) if chunk.samples else None
-            if sequence.state is State.RUNNING:
-                self._advance(sequence, chunk.start + chunk.count, "computed")
-                if sample is not None:
-                    sequence.unread -= 1
-                    outputs.append(self._emit(sequence, sample))
-            self.unpin(sequence)
-        return outputs
 
     def _admit(self, sequence: Sequence) -> bool:
         if not self._seats:
@@ -162,7 +185,7 @@ class Scheduler:
                 if (blocks := self.pool.take(1)) is not None:
                     sequence.blocks += blocks
                     break
-                if self.steps_in_flight:
+                if self.in_flight:
                     # A victim's blocks are of no use until that step is done, and the step may free others.
                     return False
                 self._preempt(next(reversed(self.running)))
@@ -214,6 +237,7 @@ class Scheduler:
 
     def _unseat(self, sequence: Sequence) -> None:
         self.running.pop(sequence, None)
+        self._suspects.pop(sequence, None)
         self._seats.append(sequence.seat)
 
     def _drop_blocks(self, sequence: Sequence) -> None:

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -89,7 +90,7 @@ def start_rank(
             meter = CpuMeter(max(sharers, len(devices)))
         weights.prepare(group, allowed_bytes=(meter.available if on_gpu else meter.budget) - meter.used())
         try:
-            runner, digest, footprint = _measure(config, weights, settings.block_size, limits, meter)
+            runner, digest, footprint, rehearsal_s = _measure(config, weights, settings.block_size, limits, meter)
             layout = runner.forward.storage.layout
             extra = staging_bytes(layout) + SPARE_BLOCKS * layout.block_bytes
             footprint = replace(footprint, buffers=footprint.buffers + extra)
@@ -124,7 +125,7 @@ def start_rank(
         eos_token_ids=config.eos_token_ids,
         sampling_defaults=config.sampling_defaults,
     )
-    return Engine(scheduler, runner, identity, card)
+    return Engine(scheduler, runner, identity, card, rehearsal_s)
 
 
 def pick_devices(name: str, ranks: int) -> list[torch.device]:
@@ -140,7 +141,7 @@ def pick_devices(name: str, ranks: int) -> list[torch.device]:
 
 def _measure(
     config: ModelConfig, weights: Weights, block_size: int, limits: Limits, meter: Meter
-) -> tuple[Runner, str, Footprint]:
+) -> tuple[Runner, str, Footprint, float]:
     kernels = kernels_for(weights.device)
     at_start = meter.used()
     model = FAMILIES[config.family](config.values, Builder(weights, kernels, block_size, limits.max_len))
@@ -148,9 +149,9 @@ def _measure(
     gc.collect()
     loaded = meter.used()
     runner = Runner(model, kernels, limits, weights.group, weights.device)
-    built = meter.used()
+    built, began = meter.used(), time.monotonic()
     transient = meter.transient(lambda: rehearse(runner))
-    rehearsed = meter.used()
+    rehearsal_s, rehearsed = time.monotonic() - began, meter.used()
     runner.forward.capture(rehearse=True)
     footprint = Footprint(
         runtime=at_start + meter.headroom,
@@ -160,7 +161,7 @@ def _measure(
         graphs=max(meter.used() - rehearsed, 0),
         transient=transient,
     )
-    return runner, digest, footprint
+    return runner, digest, footprint, rehearsal_s
 
 
 def _limits(settings: EngineSettings, config: ModelConfig, device: torch.device) -> Limits:

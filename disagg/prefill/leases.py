@@ -1,5 +1,6 @@
 """The prefill worker's end of the hand-off. Plain Python, with no tensors, I/O or clock."""
 
+import logging
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -10,6 +11,8 @@ from disagg.engine.sequence import Chunk, Output, Sequence, Step
 from disagg.protocol.messages import Confirm, Confirmed, Heartbeat, Message, Missing, Offer, Prefill, Release
 from disagg.protocol.sampling import Sample
 from disagg.worker.ledger import Ledger
+
+logger = logging.getLogger(__name__)
 
 
 class Source(Protocol):
@@ -39,21 +42,24 @@ class Leases:
         self._scheduler, self._max_model_len, self._source, self._send = scheduler, max_model_len, source, send
         self.ledger: Ledger[Lease] = Ledger(self._release)
 
-    def on_message(self, caller: bytes, message: Message, now: float) -> None:
+    def on_message(self, caller: bytes, message: Message, now: float) -> bool:
         self.ledger.heard(caller, now)
         match message:
-            case Prefill() if message.attempt not in self.ledger.entries:
+            case Prefill() if self.ledger.is_new(message.attempt):
                 self._open(caller, message)
             case Confirm():
-                self._confirm(caller, message.attempt, now)
-            case Release() if lease := self.ledger.find(caller, message.attempt):
-                self._release(lease)
+                return self._confirm(caller, message.attempt, now)
+            case Release():
+                return self.ledger.release(caller, message.attempt)
             case Heartbeat():
                 self._send(caller, self.ledger.reconcile(caller, message))
                 # No later offer would make up for a last one that was lost.
                 for lease in self.ledger.entries.values():
                     if lease.caller == caller and lease.sample and lease.offer:
                         self._send(caller, lease.offer)
+            case _:
+                return False
+        return True
 
     def on_launch(self, step: Step) -> Callable[[int], None] | None:
         """Returns what to call when so many of the step's layers are complete."""
@@ -64,6 +70,11 @@ class Leases:
 
     def on_step(self, step: Step, outputs: list[Output], now: float) -> None:
         samples = {output.sequence: output.sample for output in outputs}
+        for output in outputs:
+            if output.finish_reason == "error":  # the fault may be this worker's, so the decode worker tries too
+                logger.warning("failed", extra={"request": output.sequence.id})
+                self._send((lease := self.ledger.entries[output.sequence.id]).caller, Missing([output.sequence.id]))
+                self._release(lease)
         for lease, chunk in self._leased(step):
             lease.sample, lease.computed_at = samples.get(lease.sequence), now
             self._offer(lease, self._end_block(chunk), self._end_block(chunk), 0)
@@ -77,6 +88,7 @@ class Leases:
         if sequence.max_len > self._max_model_len:
             self._send(caller, Missing([message.attempt]))
             return
+        logger.info("prefilling %d tokens", len(sequence.tokens), extra={"request": sequence.id})
         self._scheduler.submit(sequence)
         self._scheduler.pin(sequence)
         self.ledger.add(caller, message.attempt, Lease(caller, sequence, message.first_block))
@@ -105,12 +117,13 @@ class Leases:
             lease.offer = offer
             self._send(lease.caller, offer)
 
-    def _confirm(self, caller: bytes, attempt: str, now: float) -> None:
+    def _confirm(self, caller: bytes, attempt: str, now: float) -> bool:
         if (lease := self.ledger.find(caller, attempt)) is None:
             self._send(caller, Missing([attempt]))
         elif lease.sample:
             self._send(caller, Confirmed(attempt, lease.sample, lease.sequence.cached_tokens, now - lease.computed_at))
             self._release(lease)
+        return bool(lease and lease.sample)
 
     def _release(self, lease: Lease) -> None:
         self.ledger.remove(lease.sequence.id)

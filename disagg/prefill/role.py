@@ -17,11 +17,11 @@ class PrefillRole:
         )
         self.on_launch, self.on_step, self.on_tick = leases.on_launch, leases.on_step, leases.on_tick
 
-    def on_message(self, caller: bytes, message: Message, now: float) -> None:
+    def on_message(self, caller: bytes, message: Message, now: float) -> bool:
         if not isinstance(message, Hello):
-            self._leases.on_message(caller, message, now)
-            return
+            return self._leases.on_message(caller, message, now)
         if mismatch := self._info.identity.mismatch(message.identity):
             logger.error("a decode worker %s", mismatch)
         # A stranger gets an answer too: from it, it learns how the two differ.
         self._send(caller, Welcome(self._info.id, self._info.identity, [] if mismatch else self._transfers.exports))
+        return True

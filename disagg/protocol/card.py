@@ -45,6 +45,15 @@ class ModelCard(msgspec.Struct, frozen=True, kw_only=True):
         )
         return Job(prompt=prompt, params=settled, cache_salt=cache_salt)
 
+    def check(self, job: Job) -> None:
+        """For a job from another process, which a step must be able to trust."""
+        params = job.params
+        settled = None not in [getattr(params, name) for name in (*NEUTRAL_SAMPLING, "seed", "max_tokens")]
+        if not (job.prompt and settled and (params.seed or 0) >= 0 and len(job.output) < (params.max_tokens or 0)):
+            raise InvalidRequest("the job is not settled")
+        for ids in filter(None, (job.prompt, job.output, params.stop_token_ids, params.logit_bias)):
+            self._check_ids((min(ids), max(ids)), "the job")
+
     def _max_tokens(self, prompt_len: int, params: SamplingParams) -> int:
         room = self.max_model_len - prompt_len
         needed = params.max_tokens or max(params.min_tokens, 1)

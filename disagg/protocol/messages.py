@@ -1,9 +1,10 @@
 """Control messages, as MessagePack. Within a protocol version they only gain optional fields.
 
     router                 decode worker                prefill worker
-      | -- Start ------------> | -- Hello ------------------> |   once a pair
-      | <- Accepted, Refused - | <- Welcome ----------------- |
-      |                        | -- Prefill ----------------> |
+      | -- Introduce --------> | -- Hello ------------------> |   once a pair
+      | <- Introduction ------ | <- Welcome ----------------- |
+      | -- Start ------------> |                              |
+      | <- Accepted, Refused - | -- Prefill ----------------> |
       |                        | <- Offer ------------------- |   as layers are done; blocks go by a transport
       |                        | -- Confirm ----------------> |
       | <- Tokens ------------ | <- Confirmed --------------- |
@@ -14,14 +15,19 @@
 One id names an attempt at a request on all three, and on the prefill worker it names the lease too.
 """
 
+from typing import Annotated
+
 import msgspec
 
-from disagg.protocol.identity import Identity
+from disagg.protocol.identity import Identity, WorkerInfo
 from disagg.protocol.layout import KVLayout
 from disagg.protocol.sampling import FinishReason, Job, Sample
 
 HEARTBEAT_INTERVAL_S = 0.5
 SILENCE_LIMIT_S = 6.0  # a peer that says nothing for this long is taken for gone
+
+
+Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 
 
 class _Message(msgspec.Struct, frozen=True, tag=True):
@@ -32,8 +38,20 @@ class Peer(msgspec.Struct, frozen=True):
     """Where to find a prefill worker."""
 
     id: str
-    host: str
-    control_port: int
+    host: Annotated[str, msgspec.Meta(pattern=r"^[A-Za-z0-9:][A-Za-z0-9_.:%-]*\Z")]
+    control_port: Annotated[int, msgspec.Meta(gt=0, lt=2**16)]
+
+
+class Introduce(_Message, frozen=True):
+    pass
+
+
+class Introduction(_Message, frozen=True):
+    info: WorkerInfo
+
+
+class Draining(_Message, frozen=True):
+    """Sent with each answer to a heartbeat by a worker that takes no more work."""
 
 
 class Start(_Message, frozen=True):
@@ -112,16 +130,16 @@ class Welcome(_Message, frozen=True):
 class Prefill(_Message, frozen=True):
     attempt: str
     job: Job
-    first_block: int  # the decode worker holds those before it
+    first_block: Count  # the decode worker holds those before it
 
 
 class Offer(_Message, frozen=True):
     """All that is computed so far, from `first_block` on, so that a lost or late offer does no harm."""
 
     attempt: str
-    blocks: list[int]
-    complete: int  # so many of them have every layer
-    layers: int  # and the rest have so many
+    blocks: list[Count]
+    complete: Count  # so many of them have every layer
+    layers: Count  # and the rest have so many
 
 
 class Confirm(_Message, frozen=True):
@@ -140,7 +158,10 @@ class Confirmed(_Message, frozen=True):
 
 
 Message = (
-    Start
+    Introduce
+    | Introduction
+    | Draining
+    | Start
     | Accepted
     | Refused
     | Tokens

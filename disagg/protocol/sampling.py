@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from numbers import Integral, Real
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 
@@ -94,7 +94,7 @@ NO_TOKEN = -1  # what the sampler gives for logits that are not finite
 
 
 class Sample(msgspec.Struct, frozen=True, array_like=True, gc=False):
-    token: int
+    token: Annotated[int, msgspec.Meta(ge=NO_TOKEN, lt=2**31)]
     logprobs: Logprobs | None = None
 
 
@@ -107,5 +107,5 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
     prompt: list[int]
     output: list[int] = []
     params: SamplingParams
-    choice: int = 0
+    choice: Annotated[int, msgspec.Meta(ge=0, lt=2**31)] = 0
     cache_salt: str | None = None

@@ -1,7 +1,8 @@
-"""What the HTTP servers of routers and workers share."""
+"""What routers and workers share as servers."""
 
+import asyncio
 import socket
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable
 from contextlib import asynccontextmanager
 
 from aiohttp import web
@@ -10,6 +11,8 @@ from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_l
 
 @asynccontextmanager
 async def serve_http(app: web.Application, listener: socket.socket) -> AsyncIterator[None]:
+    if hasattr(socket, "TCP_USER_TIMEOUT"):  # connections inherit it, and so end if what is sent is never taken
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 60_000)
     # A handler is cancelled when its client leaves, which is what frees the request's blocks.
     runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=1.0)
     await runner.setup()
@@ -22,3 +25,14 @@ async def serve_http(app: web.Application, listener: socket.socket) -> AsyncIter
 
 def exposition(registry: CollectorRegistry) -> web.Response:
     return web.Response(body=generate_latest(registry), headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+
+async def until_first(*works: Awaitable[object]) -> None:
+    """Until one of them ends or raises. The others are cancelled."""
+    tasks = [asyncio.ensure_future(work) for work in works]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        done.pop().result()
+    finally:
+        for task in tasks:
+            task.cancel()

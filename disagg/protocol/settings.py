@@ -18,7 +18,9 @@ class Settings(BaseModel):
             problem = error.errors()[0]
             flag = "--" + str(problem["loc"][0]).replace("_", "-")
             reason = problem["msg"].removeprefix("Value error, ")
-            raise DisaggError(f"{flag} {problem['input']}: {reason}") from None
+            field = cls.model_fields.get(str(problem["loc"][0]))
+            value = "" if field and not field.repr else f" {problem['input']}"
+            raise DisaggError(f"{flag}{value}: {reason}") from None
 
 
 class EngineSettings(Settings):
@@ -70,16 +72,30 @@ class ListenSettings(Settings):
     port: int = Field(default=8000, ge=0, le=65535, description="The HTTP port; 0 lets the system pick.")
 
 
-class WorkerSettings(Settings):
+class PortSettings(Settings):
     control_port: int = Field(default=0, ge=0, le=65535, description="For control messages; 0 lets the system pick.")
     transfer_port: int = Field(
         default=0, ge=0, le=65535, description="For KV, on a prefill worker, plus the rank; 0 lets the system pick."
     )
 
 
-class TransferSettings(Settings):
+class WorkerSettings(Settings):
     kv_transport: Literal["auto", "tcp", "shm", "cuda-ipc", "nixl"] = Field(
         default="auto", description="How KV moves. auto takes the best that both ends prove to work."
+    )
+    step_timeout: float | None = Field(
+        default=None, gt=0, description="Seconds after which a step counts as hung. Unset: from the measured speed."
+    )
+
+
+class ClusterSettings(Settings):
+    cluster_secret: str | None = Field(
+        default=None, min_length=16, repr=False, description="Authenticates routers and workers to each other."
+    )
+    drain_timeout: float = Field(default=25.0, ge=0, description="Seconds to finish the work in hand after SIGTERM.")
+    log_format: Literal["text", "json"] = Field(default="text", description="Of log lines.")
+    log_level: Literal["debug", "info", "warning", "error"] = Field(
+        default="info", description="info has each request."
     )
 
 
@@ -95,4 +111,8 @@ class RouterSettings(Settings):
     )
     remote_prefill: Literal["auto", "always", "never"] = Field(
         default="auto", description="Whether prompts go to a prefill worker. auto decides for each request."
+    )
+    max_queued_requests: int = Field(default=4096, ge=1, description="When so many wait, new ones get a 429.")
+    no_worker_timeout: float = Field(
+        default=60.0, gt=0, description="Seconds that a request waits when no decode worker is left."
     )

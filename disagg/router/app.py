@@ -11,10 +11,12 @@ from functools import partial
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from disagg.protocol.channel import Wire
 from disagg.protocol.errors import InvalidRequest
-from disagg.protocol.serving import exposition, serve_http
-from disagg.protocol.settings import RouterSettings
+from disagg.protocol.serving import exposition, serve_http, until_first
+from disagg.protocol.settings import ClusterSettings, RouterSettings
 from disagg.router.bodies import ChatBody, CompletionBody
+from disagg.router.dispatch import Failure
 from disagg.router.generation import ApiError, Generation, ServedModel
 from disagg.router.membership import Membership
 from disagg.router.metrics import RouterMetrics
@@ -31,16 +33,26 @@ _OPEN_PATHS = ("/health", "/ready", "/metrics")
 class Router:
     """With `wait_for_all`, it first turns ready only when every worker has joined, and not with the first."""
 
-    def __init__(self, workers: list[tuple[str, int]], settings: RouterSettings, wait_for_all: bool = False) -> None:
+    def __init__(
+        self,
+        workers: list[tuple[str, int]],
+        settings: RouterSettings,
+        cluster: ClusterSettings,
+        wait_for_all: bool = False,
+    ) -> None:
         self._settings, self._wait_for_all = settings, wait_for_all
         self._metrics = RouterMetrics()
         self._changed = asyncio.Event()
-        self._membership = Membership(workers, settings.remote_prefill, self._metrics, self._changed.set)
+        wire = Wire.make(cluster.cluster_secret, self._metrics.registry)
+        self._membership = Membership(workers, settings, wire, self._metrics, self._changed.set)
         self._metrics.queued.set_function(lambda: len(self._membership.dispatcher.queue))
         self._model: ServedModel | None = None
+        self._active: set[Generation] = set()
+        self._preparing: set[Generation] = set()  # those that are not yet in the dispatcher's hands
+        self._drain_timeout_s, self._draining = cluster.drain_timeout, False
         self._started = int(time.time())
 
-    async def run(self, http: socket.socket, model: str | None, revision: str | None) -> None:
+    async def run(self, http: socket.socket, stopping: asyncio.Event, model: str | None, revision: str | None) -> None:
         app = web.Application(middlewares=[self._guard], client_max_size=MAX_BODY_BYTES)
         app.router.add_post("/v1/completions", partial(self._generate, CompletionBody, CompletionReply))
         app.router.add_post("/v1/chat/completions", partial(self._generate, ChatBody, ChatReply))
@@ -51,7 +63,15 @@ class Router:
         app.router.add_get("/metrics", self._scrape)
         async with serve_http(app, http):
             logger.info("listening on port %d", http.getsockname()[1])
-            await asyncio.gather(self._membership.run(), self._follow_model(model, revision))
+            await until_first(self._membership.run(), self._follow_model(model, revision), self._drain(stopping))
+
+    async def _drain(self, stopping: asyncio.Event) -> None:
+        await stopping.wait()
+        logger.info("draining")
+        self._draining, deadline = True, time.monotonic() + self._drain_timeout_s
+        while self._active and time.monotonic() < deadline:
+            await asyncio.sleep(0.05)
+        self._membership.dispatcher.fail_all(Failure(503, "the router is shutting down: send the request again"))
 
     async def _follow_model(self, name: str | None, revision: str | None) -> None:
         """Workers say what the model accepts, and which model it is if the router was not told."""
@@ -112,9 +132,18 @@ class Router:
     ) -> web.StreamResponse:
         generation = None
         try:
-            generation = Generation(self._served(), self._membership.dispatcher, self._metrics)
-            return await generation.respond(request, kind, shape)
+            dispatcher = self._membership.dispatcher
+            if self._draining:
+                raise ApiError(503, "the router is shutting down: send the request again")
+            if len(self._preparing) + len(dispatcher.queue) >= self._settings.max_queued_requests:
+                raise ApiError(429, "the queue is full: try again shortly")
+            generation = Generation(self._served(), dispatcher, self._metrics)
+            self._active.add(generation)
+            self._preparing.add(generation)
+            return await generation.respond(request, kind, shape, partial(self._preparing.remove, generation))
         finally:
+            self._active.discard(generation)
+            self._preparing.discard(generation)
             self._metrics.requests.labels(generation.outcome if generation else "rejected").inc()
 
     async def _models(self, request: web.Request) -> web.Response:
@@ -129,6 +158,8 @@ class Router:
         return web.Response(text="ok\n")
 
     async def _ready(self, request: web.Request) -> web.Response:
+        if self._draining:
+            raise ApiError(503, "the router is shutting down")
         if self._model is None or not self._membership.ready("decode"):
             raise ApiError(503, "no decode worker is ready")
         return web.Response(text="ok\n")

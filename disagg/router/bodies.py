@@ -24,7 +24,19 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "modalities": (["text"],),
 }
 
+MAX_MESSAGES = 8192
+MAX_JSON_DEPTH = 64
+
 StopString = Annotated[str, Field(max_length=4096)]
+
+
+def _is_too_deep(fields: dict[str, Any]) -> bool:
+    level: list[Any] = [fields]
+    for _ in range(MAX_JSON_DEPTH):
+        members = (parent.values() if type(parent) is dict else parent for parent in level)
+        if not (level := [child for children in members for child in children if type(child) in (dict, list)]):
+            return False
+    return True
 
 
 class _Strict(BaseModel):
@@ -62,7 +74,7 @@ class Body(_Strict):
     logit_bias: dict[Annotated[str, Field(pattern=r"^[0-9]{1,10}$")], float] = {}
     seed: int | None = None
     stop: StopString | Annotated[list[StopString], Field(max_length=64)] = []
-    stop_token_ids: list[int] = []
+    stop_token_ids: Annotated[list[int], Field(fail_fast=True)] = []
     ignore_eos: bool = False
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
@@ -78,6 +90,8 @@ class Body(_Strict):
             raise InvalidRequest(f"the body is not valid JSON: {error}") from None
         if not isinstance(fields, dict):
             raise InvalidRequest("the body must be a JSON object")
+        if _is_too_deep(fields):
+            raise InvalidRequest(f"the body is nested more than {MAX_JSON_DEPTH} deep")
         for name, harmless in _UNSUPPORTED.items():
             if fields.get(name) is not None and fields[name] not in harmless:
                 allowed = f", other than {msgspec.json.encode(harmless[0]).decode()}" if harmless else ""
@@ -125,8 +139,12 @@ class CompletionBody(Body):
     def logprob_count(self) -> int | None:
         return self.logprobs
 
-    def tokenize(self, tokenizer: Tokenizer) -> list[int]:
-        return tokenizer.encode(self.prompt, self.add_special_tokens) if isinstance(self.prompt, str) else self.prompt
+    def tokenize(self, tokenizer: Tokenizer, most_tokens: int) -> list[int]:
+        return (
+            tokenizer.encode(self.prompt, self.add_special_tokens, most_tokens)
+            if isinstance(self.prompt, str)
+            else self.prompt
+        )
 
 
 class ChatMessage(_Strict):
@@ -159,7 +177,7 @@ class ChatMessage(_Strict):
 class ChatBody(Body):
     default_max_tokens = None
 
-    messages: Annotated[list[ChatMessage], Field(min_length=1)]
+    messages: Annotated[list[ChatMessage], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
     max_completion_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] = 0
@@ -174,5 +192,5 @@ class ChatBody(Body):
             raise InvalidRequest("top_logprobs needs logprobs to be true", "top_logprobs")
         return self.top_logprobs if self.logprobs else None
 
-    def tokenize(self, tokenizer: Tokenizer) -> list[int]:
-        return tokenizer.encode_chat([message.model_dump() for message in self.messages])
+    def tokenize(self, tokenizer: Tokenizer, most_tokens: int) -> list[int]:
+        return tokenizer.encode_chat([message.model_dump() for message in self.messages], most_tokens)

@@ -13,13 +13,7 @@ from disagg.protocol.messages import Accepted, Message, Missing, Peer, Refused, 
 from disagg.protocol.sampling import Job
 from disagg.router.placement import Demand, Placement, WorkerView, can_serve, place
 
-MAX_QUEUED = 4096
 MAX_FRUITLESS_ATTEMPTS = 3
-NO_WORKER_LIMIT_S = 120.0  # about what a restarted worker needs to load
-
-
-class Overloaded(Exception):
-    pass
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,9 +32,11 @@ class Request:
     output: list[int] = field(default_factory=list)
     attempts: int = 0
     fruitless_attempts: int = 0  # since the last token
+    fruitful_attempt: int = 0  # the last that gave one
     placement: Placement | None = None  # of the live attempt
     decode_worker: str | None = None  # that gave the first token
     fingerprint: str | None = None
+    failed_on: frozenset[str] = frozenset()
     was_refused: bool = False
     was_accepted: bool = False
     servable_at: float = 0.0  # when a worker that could take it was last seen
@@ -52,7 +48,9 @@ class Request:
     @property
     def demand(self) -> Demand:
         prompt = len(self.job.prompt)
-        return Demand(prompt + len(self.output), prompt + (self.job.params.max_tokens or 0), self.fingerprint)
+        return Demand(
+            prompt + len(self.output), prompt + (self.job.params.max_tokens or 0), self.fingerprint, self.failed_on
+        )
 
 
 class Observer(Protocol):
@@ -64,18 +62,19 @@ class Observer(Protocol):
 class Dispatcher:
     """Tokens are taken from a request's one live attempt alone, so its history cannot fork."""
 
-    def __init__(self, remote_prefill: str, send: Callable[[str, Message], None], observer: Observer) -> None:
+    def __init__(
+        self, remote_prefill: str, no_worker_timeout_s: float, send: Callable[[str, Message], None], observer: Observer
+    ) -> None:
         self.workers: dict[str, WorkerView] = {}
         self.queue: list[Request] = []  # in order of arrival
         self._live: dict[str, Request] = {}  # by attempt
         # Refused before and now being tried again: nothing passes it, or short prompts would starve a long one.
         self._barrier: Request | None = None
         self._counter = count(1)
+        self._no_worker_timeout_s = no_worker_timeout_s
         self._remote_prefill, self._send, self._observer = remote_prefill, send, observer
 
     def submit(self, request: Request) -> None:
-        if len(self.queue) >= MAX_QUEUED:
-            raise Overloaded
         request.order, request.servable_at = next(self._counter), request.arrived_at
         self.queue.append(request)
         self._dispatch()
@@ -108,12 +107,17 @@ class Dispatcher:
             worker.unseen.pop(attempt, None)
         self._dispatch()
 
-    def on_message(self, message: Message, now: float) -> None:
+    def on_message(self, message: Message, now: float) -> bool:
+        """Whether all of it had an effect."""
+        effective = True
         match message:
             case Tokens():
                 for token in message.tokens:
-                    if request := self._live.get(token.attempt):
+                    request = self._live.get(token.attempt)
+                    if request and token.position >= len(request.output):
                         self._on_token(request, token, now)
+                    else:
+                        effective = False
             case Accepted() if request := self._live.get(message.attempt):
                 self._on_accepted(request, now)
             case Refused() if (request := self._live.get(message.attempt)) and request.placement:
@@ -125,15 +129,24 @@ class Dispatcher:
                 for attempt in message.attempts:
                     if request := self._live.get(attempt):
                         self._resume(request, "attempt_missing", now)
+            case _:
+                return False
         self._dispatch()
+        return effective
+
+    def fail_all(self, failure: Failure) -> None:
+        requests, self.queue = [*self._live.values(), *self.queue], []
+        for request in requests:
+            self.cancel(request)
+            request.deliver(failure)
 
     def on_tick(self, now: float) -> None:
         for request in list(self.queue):
             if self._is_servable(request):
                 request.servable_at = now
-            elif now - request.servable_at > NO_WORKER_LIMIT_S:
+            elif now - request.servable_at > self._no_worker_timeout_s:
                 self.queue.remove(request)
-                request.deliver(Failure(503, f"no decode worker has been ready for {NO_WORKER_LIMIT_S:.0f} s"))
+                request.deliver(Failure(503, f"no decode worker has been ready for {self._no_worker_timeout_s:.0f} s"))
         self._dispatch()
 
     def _is_servable(self, request: Request) -> bool:
@@ -172,19 +185,17 @@ class Dispatcher:
             self._observer.placed(request.placement, now - request.arrived_at)
 
     def _on_token(self, request: Request, token: Token, now: float) -> None:
-        if token.position < len(request.output):
-            return
         if token.position > len(request.output):
             self._resume(request, "gap", now)
             return
         if token.finish_reason == "error":
-            self._resume(request, "non_finite_logits", now)
+            self._resume(request, "engine_error", now)
             return
         if token.origin is not None and (placement := request.placement):
             self._on_accepted(request, now)
             if token.attempt in (unseen := (placement.prefill or placement.decode).unseen):
                 unseen[token.attempt] = 0
-            request.fruitless_attempts = 0
+            request.fruitless_attempts, request.fruitful_attempt = 0, request.attempts
             request.decode_worker = request.decode_worker or placement.decode.info.id
             request.fingerprint = placement.decode.info.identity.fingerprint
         request.output.append(token.sample.token)
@@ -193,8 +204,12 @@ class Dispatcher:
         request.deliver(token)
 
     def _resume(self, request: Request, reason: str, now: float) -> None:
+        assert request.placement is not None
+        if reason == "engine_error":
+            workers = request.placement.decode, request.placement.prefill
+            request.failed_on |= {worker.info.id for worker in workers if worker}
         self._end_attempt(request, release=True)
-        request.fruitless_attempts += 1
+        request.fruitless_attempts += request.attempts != request.fruitful_attempt
         if request.fruitless_attempts > MAX_FRUITLESS_ATTEMPTS:
             request.deliver(
                 Failure(500, f"the request failed on {request.fruitless_attempts} tries in a row: {reason}")

@@ -1,9 +1,11 @@
 """One completion or chat request, from its body to the last byte of its reply."""
 
 import asyncio
+import logging
 import secrets
 import time
 from collections import deque
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
 from aiohttp import web
@@ -12,11 +14,16 @@ from disagg.protocol.card import ModelCard
 from disagg.protocol.messages import Origin, Token
 from disagg.protocol.sampling import Job
 from disagg.router.bodies import ChatBody, CompletionBody
-from disagg.router.dispatch import Dispatcher, Failure, Overloaded, Request
+from disagg.router.dispatch import Dispatcher, Failure, Request
 from disagg.router.metrics import RouterMetrics
 from disagg.router.replies import DONE, Piece, Reply, error_body, event
 from disagg.text.stream import TextStream
 from disagg.text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+CLIENT_TIMEOUT_S = 30.0  # for a client to send its body, or to take what waits for it
+_SURE_TO_FIT_BYTES = 16 * 1024  # in a connection's buffer, with no wait
 
 
 class ApiError(Exception):
@@ -36,7 +43,7 @@ class ServedModel:
         if body.model and body.model != self.name:
             message = f"The model {body.model!r} does not exist: this server has {self.name!r}"
             raise ApiError(404, message, "model", "model_not_found")
-        prompt = body.tokenize(self.tokenizer)
+        prompt = body.tokenize(self.tokenizer, self.card.max_model_len)
         params = body.sampling(self.card.max_model_len - len(prompt), body.logprob_count)
         return body, self.card.job(prompt, params, body.cache_salt)
 
@@ -53,16 +60,23 @@ class Generation:
         self.outcome = "rejected"
 
     async def respond(
-        self, http: web.Request, kind: type[CompletionBody | ChatBody], shape: type[Reply]
+        self,
+        http: web.Request,
+        kind: type[CompletionBody | ChatBody],
+        shape: type[Reply],
+        on_queued: Callable[[], None],
     ) -> web.StreamResponse:
-        body, job = await asyncio.to_thread(self._model.prepare, kind, await http.read())
+        try:
+            async with asyncio.timeout(CLIENT_TIMEOUT_S):
+                raw = await http.read()
+        except TimeoutError:
+            raise ApiError(408, f"the body did not arrive within {CLIENT_TIMEOUT_S:.0f} s") from None
+        body, job = await asyncio.to_thread(self._model.prepare, kind, raw)
         request = Request(f"{shape.id_prefix}-{secrets.token_hex(12)}", job, self._deliver, self._last_at)
         reply = shape(request.id, self._model.name, body, job, self._model.tokenizer)
         text = TextStream(self._model.tokenizer, job)
-        try:
-            self._dispatcher.submit(request)
-        except Overloaded:
-            raise ApiError(429, "the queue is full: try again shortly") from None
+        on_queued()
+        self._dispatcher.submit(request)
         self.outcome = "cancelled"  # unless it gets to an end
         try:
             pieces = await self._next_pieces(request, text)
@@ -80,6 +94,8 @@ class Generation:
             return web.Response(body=reply.whole(pieces), content_type="application/json", headers=headers)
         finally:
             self._dispatcher.cancel(request)
+            facts = self.outcome, len(job.prompt), len(request.output), time.monotonic() - request.arrived_at
+            logger.info("%s: %d tokens in, %d out, %.2f s", *facts, extra={"request": request.id})
 
     async def _stream(
         self,
@@ -94,13 +110,13 @@ class Generation:
             await response.prepare(http)
             try:
                 while not pieces[-1].finish_reason:
-                    await response.write(b"".join(map(reply.chunk, pieces)))
+                    await _in_time(http, response.write, b"".join(map(reply.chunk, pieces)))
                     pieces = await self._next_pieces(request, text)
                 self.outcome = "finished"
                 ending = b"".join(map(reply.chunk, pieces)) + reply.ending()
             except ApiError as error:
                 ending = event(error.body) + DONE
-            await response.write_eof(ending)
+            await _in_time(http, response.write_eof, ending)
         except ConnectionError:
             pass  # the client has left
         return response
@@ -127,3 +143,16 @@ class Generation:
                 self._dispatcher.cancel(request)  # after a stop string, the worker does not know yet
                 break
         return pieces
+
+
+async def _in_time(http: web.Request, write: Callable[[bytes], Awaitable[None]], data: bytes) -> None:
+    """Hang up on a client that has stopped reading. Only a write that might wait pays for a timer."""
+    transport = http.transport
+    if transport is None or transport.get_write_buffer_size() + len(data) < _SURE_TO_FIT_BYTES:
+        return await write(data)
+    try:
+        async with asyncio.timeout(CLIENT_TIMEOUT_S):
+            return await write(data)
+    except TimeoutError:
+        transport.abort()
+        raise ConnectionError from None

@@ -4,18 +4,27 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import Any
 
 import aiohttp
 import msgspec
 
-from disagg.protocol.channel import Caller
+from disagg.protocol.channel import Caller, Wire
 from disagg.protocol.identity import PROTOCOL_VERSION, WorkerInfo
 from disagg.protocol.listen import authority
 from disagg.protocol.load import LOAD_PATH, Load
-from disagg.protocol.messages import HEARTBEAT_INTERVAL_S, SILENCE_LIMIT_S, Heartbeat, Message
+from disagg.protocol.messages import (
+    HEARTBEAT_INTERVAL_S,
+    SILENCE_LIMIT_S,
+    Draining,
+    Heartbeat,
+    Introduce,
+    Introduction,
+    Message,
+)
+from disagg.protocol.settings import RouterSettings
 from disagg.router.dispatch import Dispatcher, Observer
 from disagg.router.placement import WorkerView
 
@@ -28,13 +37,19 @@ _HTTP_TIMEOUT = aiohttp.ClientTimeout(total=2.0)
 _UNANSWERED = (aiohttp.ClientError, TimeoutError, ValueError, KeyError, msgspec.DecodeError)
 
 
+class _Door(msgspec.Struct):
+    """All that is taken from `/info`, which anyone could have written. The rest comes over the control socket."""
+
+    control_port: int
+
+
 @dataclass
 class Member:
     """An address, and the worker that was last found there."""
 
     host: str
     port: int
-    state: str = "starting"  # then ready, down or incompatible
+    state: str = "starting"  # then ready, draining, down or incompatible
     info: WorkerInfo | None = None
     problem: str | None = None
 
@@ -42,25 +57,67 @@ class Member:
     def url(self) -> str:
         return f"http://{authority(self.host, self.port)}"
 
+    def judge(self, problem: str | None) -> None:
+        if problem and problem != self.problem:
+            logger.error("the worker at %s %s", self.url, problem)
+        self.problem, self.state = problem, "incompatible" if problem else "ready"
+
+
+class _Line:
+    """A control connection to a worker, from its introduction until it is lost."""
+
+    def __init__(self, wire: Wire, host: str, port: int) -> None:
+        self.info: WorkerInfo | None = None
+        self.on_message: Callable[[Message], bool] = lambda message: False
+        self._lost, self._news, self._silent_beats = False, asyncio.Event(), 0
+        self._caller = Caller(wire, host, port, self._receive, self._on_lost)
+        self.send, self.close = self._caller.send, self._caller.close
+
+    async def beat(self, message: Message) -> bool:
+        """Send it, wait a while, and say whether the worker is still there."""
+        self.send(message)
+        self._news.clear()
+        if not self._lost:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._news.wait(), HEARTBEAT_INTERVAL_S)
+        self._silent_beats += 1  # beats and not seconds, so that a pause of this process is not held against it
+        return not self._lost and self._silent_beats * HEARTBEAT_INTERVAL_S <= SILENCE_LIMIT_S
+
+    def _receive(self, message: Message) -> bool:
+        self._silent_beats = 0
+        if isinstance(message, Introduction) and self.info is None:
+            self.info = message.info
+            self._news.set()
+            return True
+        return self.on_message(message)
+
+    def _on_lost(self) -> None:
+        self._lost = True
+        self._news.set()
+
 
 class Membership:
     def __init__(
         self,
         addresses: list[tuple[str, int]],
-        remote_prefill: str,
+        settings: RouterSettings,
+        wire: Wire,
         observer: Observer,
         on_change: Callable[[], None],
     ) -> None:
         self.members = [Member(host, port) for host, port in dict.fromkeys(addresses)]
-        self._callers: dict[str, Caller] = {}
+        self._lines: dict[str, _Line] = {}
         self.dispatcher = Dispatcher(
-            remote_prefill, lambda worker, message: self._callers[worker].send(message), observer
+            settings.remote_prefill,
+            settings.no_worker_timeout,
+            lambda worker, message: self._lines[worker].send(message),
+            observer,
         )
-        self._on_change = on_change
+        self._wire, self._on_change = wire, on_change
         self._model: str | None = None  # the first decode worker's: the router's tokenizer is that model's
 
     def ready(self, role: str) -> list[WorkerInfo]:
-        return [worker.info for worker in self.dispatcher.workers.values() if worker.info.role == role]
+        return [view.info for view in self.dispatcher.workers.values() if view.info.role == role and not view.draining]
 
     def describe(self) -> list[dict[str, Any]]:
         return [
@@ -85,74 +142,74 @@ class Membership:
 
     async def _follow(self, member: Member, http: aiohttp.ClientSession) -> None:
         while True:
-            info = None
+            door = None
             with suppress(*_UNANSWERED):
                 async with http.get(f"{member.url}/info", raise_for_status=True) as response:
-                    info = msgspec.json.decode(await response.read(), type=WorkerInfo)
-            if info is not None and info.id not in self._callers and self._admits(member, info):
-                await self._watch(member, info, http)
+                    door = msgspec.json.decode(await response.read(), type=_Door)
+            if door is not None and 0 < door.control_port < 2**16:
+                with closing(_Line(self._wire, member.host, door.control_port)) as line:
+                    while line.info is None and await line.beat(Introduce()):
+                        pass
+                    member.info = line.info or member.info
+                    member.judge(self._objection(line.info))
+                    if line.info is not None and not member.problem:
+                        await self._watch(member, line, WorkerView(line.info, member.host), http)
             await asyncio.sleep(_RETRY_S)
 
-    def _admits(self, member: Member, info: WorkerInfo) -> bool:
-        problem = None
+    def _objection(self, info: WorkerInfo | None) -> str | None:
+        if info is None:
+            return "does not answer on its control port: check the firewall, and give both the same --cluster-secret"
+        if info.id in self._lines:
+            return "is already known by another address"
         if info.identity.protocol != PROTOCOL_VERSION:
-            problem = f"speaks protocol {info.identity.protocol}, not {PROTOCOL_VERSION}: run the same release on both"
-        elif info.role == "decode":
+            return f"speaks protocol {info.identity.protocol}, not {PROTOCOL_VERSION}: run the same release on both"
+        if info.role == "decode":
             self._model = self._model or info.identity.model
             if info.identity.model != self._model:
-                problem = f"serves {info.card.source}, another model than this router's: give both the same model"
-        if problem and (member.info is None or member.info.id != info.id):
-            logger.error("%s %s", info.id, problem)
-        member.info, member.problem, member.state = info, problem, "incompatible" if problem else "ready"
-        return problem is None
+                return f"serves {info.card.source}, another model than this router's: give both the same model"
+        return None
 
-    async def _watch(self, member: Member, info: WorkerInfo, http: aiohttp.ClientSession) -> None:
+    async def _watch(self, member: Member, line: _Line, view: WorkerView, http: aiohttp.ClientSession) -> None:
         """Use a worker until it is lost."""
-        lost, heard_at = asyncio.Event(), time.monotonic()
 
-        def on_message(message: Message) -> None:
-            nonlocal heard_at
-            heard_at = time.monotonic()
-            self.dispatcher.on_message(message, heard_at)
+        def on_message(message: Message) -> bool:
+            if not isinstance(message, Draining):
+                return self.dispatcher.on_message(message, time.monotonic())
+            view.draining, member.state = True, "draining"
+            return True
 
-        view = WorkerView(info, member.host)
-        caller = self._callers[info.id] = Caller(member.host, info.control_port, on_message, lost.set)
+        name = view.info.id
+        self._lines[name], line.on_message = line, on_message
         scraping = asyncio.create_task(self._scrape(member, view, http))
-        logger.info("%s joined from %s", info.id, member.url)
+        logger.info("%s joined from %s", name, member.url)
         self.dispatcher.add_worker(view)
         self._note_changes()
         try:
-            while not lost.is_set() and time.monotonic() - heard_at < SILENCE_LIMIT_S:
-                caller.send(Heartbeat(self.dispatcher.attempts_on(info.id)))
-                with suppress(TimeoutError):
-                    await asyncio.wait_for(lost.wait(), HEARTBEAT_INTERVAL_S)
+            while await line.beat(Heartbeat(self.dispatcher.attempts_on(name))):
+                pass
         finally:
             scraping.cancel()
-            caller.close()
-        logger.warning("%s is lost", info.id)
+        logger.log(logging.INFO if view.draining else logging.WARNING, "%s is gone", name)
         member.state = "down"
-        self.dispatcher.remove_worker(info.id, time.monotonic())
-        del self._callers[info.id]
+        self.dispatcher.remove_worker(name, time.monotonic())
+        del self._lines[name]
         self._note_changes()
 
     async def _scrape(self, member: Member, view: WorkerView, http: aiohttp.ClientSession) -> None:
         while True:
-            sent_before = list(view.unseen)
+            sent_before, load = list(view.unseen), view.load
             # A failed scrape leaves the old figures. Whether the worker lives is for heartbeats to say.
             with suppress(*_UNANSWERED):
                 async with http.get(member.url + LOAD_PATH, raise_for_status=True) as response:
                     load = Load.parse(await response.text())
-                self.dispatcher.on_scrape(view, load, sent_before)
-            await asyncio.sleep(max(_SCRAPE_INTERVAL_S, len(self._callers) / _MOST_SCRAPES_A_SECOND))
+            self.dispatcher.on_scrape(view, load, [] if load is view.load else sent_before)
+            await asyncio.sleep(max(_SCRAPE_INTERVAL_S, len(self._lines) / _MOST_SCRAPES_A_SECOND))
 
     def _note_changes(self) -> None:
         """A prefill worker that no decode worker can take KV from gets no work, so say why."""
-        decoders = self.ready("decode")
+        decoders, prefillers = self.ready("decode"), self.ready("prefill")
         for member in self.members:
-            if member.info and member.info.role == "prefill" and member.info.id in self._callers:
+            if member.info and any(member.info is info for info in prefillers):
                 mismatches = [decoder.identity.mismatch(member.info.identity) for decoder in decoders]
-                problem = mismatches[0] if mismatches and all(mismatches) else None
-                if problem and problem != member.problem:
-                    logger.error("%s cannot prefill for %s: it %s", member.info.id, decoders[0].id, problem)
-                member.problem, member.state = problem, "incompatible" if problem else "ready"
+                member.judge(mismatches[0] if mismatches and all(mismatches) else None)
         self._on_change()

@@ -36,7 +36,7 @@ class RouterMetrics:
         self._queue.observe(waited_s)
 
     def resumed(self, request: Request, reason: str) -> None:
-        logger.warning("resuming %s after %d tokens: %s", request.id, len(request.output), reason)
+        logger.warning("resuming after %d tokens: %s", len(request.output), reason, extra={"request": request.attempt})
         self._resumes.labels(reason).inc()
 
     def _seconds(self, name: str, description: str, buckets: tuple[float, ...]) -> Histogram:

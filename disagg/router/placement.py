@@ -18,6 +18,7 @@ class WorkerView:
     load: Load = field(default_factory=Load)
     unseen: dict[str, int] = field(default_factory=dict)  # attempt: its prompt tokens to compute there
     full: bool = False  # it refused a request, and nothing has changed since
+    draining: bool = False
     last_picked: int = 0
 
     @property
@@ -38,6 +39,7 @@ class Demand:
     known_tokens: int
     most_tokens: int
     fingerprint: str | None  # a stream that has begun stays on the same weights
+    failed_on: frozenset[str]  # workers to try last
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,14 +52,18 @@ class Placement:
 def can_serve(worker: WorkerView, demand: Demand) -> bool:
     info = worker.info
     same_weights = demand.fingerprint in (None, info.identity.fingerprint)
-    return info.role == "decode" and same_weights and demand.most_tokens <= info.card.max_model_len
+    return (
+        info.role == "decode" and not worker.draining and same_weights and demand.most_tokens <= info.card.max_model_len
+    )
 
 
 def place(workers: Iterable[WorkerView], demand: Demand, remote_prefill: str) -> Placement | None:
     """None means that the request is to wait."""
-    workers = list(workers)
+    workers = [worker for worker in workers if not worker.draining]
     decoders = [worker for worker in workers if can_serve(worker, demand) and not worker.full]
-    for decode in sorted(decoders, key=lambda w: (w.requests, w.load.kv_usage, w.last_picked)):
+    for decode in sorted(
+        decoders, key=lambda w: (w.info.id in demand.failed_on, w.requests, w.load.kv_usage, w.last_picked)
+    ):
         placement = _choose_prefill(decode, workers, demand, remote_prefill)
         if (placement.prefill or decode).takes_prompts:
             return placement
@@ -76,7 +82,9 @@ def _choose_prefill(decode: WorkerView, workers: list[WorkerView], demand: Deman
     ]
     if not partners:
         return Placement(decode, None, "no_prefill_worker")
-    prefill = min(partners, key=lambda worker: (worker.backlog_tokens, worker.last_picked))
+    prefill = min(
+        partners, key=lambda worker: (worker.info.id in demand.failed_on, worker.backlog_tokens, worker.last_picked)
+    )
     if remote_prefill == "always":
         return Placement(decode, prefill, "always")
     # With no stream to delay, computing the prompt now beats waiting behind more than a step of others.

@@ -29,10 +29,18 @@ class Tokenizer:
             raise DisaggError(f"{source!r} has no tokenizer files: {advice}")
         self._backend.no_truncation()
         self._backend.no_padding()
+        self._longest_token = max(map(len, self._backend.get_vocab()))
         self.eos_token_id: int | None = self._full.eos_token_id
         self._special_ids = frozenset(token for token, entry in added.items() if entry.special)
 
-    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+    def encode(self, text: str, add_special_tokens: bool = True, most_tokens: int | None = None) -> list[int]:
+        """Text that cannot possibly fit in `most_tokens` is refused without the work of tokenising it."""
+        if most_tokens is not None and len(text) > most_tokens * self._longest_token:
+            raise InvalidRequest(
+                f"This model's maximum context length is {most_tokens} tokens, but the prompt has {len(text)} "
+                "characters: shorten the prompt",
+                "prompt",
+            )
         try:
             text.encode()
         except UnicodeEncodeError:
@@ -40,14 +48,14 @@ class Tokenizer:
         # Only the batch call lets other threads run meanwhile.
         return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
 
-    def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+    def encode_chat(self, messages: Sequence[Mapping[str, Any]], most_tokens: int | None = None) -> list[int]:
         if not self._full.chat_template:
             raise InvalidRequest("this model has no chat template: use completions with a plain prompt", "messages")
         try:
             text = self._full.apply_chat_template(list(messages), tokenize=False, add_generation_prompt=True)
         except Exception as error:  # a template may raise anything
             raise InvalidRequest(f"the model's chat template refused the messages: {error}", "messages") from None
-        return self.encode(text, add_special_tokens=False)  # the template has written them
+        return self.encode(text, add_special_tokens=False, most_tokens=most_tokens)  # the template has written them
 
     def decode(self, tokens: list[int], skip_special_tokens: bool = False) -> str:
         return self._backend.decode(tokens, skip_special_tokens=skip_special_tokens)

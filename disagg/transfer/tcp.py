@@ -1,10 +1,13 @@
 """Rows over TCP, on several sockets. Two pieces are under way on each, so it never idles while one is staged.
 
+greeting  each end sends a nonce, and then its HMAC of both under the key that is part of the source's address
 request   magic, length of the grant's name (u16), rows (u32), the name, an i64 for each row
 reply     granted (u8), XXH3 of the rows (u64), and if granted their bytes
 """
 
+import hmac
 import itertools
+import secrets
 import socket
 import struct
 import threading
@@ -32,14 +35,16 @@ _REPLY = struct.Struct("<?Q")
 class Tcp:
     def __init__(self, site: Site) -> None:
         self._site, self._staging = site, Staging(site.storage)
+        self._key = secrets.token_hex(32).encode()  # it travels only over the control socket
 
     def export(self) -> bytes:
         listener = listen(self._site.host, self._site.port, "--transfer-port")
         threading.Thread(target=self._accept, args=(listener,), name="kv-accept", daemon=True).start()
-        return b"%d" % listener.getsockname()[1]
+        return b"%d:%b" % (listener.getsockname()[1], self._key)
 
     def connect(self, host: str, address: bytes) -> Link:
-        return _TcpLink(self._staging, (host, int(address)))
+        port, _, key = address.partition(b":")
+        return _TcpLink(self._staging, [_Lane((host, int(port)), key) for _ in range(SOCKETS)])
 
     def _accept(self, listener: socket.socket) -> None:
         while True:
@@ -50,6 +55,7 @@ class Tcp:
     def _serve(self, connection: socket.socket) -> None:
         """Each connection has threads and buffers of its own, so a slow receiver holds up no other."""
         with connection, ThreadPoolExecutor(1, "kv-send") as sender, suppress(OSError, TransferError):
+            _greet(connection, self._key, b"source", b"puller")
             tune(connection, receive_timeout_s=0)  # a link may be idle; keep-alive finds one that is dead
             sending: deque[tuple[Future[None], Tensor]] = deque()
             while True:
@@ -78,8 +84,8 @@ class Tcp:
 class _Lane:
     """One socket. Threads read replies in the order in which they sent requests."""
 
-    def __init__(self, address: tuple[str, int]) -> None:
-        self._address = address
+    def __init__(self, address: tuple[str, int], key: bytes) -> None:
+        self._address, self._key = address, key
         self._lock = threading.Lock()
         self._connection: socket.socket | None = None
         self._last_read = threading.Event()
@@ -118,18 +124,21 @@ class _Lane:
 
     def _connect(self) -> socket.socket:
         self._connection = connection = socket.create_connection(self._address, TIMEOUT_S)
-        tune(connection, TIMEOUT_S)
-        if self._closed:
+        try:
+            if self._closed:
+                raise ConnectionError("the link is closed")
+            _greet(connection, self._key, b"puller", b"source")
+        except OSError:
             self.drop(connection)
+            raise
         return connection
 
 
 class _TcpLink:
     least_bytes = 0
 
-    def __init__(self, staging: Staging, address: tuple[str, int]) -> None:
-        self._staging = staging
-        self._lanes = [_Lane(address) for _ in range(SOCKETS)]
+    def __init__(self, staging: Staging, lanes: list[_Lane]) -> None:
+        self._staging, self._lanes = staging, lanes
         self._turns = itertools.cycle(self._lanes)
         self._threads = ThreadPoolExecutor(2 * SOCKETS, "kv-receive")
         self._own = threading.local()
@@ -165,6 +174,15 @@ def tune(connection: socket.socket, receive_timeout_s: int) -> None:
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", TIMEOUT_S, 0))
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
+
+def _greet(connection: socket.socket, key: bytes, ours: bytes, theirs: bytes) -> None:
+    tune(connection, TIMEOUT_S)
+    connection.sendall(our_nonce := secrets.token_bytes(16))
+    their_nonce = _receive(connection, 16)
+    connection.sendall(hmac.digest(key, ours + their_nonce + our_nonce, "sha256"))
+    if not hmac.compare_digest(_receive(connection, 32), hmac.digest(key, theirs + our_nonce + their_nonce, "sha256")):
+        raise ConnectionError("the peer does not hold the key")
 
 
 def _checksum(payload: memoryview) -> int:

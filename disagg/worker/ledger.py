@@ -1,9 +1,12 @@
 """Which caller wants which attempts, so that nothing outlives the one who asked for it."""
 
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
 from disagg.protocol.messages import SILENCE_LIMIT_S, Heartbeat, Missing
+
+_REMEMBERED = 4096  # should an older one start again, the next heartbeat releases it
 
 Entry = TypeVar("Entry")
 
@@ -15,13 +18,31 @@ class Ledger(Generic[Entry]):
         self.entries: dict[str, Entry] = {}
         self._callers: dict[str, bytes] = {}
         self._heard_at: dict[bytes, float] = {}
+        self._ended: OrderedDict[str, None] = OrderedDict()
         self._release = release
+
+    def is_new(self, attempt: str) -> bool:
+        return attempt not in self.entries and attempt not in self._ended
+
+    def bury(self, attempt: str) -> None:
+        """A late or repeated message must not start it again."""
+        self._ended[attempt] = None
+        if len(self._ended) > _REMEMBERED:
+            self._ended.popitem(last=False)
+
+    def release(self, caller: bytes, attempt: str) -> bool:
+        if (entry := self.find(caller, attempt)) is not None:
+            self._release(entry)
+        elif self.is_new(attempt):  # it has overtaken the start
+            self.bury(attempt)
+        return entry is not None
 
     def add(self, caller: bytes, attempt: str, entry: Entry) -> None:
         self.entries[attempt], self._callers[attempt] = entry, caller
 
     def remove(self, attempt: str) -> None:
         del self.entries[attempt], self._callers[attempt]
+        self.bury(attempt)
 
     def find(self, caller: bytes, attempt: str) -> Entry | None:
         return self.entries[attempt] if self._callers.get(attempt) == caller else None

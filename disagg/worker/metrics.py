@@ -21,16 +21,15 @@ class _Reading(Collector):
 
 
 class WorkerMetrics:
-    def __init__(self, engine: Engine, role: Role) -> None:
+    def __init__(self, engine: Engine, role: Role, registry: CollectorRegistry) -> None:
         self._engine, self._role = engine, role
         self.load = CollectorRegistry()  # small, since routers scrape it many times a second
-        self.everything = CollectorRegistry()
         self.load.register(_Reading(self._load))
-        self.everything.register(_Reading(self._load))
-        self.everything.register(_Reading(self._totals))
-        ProcessCollector(registry=self.everything)
+        registry.register(_Reading(self._load))
+        registry.register(_Reading(self._totals))
+        ProcessCollector(registry=registry)
         self.received_bytes = Counter(
-            "disagg_kv_received_bytes", "KV bytes copied into this pool.", ["transport"], registry=self.everything
+            "disagg_kv_received_bytes", "KV bytes copied into this pool.", ["transport"], registry=registry
         )
         for transport in TRANSPORTS:
             self.received_bytes.labels(transport)
@@ -38,10 +37,10 @@ class WorkerMetrics:
             "disagg_handoff_exposed_seconds",
             "From the end of a prefill's last step until this worker has committed.",
             buckets=(0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10),
-            registry=self.everything,
+            registry=registry,
         )
         self.fallbacks = Counter(
-            "disagg_handoff_failures", "Hand-offs that ended in a local prefill.", ["reason"], registry=self.everything
+            "disagg_handoff_failures", "Hand-offs that ended in a local prefill.", ["reason"], registry=registry
         )
 
     def _load(self) -> Iterator[Metric]:

@@ -1,11 +1,8 @@
-"""A worker process, whatever its role.
-
-All decisions are made on the event loop, so none needs a lock. The engine's thread only launches steps and waits
-for them, so a long step never delays an answer, and the network never delays a step.
-"""
+"""A worker process, whatever its role: its sockets, its probes, and its drain."""
 
 import asyncio
 import gc
+import ipaddress
 import logging
 import os
 import secrets
@@ -19,23 +16,37 @@ from typing import Protocol
 import msgspec
 import torch
 from aiohttp import web
+from prometheus_client import CollectorRegistry
 
 from disagg.engine.engine import Engine
-from disagg.engine.forward import OnLayers
 from disagg.engine.meters import share_cores
-from disagg.engine.sequence import Output, Step
 from disagg.engine.startup import start_engine
-from disagg.protocol.channel import Listener
+from disagg.protocol.channel import Listener, Wire
+from disagg.protocol.errors import DisaggError
 from disagg.protocol.identity import Role, WorkerInfo
 from disagg.protocol.load import LOAD_PATH
-from disagg.protocol.messages import HEARTBEAT_INTERVAL_S, Message
-from disagg.protocol.serving import exposition, serve_http
-from disagg.protocol.settings import EngineSettings, WorkerSettings
+from disagg.protocol.messages import (
+    HEARTBEAT_INTERVAL_S,
+    Draining,
+    Heartbeat,
+    Introduce,
+    Introduction,
+    Message,
+    Missing,
+    Prefill,
+    Refused,
+    Start,
+)
+from disagg.protocol.serving import exposition, serve_http, until_first
+from disagg.protocol.settings import ClusterSettings, EngineSettings, PortSettings, WorkerSettings
 from disagg.transfer.staging import staging_bytes
+from disagg.worker.driver import Driver, StepObserver
 from disagg.worker.metrics import WorkerMetrics
 from disagg.worker.transfers import Transfers
 
 logger = logging.getLogger(__name__)
+
+_DRAIN_POLL_S = 0.1
 
 
 @dataclass(frozen=True)
@@ -46,127 +57,142 @@ class Facilities:
     engine: Engine
     transfers: Transfers
     metrics: WorkerMetrics
+    wire: Wire
     send: Callable[[bytes, Message], None]
     wake: Callable[[], None]  # the scheduler may have something new to run
 
 
-class Duties(Protocol):
+class Duties(StepObserver, Protocol):
     """What a role does with what happens."""
 
-    def on_message(self, caller: bytes, message: Message, now: float) -> None: ...
-
-    def on_launch(self, step: Step) -> Callable[[int], None] | None:
-        """What to call as the step's layers complete, if anything."""
-
-    def on_step(self, step: Step, outputs: list[Output], now: float) -> None: ...
+    def on_message(self, caller: bytes, message: Message, now: float) -> bool:
+        """Whether it had any effect."""
 
     def on_tick(self, now: float) -> None: ...
 
 
+@dataclass(frozen=True)
+class _Loaded:
+    facilities: Facilities
+    duties: Duties
+    driver: Driver
+
+
 class Worker:
-    def __init__(self, role: Role, make_duties: Callable[[Facilities], Duties]) -> None:
+    def __init__(
+        self,
+        role: Role,
+        make_duties: Callable[[Facilities], Duties],
+        settings: WorkerSettings,
+        ports: PortSettings,
+        cluster: ClusterSettings,
+    ) -> None:
         self._role, self._make_duties = role, make_duties
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="engine")
-        self._watcher = ThreadPoolExecutor(1, thread_name_prefix="layers")
-        self._work = asyncio.Event()
-        self._facilities: Facilities | None = None
-        self._duties: Duties | None = None
+        self._settings, self._ports, self._cluster = settings, ports, cluster
+        self._registry = CollectorRegistry()
+        self._loaded: _Loaded | None = None
+        self._draining = False
 
     async def run(
-        self,
-        http: socket.socket,
-        model: str,
-        engine_settings: EngineSettings,
-        settings: WorkerSettings,
-        transport: str,
-        sharers: int,
+        self, http: socket.socket, stopping: asyncio.Event, model: str, engine: EngineSettings, sharers: int
     ) -> None:
+        """Until `stopping` is set, and the work in hand is done."""
         host, port = http.getsockname()[:2]
-        control = Listener(host, settings.control_port, self._on_message)
+        if self._cluster.cluster_secret is None and not ipaddress.ip_address(host).is_loopback:
+            raise DisaggError(
+                f"a worker on {host} would obey anyone who can reach it: give every router and worker the same "
+                "DISAGG_CLUSTER_SECRET, such as one from `openssl rand -hex 32`"
+            )
+        wire = Wire.make(self._cluster.cluster_secret, self._registry)
+        control = Listener(wire, host, self._ports.control_port, self._on_message)
         app = web.Application()
-        app.router.add_get("/health", self._health)
-        for path in ("/ready", "/info", "/metrics", LOAD_PATH):
+        for path in ("/health", "/ready", "/info", "/metrics", LOAD_PATH):
             app.router.add_get(path, self._report)
         async with serve_http(app, http):
-            # Built on the thread that will run it: the GPU's libraries keep workspaces for each thread.
-            loop = asyncio.get_running_loop()
-            engine = await loop.run_in_executor(self._thread, _start, model, engine_settings, sharers)
-            ranks_lost = [asyncio.wrap_future(engine.followers.lost)] if engine.followers else []
-            transfers = Transfers(engine)
-            opening = asyncio.create_task(transfers.open(self._role, transport, host, settings.transfer_port))
-            await next(asyncio.as_completed([opening, *ranks_lost]))
-            info = WorkerInfo(
-                id=f"{self._role}-{secrets.token_hex(4)}",
-                role=self._role,
-                pid=os.getpid(),
-                control_port=control.port,
-                identity=engine.identity,
-                card=engine.card,
-                max_num_batched_tokens=engine.scheduler.token_budget,
-            )
-            metrics = WorkerMetrics(engine, self._role)
-            self._facilities = Facilities(info, engine, transfers, metrics, control.send, self._work.set)
-            self._duties = self._make_duties(self._facilities)
-            gc.freeze()  # or a full collection would walk all of torch and transformers between two steps
-            logger.info("%s is ready on port %d", info.id, port)
-            await asyncio.gather(self._drive(engine, self._duties), self._tick(self._duties), *ranks_lost)
+            await until_first(self._serve(host, port, wire, control, model, engine, sharers), self._drain(stopping))
 
-    def _on_message(self, caller: bytes, message: Message) -> None:
-        if self._duties is not None:
-            self._duties.on_message(caller, message, time.monotonic())
-            self._work.set()
+    async def _serve(
+        self, host: str, port: int, wire: Wire, control: Listener, model: str, settings: EngineSettings, sharers: int
+    ) -> None:
+        # The engine is built on the thread that will run it: the GPU's libraries keep workspaces for each thread.
+        thread = ThreadPoolExecutor(1, thread_name_prefix="engine")
+        engine = await asyncio.wrap_future(thread.submit(_start, model, settings, sharers))
+        ranks_lost = [asyncio.wrap_future(engine.followers.lost)] if engine.followers else []
+        transfers = Transfers(engine)
+        opening = transfers.open(self._role, self._settings.kv_transport, host, self._ports.transfer_port)
+        await until_first(opening, *map(asyncio.shield, ranks_lost))
+        info = WorkerInfo(
+            id=f"{self._role}-{secrets.token_hex(4)}",
+            role=self._role,
+            pid=os.getpid(),
+            control_port=control.port,
+            identity=engine.identity,
+            card=engine.card,
+            max_num_batched_tokens=engine.scheduler.token_budget,
+        )
+        driver, metrics = (
+            Driver(engine, thread, self._settings.step_timeout),
+            WorkerMetrics(engine, self._role, self._registry),
+        )
+        facilities = Facilities(info, engine, transfers, metrics, wire, control.send, driver.wake)
+        self._loaded = loaded = _Loaded(facilities, self._make_duties(facilities), driver)
+        gc.freeze()  # or a full collection would walk all of torch and transformers between two steps
+        logger.info("%s is ready on port %d", info.id, port)
+        await until_first(driver.run(loaded.duties), self._tick(loaded), *ranks_lost)
 
-    async def _drive(self, engine: Engine, duties: Duties) -> None:
-        loop, scheduler = asyncio.get_running_loop(), engine.scheduler
-        while True:
-            self._work.clear()
-            step = scheduler.schedule()
-            if not scheduler.steps_in_flight:
-                await self._work.wait()
-                continue
-            on_layers = self._when_complete(engine, duties.on_launch(step))
-            try:
-                finished = await loop.run_in_executor(self._thread, engine.execute, step, on_layers)
-            except RuntimeError:
-                if engine.followers:  # a collective fails when a rank has ended, which is the thing to report
-                    await asyncio.sleep(1.0)
-                raise
-            if finished:
-                duties.on_step(finished[0], scheduler.complete(*finished), time.monotonic())
+    async def _drain(self, stopping: asyncio.Event) -> None:
+        """What is unfinished at the deadline is resumed elsewhere, as after any worker's end."""
+        await stopping.wait()
+        self._draining, deadline = True, time.monotonic() + self._cluster.drain_timeout
+        if self._loaded is not None:
+            logger.info("draining")
+            scheduler = self._loaded.facilities.engine.scheduler
+            while (scheduler.pool.num_held or not scheduler.idle) and time.monotonic() < deadline:
+                await asyncio.sleep(_DRAIN_POLL_S)
+            await asyncio.sleep(_DRAIN_POLL_S)  # for the last tokens to leave
 
-    def _when_complete(self, engine: Engine, on_layers: OnLayers | None) -> OnLayers | None:
-        """The engine's thread tells of layers as it launches them. The loop is to hear when they are complete."""
-        if on_layers is None:
-            return None
-        loop = asyncio.get_running_loop()
+    def _on_message(self, caller: bytes, message: Message) -> bool:
+        # An engine that is not well says nothing, so its peers take their work elsewhere.
+        if self._loaded is None or self._loaded.driver.ailment:
+            return False
+        facilities = self._loaded.facilities
+        match message:
+            case Introduce() if not self._draining:
+                facilities.send(caller, Introduction(facilities.info))
+                return True
+            case Start() if self._draining:
+                facilities.send(caller, Refused(message.attempt))
+                return True
+            case Prefill() if self._draining:
+                facilities.send(caller, Missing([message.attempt]))
+                return True
+            case Start() | Prefill():
+                facilities.info.card.check(message.job)
+            case Heartbeat() if self._draining:
+                facilities.send(caller, Draining())
+        facilities.wake()
+        return self._loaded.duties.on_message(caller, message, time.monotonic())
 
-        def relay(wait: Callable[[], None], layers: int) -> None:
-            wait()
-            loop.call_soon_threadsafe(on_layers, layers)
-
-        def on_launched(layers: int) -> None:
-            self._watcher.submit(relay, engine.runner.checkpoint(), layers)
-
-        return on_launched
-
-    async def _tick(self, duties: Duties) -> None:
+    async def _tick(self, loaded: _Loaded) -> None:
+        reported = None
         while True:
             await asyncio.sleep(HEARTBEAT_INTERVAL_S)
-            duties.on_tick(time.monotonic())
-            self._work.set()
-
-    async def _health(self, request: web.Request) -> web.Response:
-        return web.Response(text="ok\n")
+            loaded.duties.on_tick(time.monotonic())
+            loaded.driver.on_tick(HEARTBEAT_INTERVAL_S)
+            if (ailment := loaded.driver.ailment) and ailment != reported:
+                logger.error("unhealthy: %s", ailment)
+            reported = ailment
 
     async def _report(self, request: web.Request) -> web.Response:
-        if self._facilities is None:
-            return web.Response(status=503, text="loading\n")
-        metrics = self._facilities.metrics
+        if self._loaded is None:
+            return web.Response(status=200 if request.path == "/health" else 503, text="loading\n")
+        if request.path in ("/metrics", LOAD_PATH):
+            return exposition(self._loaded.facilities.metrics.load if request.path == LOAD_PATH else self._registry)
+        if problem := self._loaded.driver.ailment or (self._draining and request.path != "/health" and "draining"):
+            return web.Response(status=503, text=f"{problem}\n")
         if request.path == "/info":
-            return web.Response(body=msgspec.json.encode(self._facilities.info), content_type="application/json")
-        if request.path == "/ready":
-            return web.Response(text="ok\n")
-        return exposition(metrics.load if request.path == LOAD_PATH else metrics.everything)
+            return web.Response(body=msgspec.json.encode(self._loaded.facilities.info), content_type="application/json")
+        return web.Response(text="ok\n")
 
 
 def _start(model: str, settings: EngineSettings, sharers: int) -> Engine:

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from disagg.protocol.messages import Welcome, decode, encode
 from tests.support.checkpoints import random_prompt
 from tests.support.cluster import SMALL, Endpoint, Process, wait_for
-from tests.support.relay import Relay
+from tests.support.relay import Relay, by_way_of, tcp_port
 from tests.support.workers_live import ids, start_workers
 
 PROMPT = random_prompt(150)
@@ -51,8 +51,8 @@ def through_a_relay(prefill):
             if back in ready:
                 if isinstance(message := decode(back.recv()), Welcome):
                     (export,) = message.exports
-                    relays[:] = relays or [Relay(int(export.addresses["tcp"]))]
-                    message = replace(message, exports=[replace(export, addresses={"tcp": b"%d" % relays[0].port})])
+                    relays[:] = relays or [Relay(tcp_port(export))]
+                    message = replace(message, exports=[by_way_of(relays[0], export)])
                 front.send_multipart([caller, encode(message)])
 
     with zmq.Context() as context, context.socket(zmq.ROUTER) as front, context.socket(zmq.DEALER) as back:

@@ -1,192 +1,13 @@
-"""The real router, decode and prefill logic over a network that loses, repeats and reorders.
-
-A slot of a pool holds a digest of the tokens up to it, and the next token follows from every slot of the context. So
-a block that is read early, written twice or reused while it is needed changes the reply.
-"""
-
-import random
-from collections import deque
+"""Long random runs and Hypothesis's state machine, over the simulated world of `support/world.py`."""
 
 import pytest
+from hypothesis import HealthCheck, Phase, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
 
 from disagg.decode.attempts import Attempts
 from disagg.engine.scheduler import Scheduler
-from disagg.prefill.leases import Leases
-from disagg.protocol.load import Load
-from disagg.protocol.messages import Heartbeat, Peer, decode, encode
-from disagg.protocol.sampling import Sample, SamplingParams
-from disagg.router.dispatch import Dispatcher, Failure, Request
-from tests.support.workers import CARD, worker_view
-
-SIZE, LAYERS = 4, 3
-PEER = Peer("prefill", "host", 1)
-
-
-def entry(tokens):
-    return hash(tuple(tokens))
-
-
-def next_token(entries):
-    return hash(tuple(entries)) % 3
-
-
-def expected_output(job):
-    tokens = list(job.prompt)
-    for _ in range(job.params.max_tokens):
-        tokens.append(next_token([entry(tokens[: end + 1]) for end in range(len(tokens))] * LAYERS))
-    return tokens[len(job.prompt) :]
-
-
-class FakeEngine:
-    def __init__(self, num_blocks):
-        self.scheduler = Scheduler(
-            num_blocks=num_blocks, block_size=SIZE, max_num_seqs=3, token_budget=9, fingerprint=""
-        )
-        self.pool = [[[None] * SIZE for _ in range(LAYERS)] for _ in range(num_blocks)]
-        self.flights = deque()
-
-    def launch(self, on_launch):
-        if len(self.flights) < 2 and (step := self.scheduler.schedule()):
-            self.flights.append(
-                (step, [list(chunk.sequence.blocks) for chunk in step], on_launch(step), [*range(LAYERS)])
-            )
-
-    def compute_layer(self, role):
-        """A step touches its blocks well after its launch, which is when reusing them too early does harm."""
-        if not self.flights:
-            return
-        step, tables, on_layers, layers_left = self.flights[0]
-        layer, samples = layers_left.pop(0), []
-        for chunk, blocks in zip(step, tables, strict=True):
-            end = chunk.start + chunk.count
-            for p in range(chunk.start, end):
-                self.pool[blocks[p // SIZE]][layer][p % SIZE] = entry(chunk.sequence.tokens[: p + 1])
-            if chunk.samples and not layers_left:
-                context = [self.pool[blocks[p // SIZE]][each][p % SIZE] for each in range(LAYERS) for p in range(end)]
-                samples.append(Sample(next_token(context)))
-        if not layers_left:
-            self.flights.popleft()
-            role.on_step(step, self.scheduler.complete(step, samples), 0.0)
-        elif on_layers:
-            on_layers(layer + 1)
-
-
-class World:
-    def __init__(self, seed, fault_rate):
-        self.rng, self.fault_rate, self.now = random.Random(seed), fault_rate, 0.0
-        self.wires = {name: [] for name in ("router>decode", "decode>router", "decode>prefill", "prefill>decode")}
-        self.copies, self.fallbacks, self.partial_copies = [], 0, 0
-        self.decoder, self.prefiller = FakeEngine(14), FakeEngine(11)
-        self.attempts = Attempts(self.decoder.scheduler, CARD.max_model_len, LAYERS, self)
-        self.leases = Leases(self.prefiller.scheduler, 44, self, lambda _, m: self.send("prefill>decode", m))
-        self.dispatcher = Dispatcher("always", lambda _, m: self.send("router>decode", m), self)
-        for role in ("decode", "prefill"):
-            self.dispatcher.add_worker(worker_view(role, role))
-
-    def placed(self, *_):
-        pass
-
-    # Granting guards nothing here: a copy from a revoked lease reads whatever lies there, as a mapped pool would.
-    grant = revoke = resumed = committed = placed
-
-    def worth_copying(self, *_):
-        return self.rng.random() < 0.7
-
-    def fell_back(self, *_):
-        self.fallbacks += 1
-
-    def to_router(self, _, message):
-        self.send("decode>router", message)
-
-    def to_prefill(self, _, message):
-        self.send("decode>prefill", message)
-
-    def copy(self, sequence, _, theirs, ours, layers):
-        self.copies.append(
-            (self.now + (0.2 if self.rng.random() < 0.2 else 0), sequence, theirs, ours, layers)
-        )  # some are slow
-
-    def faulty(self):
-        return self.rng.random() < self.fault_rate
-
-    def send(self, wire, message):
-        self.wires[wire] += [] if self.faulty() else [encode(message)] * (1 + self.faulty())
-
-    def deliver(self):
-        name, wire = self.rng.choice(list(self.wires.items()))
-        if wire:
-            message = decode(wire.pop(self.rng.randrange(len(wire)) if self.faulty() else 0))
-            {
-                "router>decode": lambda: self.attempts.on_message(b"router", message, self.now),
-                "decode>router": lambda: self.dispatcher.on_message(message, self.now),
-                "decode>prefill": lambda: self.leases.on_message(b"decode", message, self.now),
-                "prefill>decode": lambda: self.attempts.on_prefill_message(PEER, message, self.now),
-            }[name]()
-
-    def finish_copy(self):
-        if due := [copy for copy in self.copies if copy[0] <= self.now]:
-            self.copies.remove(copy := self.rng.choice(due))
-            _, sequence, theirs, ours, layers = copy
-            succeeded = not self.faulty()
-            for source, target in zip(theirs, ours, strict=True):
-                for layer in layers:
-                    sent = self.prefiller.pool[source][layer]
-                    self.decoder.pool[target][layer] = list(sent) if succeeded else [None] * SIZE
-            self.partial_copies += len(layers) < LAYERS
-            self.attempts.on_copied(sequence, succeeded, self.now)
-
-    def tick(self):
-        self.now += 0.01
-        self.send("router>decode", Heartbeat(self.dispatcher.attempts_on("decode")))
-        self.send("decode>prefill", Heartbeat(self.attempts.leases(PEER)))
-        self.attempts.on_tick(self.now)
-        self.leases.on_tick(self.now + (100 if self.faulty() else 0))  # which revokes every lease
-        for worker in self.dispatcher.workers.values():
-            self.dispatcher.on_scrape(worker, Load(), list(worker.unseen))
-
-    def advance(self):
-        actions = {
-            self.deliver: 40,
-            self.finish_copy: 4,
-            self.tick: 1,
-            lambda: self.decoder.launch(lambda step: None): 4,
-            lambda: self.prefiller.launch(self.leases.on_launch): 4,
-            lambda: self.decoder.compute_layer(self.attempts): 9,
-            lambda: self.prefiller.compute_layer(self.leases): 9,
-        }
-        self.rng.choices(list(actions), list(actions.values()))[0]()
-
-
-def run(seed, fault_rate):
-    world = World(seed, fault_rate)
-    rng, received = world.rng, {}
-    for index in range(30):
-        prompt = [0] * rng.randrange(20) + [rng.randrange(3) for _ in range(rng.randint(1, 16))]
-        job = CARD.job(prompt, SamplingParams(max_tokens=rng.randint(1, 20)))
-        request = Request(str(index), job, (items := []).append, world.now)
-        received[request] = items
-        world.dispatcher.submit(request)
-        for _ in range(rng.randrange(150)):
-            world.advance()
-        if rng.random() < 0.2:
-            world.dispatcher.cancel(victim := rng.choice([r for r in received if r.placement] or list(received)))
-            received[victim].append(None)
-
-    def settled():
-        ended = all(items and (items[-1] is None or items[-1].finish_reason) for items in received.values())
-        return ended and not world.decoder.scheduler.pool.num_held and not world.prefiller.scheduler.pool.num_held
-
-    for _ in range(2000):
-        assert not any(isinstance(item, Failure) for items in received.values() for item in items)
-        if settled():
-            break
-        for _ in range(100):
-            world.advance()
-    assert settled(), "a request never ended, or a block was never given back"
-    for request, items in received.items():
-        tokens, expected = [item.sample.token for item in items if item], expected_output(request.job)
-        assert tokens == (expected[: len(tokens)] if items[-1] is None else expected)
-    return world
+from tests.support.world import World
 
 
 @pytest.fixture(autouse=True)
@@ -194,8 +15,22 @@ def endless_patience(monkeypatch):
     monkeypatch.setattr("disagg.router.dispatch.MAX_FRUITLESS_ATTEMPTS", 1000)
 
 
+def run(seed, fault_rate):
+    world = World(seed, fault_rate)
+    rng = world.rng
+    for _ in range(30):
+        world.submit([0] * rng.randrange(20) + rng.choices(range(3), k=rng.randint(1, 16)), rng.randint(1, 20))
+        for _ in range(rng.randrange(150)):
+            world.advance()
+        world.check_ownership()
+        if rng.random() < 0.2:
+            world.cancel(rng.randrange(9))
+    world.finish()
+    return world
+
+
 def test_on_a_sound_network_the_decode_worker_never_falls_back():
-    worlds = [run(seed, 0.0) for seed in range(15)]
+    worlds = [run(seed, 0.0) for seed in range(10)]
     assert sum(world.fallbacks for world in worlds) == 0
     assert sum(world.decoder.scheduler.preemptions for world in worlds) > 0
     assert sum(world.prefiller.scheduler.preemptions for world in worlds) == 0
@@ -203,18 +38,96 @@ def test_on_a_sound_network_the_decode_worker_never_falls_back():
 
 @pytest.mark.parametrize("fault_rate", [0.02, 0.15])
 def test_faults_change_no_reply_and_leak_no_block(fault_rate):
-    worlds = [run(seed, fault_rate) for seed in range(40)]
+    worlds = [run(seed, fault_rate) for seed in range(20)]
     assert all(world.partial_copies for world in worlds) and sum(world.fallbacks for world in worlds) > 40
 
 
-def test_reusing_a_block_while_it_is_pinned_would_be_caught(monkeypatch):
+WIRES = st.sampled_from(["router>decode", "decode>router", "decode>prefill", "prefill>decode"])
+INDEX = st.integers(0, 9)
+
+
+class Cluster(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.world = World(seed=0, fault_rate=0.0)
+
+    @rule(
+        shared=st.integers(0, 19), own=st.lists(st.integers(0, 2), min_size=1, max_size=16), output=st.integers(1, 20)
+    )
+    def submit(self, shared, own, output):
+        self.world.submit([0] * shared + own, output)
+
+    @rule(events=st.integers(1, 120))
+    def let_time_pass(self, events):
+        for _ in range(events):
+            self.world.advance()
+            self.world.check_ownership()
+
+    @rule(index=INDEX)
+    def cancel(self, index):
+        self.world.cancel(index)
+
+    @rule(wire=WIRES, index=INDEX, fault=st.sampled_from(["reorder", "repeat", "lose"]))
+    def disturb(self, wire, index, fault):
+        if queue := self.world.wires[wire]:
+            if fault == "lose":
+                del queue[index % len(queue)]
+            elif fault == "repeat":
+                queue.append(queue[index % len(queue)])
+            else:
+                self.world.deliver(wire, index)
+
+    @rule(fault=st.sampled_from(["copy", "leases", "decode step", "prefill step"]))
+    def fail(self, fault):
+        world = self.world
+        {
+            "copy": lambda: world.finish_copy(broken=True),
+            "leases": lambda: world.tick(revoke=True),
+            "decode step": lambda: world.decoder.fail(world.attempts),
+            "prefill step": lambda: world.prefiller.fail(world.leases),
+        }[fault]()
+
+    @invariant()
+    def blocks_have_their_owners(self):
+        self.world.check_ownership()
+
+    def teardown(self):
+        self.world.finish()
+
+
+def explore(**more):
+    limits = {
+        "max_examples": 60,
+        "stateful_step_count": 60,
+        "deadline": None,
+        "suppress_health_check": list(HealthCheck),
+    }
+    run_state_machine_as_test(Cluster, settings=settings(derandomize=True, database=None, **limits, **more))
+
+
+def test_the_state_machine_finds_nothing():
+    explore()
+
+
+def reuse_pinned_blocks(monkeypatch):
     release = Scheduler.release
+    monkeypatch.setattr(Scheduler, "release", lambda self, seq: (release(self, seq), self._drop_blocks(seq)))
 
-    def hasty_release(self, sequence):
-        release(self, sequence)
-        self._drop_blocks(sequence)
 
-    monkeypatch.setattr(Scheduler, "release", hasty_release)
+def leak_blocks(monkeypatch):
+    monkeypatch.setattr(Scheduler, "unpin", lambda self, sequence: setattr(sequence, "pins", sequence.pins - 1))
+
+
+def prefill_over_a_running_copy(monkeypatch):
+    def run_here(self, attempt):
+        attempt.sequence.state = type(attempt.sequence.state).RUNNING
+        self._scheduler.running[attempt.sequence] = None
+
+    monkeypatch.setattr(Attempts, "_run_here", run_here)
+
+
+@pytest.mark.parametrize("plant", [reuse_pinned_blocks, leak_blocks, prefill_over_a_running_copy])
+def test_it_finds_a_fault_that_is_put_in_on_purpose(plant, monkeypatch):
+    plant(monkeypatch)
     with pytest.raises(AssertionError):
-        for seed in range(10):
-            run(seed, 0.1)
+        explore(phases=[Phase.generate], report_multiple_bugs=False)

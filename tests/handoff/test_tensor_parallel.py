@@ -1,7 +1,9 @@
 """Workers of different degrees, each rank a real process, on gloo."""
 
 import gc
+from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import psutil
 import pytest
 
@@ -22,6 +24,7 @@ def workers(request, checkpoints):
     source = checkpoints(request.param)
     commands = {(role, n): (role, source, "--tensor-parallel-size", n) for role in SHAPES for n in SHAPES[role]}
     commands["prefill", 2] += ("--kv-transport", "tcp")
+    commands["decode", 2] += ("--step-timeout", 3)
     with start_workers(commands, "--device", "cpu", *SMALL, env={"OMP_NUM_THREADS": "1"}) as started:
         yield started, source, TOKEN_BYTES[request.param]
 
@@ -37,6 +40,18 @@ def test_any_two_degrees_give_transformers_tokens_and_ship_each_byte_once(worker
         assert_greedy_matches(source, prompt, ids(tokens), [token.sample.logprobs.chosen for token in tokens])
         assert worker.received_bytes() - before == -(-length // 16) * 16 * token_bytes
     assert worker.metrics()["disagg_prompt_tokens_total{computed}"] == 0
+
+
+def test_a_hung_rank_fails_its_workers_health_check(workers):
+    worker = workers[0]["decode", 2]
+    (rank,) = psutil.Process(worker.info.pid).children()
+    rank.suspend()
+    with ThreadPoolExecutor(1) as background:
+        background.submit(worker.generate, [1, 2, 3], max_tokens=1)
+        try:
+            wait_for(lambda: httpx.get(f"http://{worker.address}/health").status_code == 503)
+        finally:
+            rank.resume()
 
 
 def test_a_dead_rank_takes_its_whole_worker_out(workers):

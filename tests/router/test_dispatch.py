@@ -6,14 +6,14 @@ from disagg.protocol.load import Load
 from disagg.protocol.messages import Accepted, Missing, Origin, Refused, Start, Token, Tokens
 from disagg.protocol.sampling import Sample, SamplingParams
 from disagg.router import dispatch
-from disagg.router.dispatch import Dispatcher, Overloaded, Request
+from disagg.router.dispatch import Dispatcher, Request
 from tests.support.workers import CARD, worker_view
 
 
 class Bench:
     def __init__(self, *workers, remote_prefill="auto"):
         self.starts, self.received = [], []
-        self.dispatcher = Dispatcher(remote_prefill, self._send, self)
+        self.dispatcher = Dispatcher(remote_prefill, 60.0, self._send, self)
         for worker in workers:
             self.dispatcher.add_worker(worker)
 
@@ -69,13 +69,10 @@ def test_where_a_prompt_is_computed(mode, streams, backlog, weights, expected):
     assert bench.starts[0][1] == expected
 
 
-def test_waiting_happens_in_the_router_in_a_bounded_queue(monkeypatch):
-    monkeypatch.setattr(dispatch, "MAX_QUEUED", 3)
+def test_waiting_happens_in_the_router():
     bench = Bench(worker_view("d", "decode"))
     bench.submit(*"abcdefgh", length=40)
     assert len(bench.starts) == 5
-    with pytest.raises(Overloaded):
-        bench.submit("i")
     bench.scrape("d", requests=5, backlog_tokens=0)
     assert bench.attempts == [f"{name}/1" for name in "abcdefgh"]
 
@@ -103,7 +100,7 @@ def test_a_stream_resumes_only_on_the_same_weights_and_gives_up_in_the_end():
     bench.dispatcher.add_worker(worker_view("second", "decode"))
     assert (bench.starts[-1][0], bench.starts[-1][2].job.output) == ("second", [7])
     bench.dispatcher.remove_worker("second", 0.0)
-    bench.dispatcher.on_tick(dispatch.NO_WORKER_LIMIT_S + 1)
+    bench.dispatcher.on_tick(61.0)
     assert bench.received[-1].status == 503
 
 

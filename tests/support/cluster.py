@@ -77,7 +77,7 @@ class Process:
         with suppress(psutil.NoSuchProcess):
             family = psutil.Process(self.popen.pid).children() if self.popen.poll() is None else []
         self.popen.send_signal(signal.SIGCONT)
-        self.popen.terminate()
+        self.popen.send_signal(signal.SIGINT)
         self.popen.wait(30)
         psutil.wait_procs(family, timeout=10)
         if kind:

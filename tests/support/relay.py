@@ -4,6 +4,17 @@ import socket
 import threading
 from contextlib import suppress
 
+from msgspec.structs import replace
+
+
+def by_way_of(relay, export):
+    """The export, offering TCP alone, at the relay's port."""
+    return replace(export, addresses={"tcp": b"%d:%b" % (relay.port, export.addresses["tcp"].partition(b":")[2])})
+
+
+def tcp_port(export):
+    return int(export.addresses["tcp"].partition(b":")[0])
+
 
 class Relay:
     """`fault` is None, "flip", "cut" or "stall", and strikes in the middle of a payload."""
@@ -31,7 +42,7 @@ class Relay:
     def _pump(self, source, sink, is_reply):
         with suppress(OSError):
             while data := bytearray(source.recv(2**16)):
-                fault = self.fault if is_reply and len(data) > 9 else None  # a reply's header is 9 bytes
+                fault = self.fault if is_reply and len(data) > 64 else None  # not a greeting or a header
                 data[-1] ^= fault == "flip"
                 sink.sendall(data[:-5] if fault in ("cut", "stall") else data)
                 if fault in ("cut", "stall"):

@@ -21,7 +21,7 @@ from disagg.transfer.interface import TransferError
 from tests.support.cluster import wait_for
 from tests.support.devices import ON_GPU
 from tests.support.pools import GRANTED, LAYOUTS, Pool, random_bytes
-from tests.support.relay import Relay
+from tests.support.relay import Relay, by_way_of, tcp_port
 
 OURS = [1, 8, 3, 4, 11, 0, 9, 6, 5]
 LOCAL = "cuda-ipc" if ON_GPU else "shm"
@@ -105,6 +105,12 @@ def test_a_named_transport_that_cannot_work_is_an_error():
         Pool(LAYOUTS["mla"], 0, foreign, readable=False)
 
 
+def test_tcp_needs_the_key_from_the_handshake(offered):
+    export = offered["mla"]
+    with pytest.raises(TransferError, match="does not hold the key"):
+        connect(replace(export, addresses={"tcp": b"%d:another" % tcp_port(export)}), "tcp")
+
+
 def test_tcp_serves_only_granted_blocks(offered):
     pool = connect(offered["mla"], "tcp")
     for grant, block in [("lease", 1), ("unknown", 2), ("probe", 2)]:
@@ -117,8 +123,8 @@ def test_tcp_serves_only_granted_blocks(offered):
 def test_tcp_writes_no_damaged_piece_holds_up_no_other_link_and_recovers(offered, fault, message, monkeypatch):
     monkeypatch.setattr(tcp, "TIMEOUT_S", 2)
     export, order = offered["mla"], Pull("peer", "lease", [2], [0], (0, 3))
-    with closing(Relay(int(export.addresses["tcp"]))) as relay:
-        pool, other = connect(replace(export, addresses={"tcp": b"%d" % relay.port}), "tcp"), connect(export, "tcp")
+    with closing(Relay(tcp_port(export))) as relay:
+        pool, other = connect(by_way_of(relay, export), "tcp"), connect(export, "tcp")
         relay.fault = fault
         damaged = pool.dock.handle(msgspec.msgpack.encode(order))
         assert other.order(order)

@@ -127,7 +127,7 @@ def _prefill(
     turned = _load_rows(q_rotary + vectors * ROTARY, real, ROTARY, PADDED_ROTARY)
 
     # An earlier piece left its normalised result, which weighs as one key of score `log_mass`.
-    resumed = real & (first > 0)
+    resumed = rows < tl.where(first > 0, count, 0)
     peak, mass = tl.load(log_mass + vectors, resumed, LOWEST), resumed.to(tl.float32)
     total = _load_rows(out + vectors * VALUE, resumed, VALUE, PADDED_VALUE).to(tl.float32)
     for start in range(first, end, KEYS):

@@ -75,9 +75,9 @@ def _write_kv(
     tl.store(query + second, b, inside & is_query)
     part = tl.where(is_value, 2 * (head - QUERY_HEADS - KV_HEADS) + 1, 2 * (head - QUERY_HEADS))
     entry = cache + slot // BLOCK_SIZE * block_stride + (part * BLOCK_SIZE + slot % BLOCK_SIZE) * WIDTH
-    cached = inside & (head >= QUERY_HEADS) & (slot >= 0)
-    tl.store(entry + first, a, cached)
-    tl.store(entry + second, b, cached)
+    if slot >= 0:
+        tl.store(entry + first, a, inside & (head >= QUERY_HEADS))
+        tl.store(entry + second, b, inside & (head >= QUERY_HEADS))
 
 
 def write_kv(
@@ -144,11 +144,12 @@ def _write_latent(
         columns = tl.arange(0, PADDED_LATENT)
         latent = tl.load(source + columns, columns < LATENT, 0.0).to(tl.float32)
         latent *= tl.rsqrt(tl.sum(latent * latent) / LATENT + eps) * tl.load(gain + columns, columns < LATENT)
-        tl.store(entry + columns, latent, (columns < LATENT) & (slot >= 0))
         key = source + LATENT
         ka, kb = _rotate(tl.load(key + first, exists), tl.load(key + second, exists), table, position, HALF)
-        tl.store(entry + LATENT + first, ka, exists & (slot >= 0))
-        tl.store(entry + LATENT + second, kb, exists & (slot >= 0))
+        if slot >= 0:
+            tl.store(entry + columns, latent, columns < LATENT)
+            tl.store(entry + LATENT + first, ka, exists)
+            tl.store(entry + LATENT + second, kb, exists)
 
 
 def write_latent(

@@ -1,0 +1,113 @@
+"""Keeps the engine stepping, and knows whether it is well.
+
+All decisions are made on the event loop, so none needs a lock. The engine's thread only launches steps and waits
+for them, so a long step never delays an answer, and the network never delays a step.
+"""
+
+import asyncio
+import logging
+import secrets
+import time
+import traceback
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Protocol
+
+from disagg.engine.engine import Engine
+from disagg.engine.forward import OnLayers
+from disagg.engine.sequence import Output, Sequence, Step
+from disagg.protocol.sampling import SamplingParams
+
+logger = logging.getLogger(__name__)
+
+_LEAST_STEP_TIMEOUT_S = 20.0
+_REHEARSALS_A_TIMEOUT = 20
+_FAILED_SELF_TESTS = 3
+
+
+class StepObserver(Protocol):
+    def on_launch(self, step: Step) -> OnLayers | None:
+        """What to call as the step's layers complete, if anything."""
+
+    def on_step(self, step: Step, outputs: list[Output], now: float) -> None: ...
+
+
+class Driver:
+    def __init__(self, engine: Engine, thread: ThreadPoolExecutor, step_timeout_s: float | None) -> None:
+        self._engine, self._scheduler, self._thread = engine, engine.scheduler, thread
+        self._timeout_s = step_timeout_s or max(_LEAST_STEP_TIMEOUT_S, _REHEARSALS_A_TIMEOUT * engine.rehearsal_s)
+        self._watcher = ThreadPoolExecutor(1, thread_name_prefix="layers")
+        self._work = asyncio.Event()
+        self._waited_s: float | None = None  # for the step under way
+        self._self_test: Sequence | None = None
+        self._failed_self_tests = 0
+        self.wake = self._work.set  # the scheduler may have something new to run
+
+    @property
+    def ailment(self) -> str | None:
+        if self._failed_self_tests >= _FAILED_SELF_TESTS:
+            return "the engine fails even on a prompt of its own"
+        if (self._waited_s or 0) > self._timeout_s:
+            return f"a step has not finished in {self._timeout_s:.0f} s"
+        return None
+
+    def on_tick(self, interval_s: float) -> None:
+        """Time is counted in ticks, so that a pause of the whole process is not held against the step."""
+        if self._waited_s is not None:
+            self._waited_s += interval_s
+        self.wake()
+
+    async def run(self, observer: StepObserver) -> None:
+        loop, engine, scheduler = asyncio.get_running_loop(), self._engine, self._scheduler
+        while True:
+            self._work.clear()
+            step = scheduler.schedule()
+            if not scheduler.in_flight:
+                await self._work.wait()
+                continue
+            self._waited_s, on_layers = 0.0, self._when_complete(observer.on_launch(step))
+            try:
+                finished = await loop.run_in_executor(self._thread, engine.execute, step, on_layers)
+            except Exception as error:
+                if engine.followers:  # the ranks are out of step for good
+                    await asyncio.sleep(1.0)  # if one has ended, that is the thing to report
+                    raise
+                # Not its message, which may quote the prompt.
+                logger.error("a step raised %r at\n%s", type(error), "".join(traceback.format_tb(error.__traceback__)))
+                await loop.run_in_executor(self._thread, engine.abandon)
+                done: Step = []
+                outputs = scheduler.fail()
+            else:
+                done, outputs = (finished[0], scheduler.complete(*finished)) if finished else ([], [])
+            self._waited_s = None
+            observer.on_step(done, self._examine(outputs), time.monotonic())
+
+    def _examine(self, outputs: list[Output]) -> list[Output]:
+        """After a failure, see whether the engine is at fault, so that no request can condemn a worker."""
+        failed = any(output.finish_reason == "error" for output in outputs)
+        if tested := self._self_test and [output for output in outputs if output.sequence is self._self_test]:
+            outputs.remove(tested[0])
+            self._self_test = None
+            self._failed_self_tests = self._failed_self_tests + 1 if tested[0].finish_reason == "error" else 0
+        if failed and self._self_test is None and not self.ailment:
+            card = self._engine.card
+            job = card.job([secrets.randbelow(card.vocab_size)], SamplingParams(max_tokens=1))
+            self._self_test = Sequence("self-test", job)
+            self._self_test.counted = 1  # it is in no statistics
+            self._scheduler.submit(self._self_test)
+        return outputs
+
+    def _when_complete(self, on_layers: OnLayers | None) -> OnLayers | None:
+        """The engine's thread tells of layers as it launches them. The loop is to hear when they are complete."""
+        if on_layers is None:
+            return None
+        loop = asyncio.get_running_loop()
+
+        def relay(wait: Callable[[], None], layers: int) -> None:
+            wait()
+            loop.call_soon_threadsafe(on_layers, layers)
+
+        def on_launched(layers: int) -> None:
+            self._watcher.submit(relay, self._engine.runner.checkpoint(), layers)
+
+        return on_launched
