@@ -3,14 +3,17 @@ MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: run test lint parity chaos
+.PHONY: run test test-faults lint parity chaos
 
 run: $(INSTALLED)
 	$(BIN)/disagg serve $(MODEL) $(FLAGS)
 
 # On a GPU the tests run one at a time, since each measures the card's free memory.
 test: $(INSTALLED)
-	$(BIN)/pytest --dist loadfile -n $$($(BIN)/python -c 'import torch; print(0 if torch.cuda.is_available() else 2)')
+	$(BIN)/pytest --dist loadfile -n $$($(BIN)/python -c 'import torch; print(0 if torch.cuda.is_available() else 2)') --ignore tests/faults
+
+test-faults: $(INSTALLED)
+	$(BIN)/pytest --dist loadfile -n 2 tests/faults
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

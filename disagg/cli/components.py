@@ -31,7 +31,8 @@ class RouterSpec(BaseModel):
     wait_for_all: bool = False
 
     def run(self, http: socket.socket, stopping: asyncio.Event) -> Coroutine[Any, Any, None]:
-        sys.modules["torch"] = None  # type: ignore[assignment]  # or transformers would import it, for a tokenizer
+        if "transformers" not in sys.modules:  # it would import torch, which a tokenizer does not need
+            sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
         from disagg.router.app import Router
 
         router = Router(self.workers, self.settings, self.cluster, self.wait_for_all)

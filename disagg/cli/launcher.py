@@ -65,13 +65,18 @@ class Child:
             return f"the {self.spec.role} process was killed, perhaps for want of memory"
         return f"the {self.spec.role} process ended with {f'signal {-code}' if code < 0 else f'status {code}'}"
 
+    def kill(self) -> None:
+        """With its ranks: one that is frozen would not notice that the first had gone."""
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+
     def keep_alive(self) -> None:
         now = time.monotonic()
         if self.spec.role != "router" and self._restart_at is None and now - self._probed_at > _PROBE_S:
             unhealthy = _status(_LOOPBACK, self.http.getsockname()[1], "/health") == 503
             self._probed_at, self._failed_probes = now, self._failed_probes + 1 if unhealthy else 0
             if self._failed_probes >= _FAILED_PROBES:
-                self.process.kill()
+                self.kill()
         if self._restart_at is None and self.process.poll() is not None:
             wait_s = 0.0 if now - self._started_at > _STEADY_AFTER_S else self._backoff_s
             logger.warning("%s; restarting it in %.0f s", self.cause_of_death(), wait_s)
@@ -177,5 +182,5 @@ def _stop(children: list[Child]) -> None:
         try:
             child.process.wait(max(deadline - time.monotonic(), 0))
         except subprocess.TimeoutExpired:
-            child.process.kill()
+            child.kill()
             child.process.wait()

@@ -26,6 +26,8 @@ Handler = Callable[[bytes], Future[bytes]]
 def main(make_handler: Callable[[Engine], Handler] | None = None, staging_bytes: Staging = no_staging) -> NoReturn:
     """The ranks fork from one process, which has no threads and no GPU context yet, so torch is imported once."""
     ends = [socket.socket(fileno=int(fd)) for fd in sys.argv[1:]]
+    for stop in (signal.SIGINT, signal.SIGTERM):  # the first rank decides when they end
+        signal.signal(stop, signal.SIG_IGN)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     rank = next((rank for rank in range(2, len(ends) + 1) if os.fork() == 0), 1)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)

@@ -85,7 +85,7 @@ class Followers:
         pairs = [socket.socketpair() for _ in range(1, ranks)]
         fds = [theirs.fileno() for _, theirs in pairs]
         command = [sys.executable, "-P", "-m", module, *map(str, fds)]
-        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=fds, start_new_session=True)
+        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=fds)
         threading.Thread(target=process.wait, name="rank-reaper", daemon=True).start()
         self._pipes = [Pipe(ours, Answer) for ours, _ in pairs]
         for rank, (pipe, (_, theirs)) in enumerate(zip(self._pipes, pairs, strict=True), 1):

@@ -154,6 +154,8 @@ class Membership:
                     member.judge(self._objection(line.info))
                     if line.info is not None and not member.problem:
                         await self._watch(member, line, WorkerView(line.info, member.host), http)
+            elif member.state == "incompatible":
+                member.state, member.problem = "down", None
             await asyncio.sleep(_RETRY_S)
 
     def _objection(self, info: WorkerInfo | None) -> str | None:

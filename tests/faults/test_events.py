@@ -17,8 +17,8 @@ from safetensors.torch import save_file
 
 from tests.support.checkpoints import byte_tokenizer, random_model, random_prompt
 from tests.support.cluster import wait_for
-from tests.support.faulty import POISON
-from tests.support.fleet import Undisturbed, start_fleet
+from tests.support.faulty import POISON, PRIVATE_TEXT
+from tests.support.fleet import SECRET, Undisturbed, start_fleet
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs 127.0.0.2")
 
@@ -52,7 +52,7 @@ def fleet(model, tmp_path_factory):
     with start_fleet(model, tmp_path_factory.mktemp("orders"), ["prefill0", "decode0", "decode1"], *FLAGS) as fleet:
         yield fleet
         logs = [process.log for process in fleet.everyone]
-    assert not any(secret in log for log in logs for secret in ("secret", "Traceback"))
+    assert not any(secret in log for log in logs for secret in (SECRET, PRIVATE_TEXT, "Traceback"))
 
 
 @pytest.fixture(scope="module")
@@ -263,11 +263,10 @@ def test_a_router_with_another_secret_gets_nowhere(fleet, router):
     )
     assert stranger.post(PROMPT).status_code == 503
     stranger.process.popen.terminate()
-    fleet.everyone.remove(stranger.process)  # its log names the flag
 
 
 def test_logs_carry_one_id_through_all_three(fleet, router):
-    response = router.post("a secret prompt", **SHORT)
+    response = router.post(PRIVATE_TEXT, **SHORT)
     name = response.json()["id"]
     processes = (
         router.process,

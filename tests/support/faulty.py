@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 POISON = 301
+PRIVATE_TEXT = "words that must reach no log"
 
 if __name__ == "__main__":
     from disagg.cli.main import main
@@ -20,7 +21,7 @@ if __name__ == "__main__":
             return orders.read_text() if orders.exists() else ""
 
         if POISON in batch.tokens[:-1] or order() == "raise":
-            raise ValueError(f"the secret prompt {batch.tokens}")
+            raise ValueError(PRIVATE_TEXT)
         while order() == "hang":
             time.sleep(0.05)
         if order() == "slow":
