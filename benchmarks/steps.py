@@ -23,6 +23,7 @@ from disagg.engine.engine import Engine
 from disagg.engine.sequence import Sequence
 from disagg.engine.startup import start_engine
 from disagg.kernels import gpu
+from disagg.models.group import own_size
 from disagg.models.weights import Weights
 from disagg.protocol.sampling import Sample
 from disagg.protocol.settings import EngineSettings
@@ -132,7 +133,7 @@ def deepseek(profile: bool) -> None:
     bandwidth, config, load = read_bytes_a_second(), SHAPES["deepseek-v2-lite"], Load(64, 2048)
     with patch.object(Weights, "empty", autospec=True, side_effect=Weights.empty) as made:
         engine = start("deepseek-v2-lite")
-    weight_bytes = sum(2 * math.prod(call.args[1:]) for call in made.call_args_list)
+    weight_bytes = sum(2 * math.prod(map(own_size, call.args[1:])) for call in made.call_args_list)
     ours = step_seconds(engine, load, profile)
     with running(engine, load), patch.object(gpu, "experts", wraps=gpu.experts) as experts:
         with patch.object(engine.runner.forward, "graphs", None):

@@ -12,11 +12,13 @@ from tests.support.devices import DEVICE, DTYPES, ON_GPU, assert_near, needs_gpu
 
 STEPS = {
     "decode": [(0, 1), (15, 1), (16, 1), (700, 1), (130, 1)],
+    "many decodes": [(length, 1) for length in (900, *range(0, 170, 10))],
     "prefill": [(0, 150), (0, 2), (97, 40)],
     "mixed": [(300, 1), (5, 1), (64, 33), (20, 1), (0, 16)],
 }
 # query heads, key heads, width, window, block size
 GQA_SHAPES = [(8, 2, 128, 0, 16), (7, 1, 64, 50, 16), (2, 2, 80, 0, 5), (4, 2, 256, 17, 32)]
+GQA_SHAPES += [(15, 5, 64, 0, 16), (7, 1, 128, 0, 5)] * ON_GPU  # more for the Hopper kernel, which takes no window
 # query heads, latent, rotary, key, value
 MLA_SHAPES = [(3, 48, 8, 16, 24), (16, 512, 64, 128, 128), (128, 512, 64, 128, 128)][: 3 if ON_GPU else 1]
 
@@ -102,7 +104,7 @@ def check_write_latent(step, interleaved=True):
     check_write(step, lambda kernels, metadata: kernels.write_latent(q, kv, step.cache, metadata, rotary, norm))
 
 
-@pytest.mark.parametrize("kind", STEPS)
+@pytest.mark.parametrize("kind", [kind for kind in STEPS if ON_GPU or kind != "many decodes"])
 @pytest.mark.parametrize("shape", GQA_SHAPES, ids=str)
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_gqa_matches_its_twin_and_the_definition(dtype, shape, kind):
@@ -130,7 +132,9 @@ def test_mla_prefill_carries_on_across_pieces(dtype, monkeypatch):
     check_mla(step, *MLA_SHAPES[0][3:])
 
 
-@pytest.mark.parametrize(("shape", "rotated", "normed"), list(zip(GQA_SHAPES, [1, 1, 1, 0], [0, 1, 1, 0], strict=True)))
+@pytest.mark.parametrize(
+    ("shape", "rotated", "normed"), list(zip(GQA_SHAPES[:4], [1, 1, 1, 0], [0, 1, 1, 0], strict=True))
+)
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_kv_write_matches_its_twin(dtype, shape, rotated, normed):
     check_write_kv(PagedStep(gqa_shape(*shape, dtype), STEPS["mixed"], DEVICE), rotated, normed)

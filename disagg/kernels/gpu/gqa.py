@@ -23,7 +23,7 @@ from disagg.kernels.interface import AttentionMetadata
 @triton.jit
 def _load_keys(
     cache: tl.tensor,
-    blocks: tl.tensor,
+    table: tl.tensor,
     keys: tl.tensor,
     end: tl.tensor,
     block_stride: int,
@@ -37,6 +37,9 @@ def _load_keys(
     inside = columns < WIDTH
     if MASKED:
         inside = inside & (keys < end)[:, None]
+        blocks = find_blocks(table, keys, end, BLOCK_SIZE)
+    else:
+        blocks = tl.load(table + keys // BLOCK_SIZE)
     entries = cache + (blocks.to(tl.int64) * block_stride + keys % BLOCK_SIZE * WIDTH)[:, None] + columns
     if MASKED or WIDTH != PADDED:
         k, v = tl.load(entries, inside, 0.0), tl.load(entries + BLOCK_SIZE * WIDTH, inside, 0.0)
@@ -77,11 +80,9 @@ def _decode(
             q + (token * HEADS + heads[:, None]) * WIDTH + columns, real_heads[:, None] & (columns < WIDTH), 0.0
         )
         peak, mass, total = start_rows(ROWS, PADDED)
-        blocks = find_blocks(table, first + tl.arange(0, KEYS), end, BLOCK_SIZE)
         for start in range(first, end, KEYS):
             keys = start + tl.arange(0, KEYS)
-            k, v = _load_keys(cache, blocks, keys, end, block_stride, WIDTH, PADDED, BLOCK_SIZE, True)
-            blocks = find_blocks(table, keys + KEYS, end, BLOCK_SIZE)
+            k, v = _load_keys(cache, table, keys, end, block_stride, WIDTH, PADDED, BLOCK_SIZE, True)
             scores = tl.where(keys[None, :] < end, product(query, tl.trans(k)), -float("inf"))
             peak, mass, total = absorb(scores, v, peak, mass, total, scale)
         finish_segment(
@@ -128,16 +129,14 @@ def _prefill(
     diagonal = (position + 1) // KEYS * KEYS
     for start in range(first, diagonal, KEYS):
         keys = tl.multiple_of(start, KEYS) + tl.arange(0, KEYS)
-        blocks = tl.load(table + keys // BLOCK_SIZE)
-        k, v = _load_keys(cache, blocks, keys, end, block_stride, WIDTH, PADDED, BLOCK_SIZE, False)
+        k, v = _load_keys(cache, table, keys, end, block_stride, WIDTH, PADDED, BLOCK_SIZE, False)
         scores = product(query, tl.trans(k))
         if WINDOW:
             scores = tl.where(keys[None, :] > positions - WINDOW, scores, -float("inf"))
         peak, mass, total = absorb(scores, v, peak, mass, total, scale)
     for start in tl.range(diagonal, end, KEYS, num_stages=1):
         keys = start + tl.arange(0, KEYS)
-        blocks = find_blocks(table, keys, end, BLOCK_SIZE)
-        k, v = _load_keys(cache, blocks, keys, end, block_stride, WIDTH, PADDED, BLOCK_SIZE, True)
+        k, v = _load_keys(cache, table, keys, end, block_stride, WIDTH, PADDED, BLOCK_SIZE, True)
         seen = keys[None, :] <= positions
         if WINDOW:
             seen = seen & (keys[None, :] > positions - WINDOW)

@@ -1,9 +1,7 @@
 """GQA prefill for Hopper. Each computing group takes half of a tile's rows.
 
-Plain Triton waits for each product before the softmax that follows it, which idles the tensor cores. Here:
-
-    tensor cores   | scores of tile n+1 | values of tile n |
-    other units                         | softmax of n+1   |
+A group issues the scores of the next tile and the values of the last one together, and the tensor cores run those
+while the other group is at its softmax. Plain Triton waits for each product in turn, which leaves them idle.
 """
 
 from typing import NamedTuple
@@ -72,9 +70,7 @@ def _turn(
     if last_seen is not None:
         scores = hopper.hide_after(scores, last_seen)
     weights, decay, peak, mass = hopper.softmax(scores, peak, mass, scale)
-    # This passes at once. Without it ptxas hoists the next wait above the softmax, which then overlaps nothing.
-    hopper.when_full(shared.value_ring, turn - 1)
-    total, earlier, weights, mass = warpgroup_mma_wait(0, deps=[total, earlier, weights, mass])
+    total, earlier = warpgroup_mma_wait(0, deps=[total, earlier])
     hopper.mark_empty(shared.value_ring, turn - 1)
     return hopper.as_operand(weights, values), peak, mass, hopper.scale_rows(total, decay)
 

@@ -51,6 +51,7 @@ def _decode(
         turned = tl.trans(_load_rows(q_rotary + (token * HEADS + heads) * ROTARY, real_heads, ROTARY, PADDED_ROTARY))
         peak, mass = tl.full([ROWS], LOWEST, tl.float32), tl.zeros([KEYS, ROWS], tl.float32)
         total = tl.zeros([PADDED_LATENT, ROWS], tl.float32)
+        # Looked up a tile ahead, or Triton would spend pipeline stages on it for which there is no shared memory.
         blocks = find_blocks(table, first + tl.arange(0, KEYS), end, BLOCK_SIZE)
         for start in range(first, end, KEYS):
             keys = start + tl.arange(0, KEYS)

@@ -45,7 +45,6 @@ def read_segment(segments: tl.tensor, index: tl.tensor) -> tuple[tl.tensor, ...]
 
 @triton.jit
 def find_blocks(table: tl.tensor, keys: tl.tensor, end: tl.tensor, BLOCK_SIZE: tl.constexpr) -> tl.tensor:
-    """Loops do this a tile ahead. Otherwise Triton spends half of its pipeline's stages on the look-up."""
     return tl.load(table + keys // BLOCK_SIZE, keys < end, 0)
 
 
@@ -104,7 +103,9 @@ def _merge(
 
 def merge(work: DecodeWork, plan: Plan, out: Tensor) -> None:
     _, heads, width = out.shape
-    at_once = 4096 // padded(width)
+    # A large batch has many contexts in a few parts each, and a small one has a few in many.
+    warps = 1 if plan.num_decodes >= 16 else 4
+    at_once = max(1024 * warps // padded(width), 1)
     _merge[(heads, len(work.merges))](
-        work.merges, plan.partials, plan.partial_weights, out, heads, width, padded(width), at_once
+        work.merges, plan.partials, plan.partial_weights, out, heads, width, padded(width), at_once, num_warps=warps
     )

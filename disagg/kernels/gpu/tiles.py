@@ -1,4 +1,4 @@
-"""Tile sizes, from a table: nothing is tuned while serving. They were measured on an H100."""
+"""Tile sizes, from a table: nothing is tuned while serving. Those of attention were measured on Hopper."""
 
 from dataclasses import dataclass, replace
 from functools import cache
@@ -69,7 +69,8 @@ def decode_tiling(shape: AttentionShape, device: torch.device) -> Tiling:
             return Tiling(64, 64, 4, 2, specialised=True)
         tiling = Tiling(16, 32, 4, 3, resident=2)
         return _fit(tiling, ELEMENT_BYTES[layout.dtype], device)
-    tiling = Tiling(group, 64 if layout.width <= 128 else 32, 4, 3, resident=2)
+    # Half of the stages go to looking blocks up, which leaves two tiles of keys in flight.
+    tiling = Tiling(group, 64 if layout.width <= 128 else 32, 4, 5, resident=2)
     return _fit(tiling, ELEMENT_BYTES[layout.dtype], device, group)
 
 
@@ -81,7 +82,7 @@ def prefill_tiling(shape: AttentionShape, device: torch.device) -> Tiling:
     plain_heads = layout.width in (64, 128) and shape.windows == {0} and shape.group <= 128
     if plain_heads and ELEMENT_BYTES[layout.dtype] == 2 and runs_gluon(device):
         return Tiling(128, 128, 4, 2, specialised=True)
-    tiling = Tiling(128, 64, 4, 2) if layout.width <= 128 else Tiling(128, 64, 8, 2)
+    tiling = Tiling(128, 128, 8, 3) if layout.width <= 128 else Tiling(128, 64, 8, 2)
     return _fit(tiling, ELEMENT_BYTES[layout.dtype], device, padded(shape.group))
 
 
