@@ -11,7 +11,7 @@ import pytest
 import zmq
 
 from disagg.protocol.card import ModelCard
-from disagg.protocol.channel import Wire
+from disagg.protocol.channel import MAX_MESSAGE_BYTES, Wire
 from disagg.protocol.errors import InvalidRequest
 from disagg.protocol.messages import (
     Confirm,
@@ -160,6 +160,16 @@ def test_a_worker_survives_a_fuzz_of_its_control_socket(workers, role):
     wait_for(lambda: not any(worker.metrics()[name] for name in held))
     assert worker.metrics()["disagg_messages_ignored_total{malformed}"] > 1000
     assert "a step raised" not in worker.log
+
+
+def test_a_frame_over_the_limit_closes_its_connection_and_nothing_else(workers):
+    with dial(workers["decode"]) as connection, connection.get_monitor_socket(zmq.EVENT_DISCONNECTED) as hang_ups:
+        connection.send(bytes(MAX_MESSAGE_BYTES + 1))
+        assert hang_ups.poll(20_000)
+        connection.disable_monitor()
+    with dial(workers["decode"]) as connection:
+        connection.send(encode(Heartbeat(["x"])))
+        assert decode(connection.recv()) == Missing(["x"])
 
 
 def test_the_transfer_port_gives_noise_nothing_and_still_serves(workers):
