@@ -13,6 +13,7 @@ from disagg.kernels.upload import InputBuffer, upload
 from disagg.protocol.layout import blocks_for
 
 _SPARE_TILES = 8  # in a graph, for prompts that end inside a tile
+_UNCUT_SLACK = 1.07  # how much longer than an equal share the longest lane may be
 _EXPANDED_VECTORS = 2**18  # tokens times heads in one piece of an MLA context
 
 
@@ -49,6 +50,14 @@ class Plan:
     partial_weights: Tensor  # float32 [partial, head]: log2 of the softmax's denominator
     tiles: Tensor | None  # GQA: [tile, (first token, tokens, first position, seat)]
     pieces: list[Piece]  # MLA
+
+
+def _lane_starts(ends: Ints, lanes: int) -> Ints:
+    """Equal lanes, or lanes of whole contexts where those are nearly equal, since they leave nothing to merge."""
+    even = np.arange(lanes + 1) * -(-ends[-1] // lanes)
+    edges = np.append(0, ends)
+    whole = edges[np.searchsorted(edges, np.linspace(0, ends[-1], lanes + 1))]
+    return whole if np.diff(whole).max() <= _UNCUT_SLACK * even[1] else even
 
 
 class Planner:
@@ -105,7 +114,7 @@ class Planner:
         first_keys = np.maximum(end_keys - window, 0) if window else np.zeros_like(end_keys)
         lengths = -(-(end_keys - first_keys) // unit)
         ends = np.cumsum(lengths)
-        lane_starts = np.arange(self._lanes + 1) * -(-ends[-1] // self._lanes)
+        lane_starts = _lane_starts(ends, self._lanes)
         cuts = np.union1d(ends, lane_starts[lane_starts < ends[-1]])
         owner = np.searchsorted(ends, cuts[:-1], side="right")
         origin = first_keys[owner] - (ends - lengths)[owner] * unit
