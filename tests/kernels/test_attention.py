@@ -181,4 +181,13 @@ def test_lanes_cover_each_context_once_and_evenly(lengths, window):
     assert covered == [list(range(max(length - window, 0) if window else 0, length)) for length in lengths]
     tiles = [-(-(end - first) // plan.decode_tiling.columns) for _, _, first, end, _ in segments[: lanes[-1]]]
     loads = [sum(tiles[low:high]) for low, high in pairwise(lanes)]
-    assert max(loads) == -(-sum(tiles) // len(loads))
+    share, uncut = -(-sum(tiles) // len(loads)), len(tiles) == len(lengths)
+    assert max(loads) == share or (uncut and max(loads) <= 1.04 * share)
+
+
+def test_a_batch_that_divides_nearly_evenly_leaves_nothing_to_merge():
+    shape = AttentionShape(KVLayout(kind="gqa", layers=1, heads=2, width=64, dtype="float16", block_size=16), 4)
+    planner, ones = triton_kernels().planner(shape, 8192, 8192, DEVICE), np.ones(8192, int)
+    count = 31 * (len(planner.plan(Spans(ones, ones, ones, ones)).decodes[0].lanes) - 1) - 1
+    work = planner.plan(Spans(ones[:count], 1023 * ones[:count], ones[:count], ones)).decodes[0]
+    assert not work.merges.any() and work.lanes[-1] == count

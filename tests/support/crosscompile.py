@@ -8,6 +8,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from disagg.kernels import gpu
+from disagg.kernels.gpu import tiles
 from disagg.kernels.interface import AttentionShape, Knobs, Norm, Rotary, Routing
 from disagg.protocol.layout import KVLayout
 from tests.support.attention import PagedStep
@@ -34,6 +35,7 @@ def compile_only():
 
     triton.runtime.driver.set_active(AbsentH100())
     JITFunction.run = build
+    tiles._is_hopper_or_later = lambda device: True
     return built
 
 

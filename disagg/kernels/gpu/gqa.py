@@ -4,6 +4,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from disagg.kernels.gpu.plan import Plan
 from disagg.kernels.gpu.softmax import (
@@ -16,7 +17,7 @@ from disagg.kernels.gpu.softmax import (
     read_segment,
     start_rows,
 )
-from disagg.kernels.gpu.tiles import padded
+from disagg.kernels.gpu.tiles import launch_early, padded
 from disagg.kernels.interface import AttentionMetadata
 
 
@@ -68,12 +69,17 @@ def _decode(
     BLOCK_SIZE: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     kv_head, lane = tl.program_id(0), tl.program_id(1)
     cache += kv_head * 2 * BLOCK_SIZE * WIDTH
     heads, real_heads = kv_head * GROUP + tl.arange(0, ROWS), tl.arange(0, ROWS) < GROUP
     columns = tl.arange(0, PADDED)[None, :]
-    for segment in range(tl.load(lanes + lane), tl.load(lanes + lane + 1)):
+    first_segment, end_segment = tl.load(lanes + lane), tl.load(lanes + lane + 1)
+    if EARLY:
+        gdc_wait()
+        gdc_launch_dependents()
+    for segment in range(first_segment, end_segment):
         token, seat, first, end, partial = read_segment(segments, segment)
         table = tables + seat * table_stride
         query = tl.load(
@@ -168,7 +174,7 @@ def attend(q: Tensor, cache: Tensor, metadata: AttentionMetadata, scale: float, 
         tiling, work = plan.decode_tiling, plan.decodes[window]
         _decode[(cache.shape[1], len(work.lanes) - 1)](
             q, out, cache, tables, work.lanes, work.segments, plan.partials, plan.partial_weights, scale * LOG2_E,
-            *shape, tiling.rows, tiling.columns, **tiling.launch,
+            *shape, tiling.rows, tiling.columns, **tiling.launch, **launch_early(q.device),
         )  # fmt: skip
         merge(work, plan, out)
     return out

@@ -13,7 +13,7 @@ from disagg.kernels.upload import InputBuffer, upload
 from disagg.protocol.layout import blocks_for
 
 _SPARE_TILES = 8  # in a graph, for prompts that end inside a tile
-_UNCUT_SLACK = 1.07  # how much longer than an equal share the longest lane may be
+_UNCUT_SLACK = 1.04  # how much longer than an equal share the longest lane may be
 _EXPANDED_VECTORS = 2**18  # tokens times heads in one piece of an MLA context
 
 

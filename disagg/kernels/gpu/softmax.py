@@ -5,9 +5,10 @@ import math
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra.cuda import gdc_wait
 
 from disagg.kernels.gpu.plan import DecodeWork, Plan
-from disagg.kernels.gpu.tiles import padded
+from disagg.kernels.gpu.tiles import launch_early, padded
 
 LOG2_E = math.log2(math.e)
 # Stands in for minus infinity as the first maximum, so that a row that has seen no key yet gives 0 and not NaN.
@@ -82,9 +83,12 @@ def _merge(
     WIDTH: tl.constexpr,
     PADDED: tl.constexpr,
     AT_ONCE: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:
     head, entry = tl.program_id(0), merges + tl.program_id(1) * 3
     token, first, count = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
+    if EARLY:
+        gdc_wait()  # even with nothing to merge: the next kernel takes this one's end for that of all before it
     if count == 0:
         return
     columns = tl.arange(0, PADDED)
@@ -107,5 +111,6 @@ def merge(work: DecodeWork, plan: Plan, out: Tensor) -> None:
     warps = 1 if plan.num_decodes >= 16 else 4
     at_once = max(1024 * warps // padded(width), 1)
     _merge[(heads, len(work.merges))](
-        work.merges, plan.partials, plan.partial_weights, out, heads, width, padded(width), at_once, num_warps=warps
-    )
+        work.merges, plan.partials, plan.partial_weights, out, heads, width, padded(width), at_once,
+        num_warps=warps, **launch_early(out.device),
+    )  # fmt: skip

@@ -50,6 +50,16 @@ def runs_gluon(device: torch.device) -> bool:
     return hopper and triton.__version__.startswith("3.6.")
 
 
+def launch_early(device: torch.device) -> dict[str, bool]:
+    """Arguments by which a kernel may start before the one ahead of it ends. It must then call `gdc_wait`."""
+    return {"EARLY": True, "launch_pdl": True} if _is_hopper_or_later(device) else {"EARLY": False}
+
+
+@cache
+def _is_hopper_or_later(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
+
+
 def _fit(tiling: Tiling, element_bytes: int, device: torch.device, fewest_rows: int = 16) -> Tiling:
     """The table is for 16 bits on an H100. Anything else gets small tiles that any GPU's shared memory holds."""
     if element_bytes == 2 and _properties(device)[1] >= _ROOMY_SHARED_BYTES:
