@@ -71,6 +71,7 @@ def main() -> None:
     arguments = parser.parse_args()
     model, length = save_shape(arguments.model) if arguments.model in SHAPES else arguments.model, arguments.tokens
     flags = model, "--load-format", "dummy", "--port", 0, "--num-kv-blocks", length // 8, "--max-model-len", length + 16
+    flags += "--max-num-seqs", 8  # fewer graphs, for a quicker start
     # The same cores for a prefill, wherever it runs.
     env = {} if torch.cuda.is_available() else {"OMP_NUM_THREADS": "1"}
     print_header("Transport", "MiB", "Prefill alone, ms", "While shipping, ms", "Exposed, ms")

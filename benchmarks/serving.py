@@ -54,21 +54,20 @@ async def over_http(url: str, length: int, output: int) -> float:
 
 
 def main() -> None:
-    folder, ready_s = save_shape("llama-8b", with_tokenizer=True), []
+    folder = save_shape("llama-8b", with_tokenizer=True)
     with tempfile.TemporaryDirectory() as kernels:
-        for warm in (False, True):
+        for cache in ("cold", "warm"):
             began = time.perf_counter()
             flags = "--prefill", 0, "--load-format", "dummy"
             with serve(folder, *flags, dtype="bfloat16", env={"TRITON_CACHE_DIR": kernels}) as cluster:
-                ready_s.append(time.perf_counter() - began)
-                if warm:
+                print(f"Ready after {time.perf_counter() - began:.1f} s, the kernel cache being {cache}")
+                if cache == "warm":
                     served = [uvloop.run(over_http(cluster.url, *load)) for load in LOADS]
     with ProcessPoolExecutor(1, get_context("spawn")) as apart:
         baselines = apart.submit(offline, folder).result()
     print_header(f"{STREAMS} streams", "HTTP, tokens/s", "Offline, tokens/s", "Ratio")
     for (length, output), ours, theirs in zip(LOADS, served, baselines, strict=True):
         print_row(f"{length} in, {output} out", f"{ours:,.0f}", f"{theirs:,.0f}", f"{ours / theirs:.3f}")
-    print(f"Ready after {ready_s[0]:.1f} s with a cold kernel cache, and {ready_s[1]:.1f} s with a warm one")
 
 
 if __name__ == "__main__":

@@ -71,7 +71,8 @@ class World(Protocol):
     def worth_copying(self, peer: Peer, blocks: int, layers: int) -> bool:
         """Whether to copy so much now, or to leave it for a later piece."""
 
-    def committed(self, exposed_s: float) -> None: ...
+    def committed(self, computed_at: float) -> None:
+        """`computed_at` is when the prefill's last step ended, by this worker's clock."""
 
     def fell_back(self, attempt: str, reason: str) -> None: ...
 
@@ -100,7 +101,7 @@ class Attempts:
             case Offer() if found := self._receiving(peer, message.attempt):
                 return self._take_offer(*found, message, now)
             case Confirmed() if (found := self._receiving(peer, message.attempt)) and found[1].copied_at is not None:
-                self._commit(*found, message, now)
+                self._commit(*found, message)
             case Missing():
                 for lease in message.attempts:
                     if found := self._receiving(peer, lease):
@@ -198,13 +199,13 @@ class Attempts:
             handoff.begun, handoff.layers = end, offer.layers
         return True
 
-    def _commit(self, attempt: Attempt, handoff: Handoff, confirmed: Confirmed, now: float) -> None:
+    def _commit(self, attempt: Attempt, handoff: Handoff, confirmed: Confirmed) -> None:
         assert handoff.copied_at is not None
         attempt.handoff = None
         attempt.origin = Origin(handoff.peer.id, max(attempt.sequence.cached_tokens, confirmed.cached_tokens))
         self._send_tokens([self._scheduler.commit(attempt.sequence, confirmed.sample)])
-        # Two clocks, each read twice. The question's way there counts in both, so this errs on the long side.
-        self._world.committed(confirmed.held_s + now - handoff.copied_at)
+        # As if the question had taken no time to get there, so this errs on the early side.
+        self._world.committed(handoff.copied_at - confirmed.held_s)
 
     def _fall_back(self, attempt: Attempt, reason: str) -> None:
         self._world.fell_back(attempt.sequence.id, reason)

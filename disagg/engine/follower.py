@@ -16,14 +16,14 @@ from disagg.engine.engine import Engine
 from disagg.engine.forward import Batch
 from disagg.engine.meters import share_cores
 from disagg.engine.ranks import Answer, Call, Pipe, Setup
-from disagg.engine.startup import Staging, no_staging, start_rank
+from disagg.engine.startup import start_rank
 from disagg.protocol.errors import DisaggError
 from disagg.protocol.settings import EngineSettings
 
 Handler = Callable[[bytes], Future[bytes]]
 
 
-def main(make_handler: Callable[[Engine], Handler] | None = None, staging_bytes: Staging = no_staging) -> NoReturn:
+def main(make_handler: Callable[[Engine], Handler] | None = None, staging_bytes: int = 0) -> NoReturn:
     """The ranks fork from one process, which has no threads and no GPU context yet, so torch is imported once."""
     ends = [socket.socket(fileno=int(fd)) for fd in sys.argv[1:]]
     for stop in (signal.SIGINT, signal.SIGTERM):  # the first rank decides when they end
@@ -48,7 +48,7 @@ def main(make_handler: Callable[[Engine], Handler] | None = None, staging_bytes:
     os._exit(1)
 
 
-def _follow(rank: int, pipe: Pipe, make_handler: Callable[[Engine], Handler] | None, staging_bytes: Staging) -> None:
+def _follow(rank: int, pipe: Pipe, make_handler: Callable[[Engine], Handler] | None, staging_bytes: int) -> None:
     orders: SimpleQueue[object] = SimpleQueue()
     handler: Future[Handler] = Future()
 

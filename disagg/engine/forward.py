@@ -1,8 +1,9 @@
 """A step's forward pass on one rank."""
 
+import itertools
 from collections import Counter
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
 
 import msgspec
@@ -18,7 +19,7 @@ from disagg.models.group import Group
 from disagg.models.layers import Model
 from disagg.protocol.layout import blocks_for
 
-OnLayers = Callable[[int], None]  # told how many layers have been launched
+OnLayers = Callable[[int], None]  # told for how many layers the KV's writes have been launched
 
 
 @dataclass(frozen=True, slots=True)
@@ -125,14 +126,10 @@ class Forward:
         # Of each pair one is 0. This also turns the sampler's NO_TOKEN into a token that exists.
         tokens = torch.maximum(inputs["tokens"], self.latest.index_select(0, inputs["unread"]))
         metadata = AttentionMetadata(self._layout, inputs["positions"], inputs["slots"], self._device_tables, plan)
-        return self._model.forward(tokens, metadata, self._caches(on_layers))
-
-    def _caches(self, on_layers: OnLayers | None) -> Iterator[Tensor]:
-        """A model asks for a layer's cache when it has launched all the layers before."""
-        for launched, cache in enumerate(self.storage.layers):
-            if on_layers and launched:
-                on_layers(launched)
-            yield cache
+        if on_layers:
+            layers = itertools.count(1)
+            metadata = replace(metadata, on_attended=lambda: on_layers(next(layers)))
+        return self._model.forward(tokens, metadata, self.storage.layers)
 
     def _tiny_spans(self, with_prompts: bool) -> Spans:
         return Spans(np.array([0]), np.array([0]), np.array([1 + with_prompts]), self._tables)

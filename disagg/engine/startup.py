@@ -3,7 +3,6 @@
 import gc
 import logging
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -29,16 +28,9 @@ from disagg.models.weights import CheckpointWeights, DummyWeights, Weights
 from disagg.protocol.card import ModelCard
 from disagg.protocol.errors import DisaggError
 from disagg.protocol.identity import Identity
-from disagg.protocol.layout import KVLayout
 from disagg.protocol.settings import EngineSettings
 
 logger = logging.getLogger(__name__)
-
-Staging = Callable[[KVLayout], int]  # the bytes that the caller will allocate on the device afterwards
-
-
-def no_staging(layout: KVLayout) -> int:
-    return 0
 
 
 def start_engine(
@@ -46,10 +38,10 @@ def start_engine(
     settings: EngineSettings,
     *,
     sharers: int = 1,
-    staging_bytes: Staging = no_staging,
+    staging_bytes: int = 0,
     follower_module: str = "disagg.engine.follower",
 ) -> Engine:
-    """`sharers` is the number of ranks, of all workers, that split this one's device."""
+    """`sharers` ranks, of all workers, split this one's device. The caller will take `staging_bytes` on the host."""
     if (ranks := settings.tensor_parallel_size) == 1:
         return start_rank(model, settings, sharers, staging_bytes)
     followers = Followers(follower_module, ranks, model, settings.model_dump_json(), sharers)
@@ -69,7 +61,7 @@ def start_rank(
     model: str,
     settings: EngineSettings,
     sharers: int,
-    staging_bytes: Staging,
+    staging_bytes: int,
     rank: int = 0,
     meeting_file: str | None = None,
     followers: Followers | None = None,
@@ -92,7 +84,7 @@ def start_rank(
         try:
             runner, digest, footprint, rehearsal_s = _measure(config, weights, settings.block_size, limits, meter)
             layout = runner.forward.storage.layout
-            extra = staging_bytes(layout) + SPARE_BLOCKS * layout.block_bytes
+            extra = SPARE_BLOCKS * layout.block_bytes + (0 if on_gpu else staging_bytes)
             footprint = replace(footprint, buffers=footprint.buffers + extra)
             num_blocks = min(group.exchange(count_blocks(settings, layout, footprint, meter), device))
             max_len = fit_length(settings.max_model_len, limits.max_len, num_blocks * layout.block_size)
@@ -100,7 +92,7 @@ def start_rank(
             meter.used()  # which also hands their memory back
             runner.forward.allocate(num_blocks)
             runner.forward.capture(rehearse=False)
-            meter.set_aside(footprint.transient + staging_bytes(layout))
+            meter.set_aside(footprint.transient)
         except torch.OutOfMemoryError:
             raise DisaggError(
                 f"too little memory: {model} and its largest step do not fit in the {in_units(meter.available)} that "

@@ -59,6 +59,8 @@ class AttentionMetadata:
     slots: Tensor  # [token]: block * block_size + offset, or -1 for a graph's padding
     block_tables: Tensor  # [seat, block]
     plan: Any  # from the same kernels' planner
+    # To call after each layer's attention and its sum over the ranks, which shows that all have written their KV.
+    on_attended: Callable[[], None] = lambda: None
 
 
 class Norm(NamedTuple):

@@ -20,23 +20,27 @@ class MemoryFile(NamedTuple):
     fd: int
 
 
+def shareable(size: int) -> tuple[torch.Tensor, MemoryFile | None]:
+    """Bytes on the host, which are also a file where the system has such files. It closes with the last view."""
+    if not hasattr(os, "memfd_create"):
+        return torch.empty(size, dtype=torch.uint8), None
+    name = f"disagg-kv-{secrets.token_hex(8)}"
+    file = MemoryFile(name, os.memfd_create(name))
+    os.ftruncate(file.fd, size)
+    memory = mmap.mmap(file.fd, size)
+    weakref.finalize(memory, os.close, file.fd)
+    return torch.frombuffer(memory, dtype=torch.uint8), file
+
+
 class KVStorage:
     """Block-major, so that a block is one contiguous region. Unwritten slots may hold anything, NaN included."""
 
     def __init__(self, layout: KVLayout, num_blocks: int, device: torch.device) -> None:
         self.layout, self.num_blocks = layout, num_blocks
-        self.file: MemoryFile | None = None
-        raw = self._allocate((num_blocks + SPARE_BLOCKS) * layout.block_bytes, device)
+        size = (num_blocks + SPARE_BLOCKS) * layout.block_bytes
+        on_host = device.type == "cpu"
+        raw, self.file = shareable(size) if on_host else (torch.empty(size, dtype=torch.uint8, device=device), None)
         self.tensor = raw.view(getattr(torch, layout.dtype)).view(-1, *layout.block_shape)
         self.layers = self.tensor.unbind(1)  # each [block, head, part, token, width]
         # As integers, and wide ones, since a copy moves an element a thread and must keep every bit.
         self.rows = raw.view(-1, layout.row_bytes).view(torch.int32 if layout.row_bytes % 8 else torch.int64)
-
-    def _allocate(self, size: int, device: torch.device) -> torch.Tensor:
-        if device.type != "cpu" or not hasattr(os, "memfd_create"):
-            return torch.empty(size, dtype=torch.uint8, device=device)
-        name = f"disagg-kv-{secrets.token_hex(8)}"
-        self.file = MemoryFile(name, os.memfd_create(name))
-        weakref.finalize(self, os.close, self.file.fd)
-        os.ftruncate(self.file.fd, size)
-        return torch.frombuffer(mmap.mmap(self.file.fd, size), dtype=torch.uint8)

@@ -44,7 +44,9 @@ class LatentAttention:
             q = self.q_up(self.kernels.rms_norm(q, self.q_norm)[0])
         q, q_rotary = q.unflatten(1, (len(self.up), -1)).split(self.widths, dim=2)
         q_rotary = self.kernels.write_latent(q_rotary, kv, cache, metadata, self.rotary, self.kv_norm)
-        return self.output(self.kernels.attend_latent(q, q_rotary, self.up, cache, metadata, self.scale).flatten(1))
+        out = self.output(self.kernels.attend_latent(q, q_rotary, self.up, cache, metadata, self.scale).flatten(1))
+        metadata.on_attended()
+        return out
 
 
 def _yarn_gain(config: Config) -> float:

@@ -163,4 +163,6 @@ class GroupedAttention:
     def __call__(self, x: Tensor, cache: Tensor, metadata: AttentionMetadata) -> Tensor:
         qkv = self.qkv(x).view(len(x), -1, metadata.layout.width)
         q = self.kernels.write_kv(qkv, cache, metadata, self.rotary, self.qk_norms)
-        return self.output(self.kernels.attend(q, cache, metadata, self.scale, self.window).flatten(1))
+        out = self.output(self.kernels.attend(q, cache, metadata, self.scale, self.window).flatten(1))
+        metadata.on_attended()
+        return out

@@ -31,14 +31,21 @@ class Lease:
     offer: Offer | None = None  # the latest
     sample: Sample | None = None  # once the whole prompt is computed
     computed_at: float = 0.0
+    asked_at: float | None = None  # the last copy may well end before the step does
 
 
 class Leases:
     """A lease pins its sequence's blocks from the request until it is confirmed, released or no longer renewed."""
 
     def __init__(
-        self, scheduler: Scheduler, max_model_len: int, source: Source, send: Callable[[bytes, Message], None]
+        self,
+        scheduler: Scheduler,
+        max_model_len: int,
+        layers: int,
+        source: Source,
+        send: Callable[[bytes, Message], None],
     ) -> None:
+        self._layers = layers
         self._scheduler, self._max_model_len, self._source, self._send = scheduler, max_model_len, source, send
         self.ledger: Ledger[Lease] = Ledger(self._release)
 
@@ -78,6 +85,7 @@ class Leases:
         for lease, chunk in self._leased(step):
             lease.sample, lease.computed_at = samples.get(lease.sequence), now
             self._offer(lease, self._end_block(chunk), self._end_block(chunk), 0)
+            self._answer(lease)
 
     def on_tick(self, now: float) -> None:
         self.ledger.drop_silent(now)
@@ -99,8 +107,10 @@ class Leases:
 
     def _on_layers(self, step: Step, layers: int) -> None:
         for lease, chunk in self._leased(step):
+            if layers == self._layers:
+                self._offer(lease, self._end_block(chunk), self._end_block(chunk), 0)
             # A piece is as much as one layer of a full step, so a small chunk goes in few pieces or in one.
-            if layers % -(-self._scheduler.token_budget // chunk.count) == 0:
+            elif layers % -(-self._scheduler.token_budget // chunk.count) == 0:
                 self._offer(lease, chunk.start // self._scheduler.block_size, self._end_block(chunk), layers)
 
     def _end_block(self, chunk: Chunk) -> int:
@@ -120,10 +130,17 @@ class Leases:
     def _confirm(self, caller: bytes, attempt: str, now: float) -> bool:
         if (lease := self.ledger.find(caller, attempt)) is None:
             self._send(caller, Missing([attempt]))
-        elif lease.sample:
-            self._send(caller, Confirmed(attempt, lease.sample, lease.sequence.cached_tokens, now - lease.computed_at))
+        elif lease.asked_at is None:
+            lease.asked_at = now
+            self._answer(lease)
+            return True
+        return False
+
+    def _answer(self, lease: Lease) -> None:
+        if lease.sample and lease.asked_at is not None:
+            sequence, held_s = lease.sequence, lease.asked_at - lease.computed_at
+            self._send(lease.caller, Confirmed(sequence.id, lease.sample, sequence.cached_tokens, held_s))
             self._release(lease)
-        return bool(lease and lease.sample)
 
     def _release(self, lease: Lease) -> None:
         self.ledger.remove(lease.sequence.id)

@@ -154,7 +154,7 @@ class Confirmed(_Message, frozen=True):
     attempt: str
     sample: Sample
     cached_tokens: int
-    held_s: float  # since the prefill's last step ended
+    held_s: float  # from the end of the prefill's last step until the question came, which may have been first
 
 
 Message = (

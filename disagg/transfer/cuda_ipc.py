@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from disagg.kernels.upload import upload
+from disagg.transfer import cuda
 from disagg.transfer.interface import Link, Site, TransferError
 from disagg.transfer.mapped import MappedLink
 
@@ -23,7 +24,6 @@ class CudaIpc:
         self._site, self._rows = site, site.storage.rows
         if not self._rows.is_cuda:
             raise TransferError("it needs a GPU worker")
-        self._driver = ctypes.CDLL("libcuda.so.1")
         last = len(self._rows) - 1  # a spare row, onto itself: so that the kernel is compiled before serving
         site.kernels.copy_rows(self._rows, self._rows, upload(np.array([[last, last]]), self._rows.device))
 
@@ -45,9 +45,5 @@ class CudaIpc:
         return MappedLink(self._site, theirs, lambda: self._call("cuIpcCloseMemHandle", base))
 
     def _call(self, function: str, *arguments: object) -> None:
-        torch.cuda.set_device(self._rows.device)
-        torch.cuda.current_stream().query()  # the driver needs this thread to have a context, which any call binds
-        if status := getattr(self._driver, function)(*arguments):
-            name = ctypes.c_char_p()
-            self._driver.cuGetErrorName(status, ctypes.byref(name))
-            raise TransferError(f"{function} gave {(name.value or b'an unknown error').decode()}")
+        cuda.bind(self._rows.device)
+        cuda.call(function, *arguments)

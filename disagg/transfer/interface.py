@@ -71,5 +71,10 @@ def piece_rows(row_bytes: int) -> int:
     return max(1, PIECE_BYTES // row_bytes)
 
 
+def run_starts(*lists: Ints) -> Ints:
+    """The indices at which a stretch begins that is contiguous in every one of the lists."""
+    return np.flatnonzero(np.append(True, (np.diff(lists) != 1).any(axis=0)))
+
+
 def in_pieces(theirs: Ints, ours: Ints, size: int) -> list[tuple[Ints, Ints]]:
     return [(theirs[start : start + size], ours[start : start + size]) for start in range(0, len(ours), size)]

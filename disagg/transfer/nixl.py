@@ -16,7 +16,7 @@ import msgspec
 import numpy as np
 
 from disagg.kernels.interface import Ints
-from disagg.transfer.interface import Link, Site, TransferError, in_pieces
+from disagg.transfer.interface import Link, Site, TransferError, in_pieces, run_starts
 
 _PIECE_BYTES = 64 * 2**20
 _SLOWEST_POLL_S = 0.01
@@ -99,8 +99,8 @@ class _NixlLink:
         if theirs.min() < 0 or theirs.max() >= self._pool.rows:
             raise TransferError("a block lies outside the peer's pool")
         # One descriptor for each run that is contiguous on both sides.
-        firsts = np.flatnonzero(np.r_[True, (np.diff(theirs) != 1) | (np.diff(ours) != 1)])
-        lengths = np.diff(np.r_[firsts, len(ours)])
+        firsts = run_starts(theirs, ours)
+        lengths = np.diff(firsts, append=len(ours))
         with self._nixl.agent() as agent:
             local = self._describe(agent, self._nixl.pool, ours[firsts], lengths)
             handle = agent.initialize_xfer(

@@ -1,68 +1,58 @@
 """Between scattered rows of a pool and a contiguous buffer on the host."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from queue import SimpleQueue
+import weakref
 
+import numpy as np
 import torch
-from torch import Tensor
 
 from disagg.kernels.interface import Ints
-from disagg.kernels.upload import upload
-from disagg.kvcache.storage import KVStorage
-from disagg.protocol.layout import KVLayout
-from disagg.transfer.interface import piece_rows
-
-SLOTS = 8  # on a GPU; and as many buffers on the host for each peer
+from disagg.kvcache.storage import KVStorage, shareable
+from disagg.transfer import cuda
+from disagg.transfer.interface import piece_rows, run_starts
 
 
-def staging_bytes(layout: KVLayout) -> int:
-    return SLOTS * piece_rows(layout.row_bytes) * layout.row_bytes
+class Stage:
+    """A buffer for one piece, used by one thread at a time. A copy has completed when its call returns.
 
-
-class Staging:
-    """Safe to call from any thread. A copy has completed when its call returns.
-
-    On a GPU, copies run on side streams through a few slots, which are never held while waiting for the network.
+    For a pool on a GPU it is pinned and has a side stream, and takes no memory on the device.
     """
 
     def __init__(self, storage: KVStorage) -> None:
-        self.piece_rows = piece_rows(storage.layout.row_bytes)
-        self._rows = rows = storage.rows
-        self._slots: SimpleQueue[tuple[torch.cuda.Stream, Tensor]] = SimpleQueue()
-        for _ in range(SLOTS if rows.is_cuda else 0):
-            self._slots.put(
-                (torch.cuda.Stream(rows.device, priority=-1), rows.new_empty(self.piece_rows, rows.shape[1]))
-            )
-
-    def host_buffer(self) -> Tensor:
-        if self._rows.is_cuda:
-            torch.cuda.set_device(self._rows.device)  # or pinning would make a context on the first GPU
-        return torch.empty(self.piece_rows, self._rows.shape[1], dtype=self._rows.dtype, pin_memory=self._rows.is_cuda)
-
-    def read(self, rows: Ints, host: Tensor) -> None:
-        with self._slot(host) as slot:
-            torch.index_select(self._rows, 0, upload(rows, self._rows.device), out=slot)
-            host.copy_(slot, non_blocking=True)
-
-    def write(self, rows: Ints, host: Tensor) -> None:
-        with self._slot(host) as slot:
-            self._rows.index_copy_(0, upload(rows, self._rows.device), slot.copy_(host, non_blocking=True))
-
-    @contextmanager
-    def _slot(self, host: Tensor) -> Iterator[Tensor]:
-        if not self._rows.is_cuda:
-            yield host
-            return
-        stream, slot = self._slots.get()
-        try:
-            with torch.cuda.stream(stream):
-                yield slot[: len(host)]
-        finally:
+        self._rows, self._row_bytes = storage.rows, storage.layout.row_bytes
+        self._stream, device = None, self._rows.device
+        memory, self.file = shareable(piece_rows(self._row_bytes) * self._row_bytes)
+        self._host, self._bytes = memory.view(self._rows.dtype).view(-1, self._rows.shape[1]), memory.numpy().data
+        if device.type == "cuda":
+            weakref.finalize(self, cuda.pin(memory, device)).atexit = False
+            self._stream = torch.cuda.Stream(device, priority=-1)
             # A blocking event sleeps, where the stream's own wait would spin a core that the sockets need.
-            stream.record_event(torch.cuda.Event(blocking=True)).synchronize()
-            self._slots.put((stream, slot))
+            self._done = torch.cuda.Event(blocking=True)
 
+    def payload(self, rows: int) -> memoryview:
+        return self._bytes[: rows * self._row_bytes]
 
-def as_bytes(host: Tensor) -> memoryview:
-    return host.view(torch.uint8).numpy().data.cast("B")
+    def read(self, rows: Ints) -> None:
+        if self._stream is None:
+            torch.index_select(self._rows, 0, torch.from_numpy(rows), out=self._host[: len(rows)])
+        else:
+            in_pool, on_host, sizes = self._runs(rows)
+            self._copy(on_host, in_pool, sizes, self._stream)
+
+    def write(self, rows: Ints) -> None:
+        if self._stream is None:
+            self._rows.index_copy_(0, torch.from_numpy(rows), self._host[: len(rows)])
+        else:
+            self._copy(*self._runs(rows), self._stream)
+
+    def _runs(self, rows: Ints) -> tuple[Ints, Ints, Ints]:
+        """The addresses in the pool and on the host, and the bytes, of each contiguous run."""
+        assert rows.min() >= 0 and rows.max() < len(self._rows), "the driver would not notice"
+        starts, size = run_starts(rows), self._row_bytes
+        in_pool, on_host = self._rows.data_ptr() + rows[starts] * size, self._host.data_ptr() + starts * size
+        return in_pool, on_host, np.diff(starts, append=len(rows)) * size
+
+    def _copy(self, targets: Ints, sources: Ints, sizes: Ints, stream: torch.cuda.Stream) -> None:
+        try:
+            cuda.copy_many(targets, sources, sizes, stream)
+        finally:
+            stream.record_event(self._done).synchronize()

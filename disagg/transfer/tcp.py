@@ -1,4 +1,4 @@
-"""Rows over TCP, on several sockets. Two pieces are under way on each, so it never idles while one is staged.
+"""Rows over TCP, on several sockets. Several pieces are under way on each, so it never idles while one is staged.
 
 greeting  each end sends a nonce, and then its HMAC of both under the key that is part of the source's address
 request   magic, length of the grant's name (u16), rows (u32), the name, an i64 for each row
@@ -7,34 +7,39 @@ reply     granted (u8), XXH3 of the rows (u64), and if granted their bytes
 
 import hmac
 import itertools
+import os
 import secrets
 import socket
 import struct
 import threading
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import numpy as np
 import xxhash
-from torch import Tensor
 
 from disagg.kernels.interface import Ints
+from disagg.kvcache.storage import KVStorage, MemoryFile
 from disagg.protocol.listen import listen
-from disagg.transfer.interface import Link, Site, TransferError, in_pieces
-from disagg.transfer.staging import SLOTS, Staging, as_bytes
+from disagg.transfer.interface import PIECE_BYTES, Link, Site, TransferError, in_pieces, piece_rows
+from disagg.transfer.staging import Stage
 
-SOCKETS = SLOTS // 2  # for each pair of ranks; one socket is bound by one core
+SOCKETS = 4  # for each pair of ranks; one socket is bound by one core
+DEPTH = 4  # pieces under way on a socket: one being staged at each end, one on the wire, and one ready to follow it
+STAGING_BYTES = SOCKETS * DEPTH * PIECE_BYTES  # at most, on the host, for each peer
 TIMEOUT_S = 10
 
 _MAGIC = b"DKV1"
 _REQUEST = struct.Struct("<4sHI")
 _REPLY = struct.Struct("<?Q")
 
+_thread = threading.local()
+
 
 class Tcp:
     def __init__(self, site: Site) -> None:
-        self._site, self._staging = site, Staging(site.storage)
+        self._site = site
         self._key = secrets.token_hex(32).encode()  # it travels only over the control socket
 
     def export(self) -> bytes:
@@ -44,38 +49,49 @@ class Tcp:
 
     def connect(self, host: str, address: bytes) -> Link:
         port, _, key = address.partition(b":")
-        return _TcpLink(self._staging, [_Lane((host, int(port)), key) for _ in range(SOCKETS)])
+        return _TcpLink(self._site.storage, [_Lane((host, int(port)), key) for _ in range(SOCKETS)])
 
     def _accept(self, listener: socket.socket) -> None:
         while True:
             with suppress(OSError):
                 connection, _ = listener.accept()
-                threading.Thread(target=self._serve, args=(connection,), name="kv-gather", daemon=True).start()
+                threading.Thread(target=self._serve, args=(connection,), name="kv-serve", daemon=True).start()
 
     def _serve(self, connection: socket.socket) -> None:
         """Each connection has threads and buffers of its own, so a slow receiver holds up no other."""
-        with connection, ThreadPoolExecutor(1, "kv-send") as sender, suppress(OSError, TransferError):
+        with connection, ExitStack() as threads, suppress(OSError, TransferError):
             _greet(connection, self._key, b"source", b"puller")
             tune(connection, receive_timeout_s=0)  # a link may be idle; keep-alive finds one that is dead
-            sending: deque[tuple[Future[None], Tensor]] = deque()
-            while True:
-                name, rows = self._next_request(connection)
-                if len(sending) == 2:
-                    sending[0][0].result()
-                buffer = sending.popleft()[1] if len(sending) == 2 else self._staging.host_buffer()
-                host, blocks = buffer[: len(rows)], rows // self._site.storage.layout.block_rows
-                if granted := self._site.grants.cover(name, blocks):
-                    self._staging.read(rows, host)
-                # Again, since a revoked block may have been reused during the copy.
-                granted = granted and self._site.grants.cover(name, blocks)
-                payload = as_bytes(host) if granted else memoryview(b"")
-                sending.append(
-                    (sender.submit(_send, connection, _REPLY.pack(granted, _checksum(payload)), payload), buffer)
-                )
+            senders = [threads.enter_context(ThreadPoolExecutor(1, "kv-send")) for _ in range(DEPTH)]
+            sending: deque[Future[None]] = deque(maxlen=DEPTH)
+            # In strict turn. The kernel reads a buffer until the peer has received it, which it has by the time that
+            # it asks for the piece that takes the buffer next.
+            for sender in itertools.cycle(senders):
+                request = self._next_request(connection)
+                if len(sending) == DEPTH:
+                    sending[0].result()
+                sending.append(sender.submit(self._reply, connection, *request, sending[-1] if sending else None))
+
+    def _reply(self, connection: socket.socket, name: str, rows: Ints, ahead: Future[None] | None) -> None:
+        try:
+            stage, blocks = _own_stage(self._site.storage), rows // self._site.storage.layout.block_rows
+            if granted := self._site.grants.cover(name, blocks):
+                stage.read(rows)
+            # Again, since a revoked block may have been reused during the copy.
+            granted = granted and self._site.grants.cover(name, blocks)
+            payload = stage.payload(len(rows) if granted else 0)
+            header = _REPLY.pack(granted, _checksum(payload))
+            if ahead is not None:
+                ahead.result()
+            connection.sendall(header)
+            _send(connection, payload, stage.file)
+        except Exception:
+            connection.shutdown(socket.SHUT_RDWR)  # or the next reply would take the place of this one
+            raise
 
     def _next_request(self, connection: socket.socket) -> tuple[str, Ints]:
         magic, name_length, count = _REQUEST.unpack(_receive(connection, _REQUEST.size))
-        if magic != _MAGIC or not 0 < count <= self._staging.piece_rows:
+        if magic != _MAGIC or not 0 < count <= piece_rows(self._site.storage.layout.row_bytes):
             raise TransferError("malformed request")
         name = _receive(connection, name_length).decode(errors="replace")
         return name, np.frombuffer(_receive(connection, 8 * count), "<i8")
@@ -137,33 +153,33 @@ class _Lane:
 class _TcpLink:
     least_bytes = 0
 
-    def __init__(self, staging: Staging, lanes: list[_Lane]) -> None:
-        self._staging, self._lanes = staging, lanes
+    def __init__(self, storage: KVStorage, lanes: list[_Lane]) -> None:
+        self._storage = storage
+        self._lanes = [(lane, ThreadPoolExecutor(DEPTH, "kv-receive")) for lane in lanes]
         self._turns = itertools.cycle(self._lanes)
-        self._threads = ThreadPoolExecutor(2 * SOCKETS, "kv-receive")
-        self._own = threading.local()
 
     def pull(self, grant: str, theirs: Ints, ours: Ints) -> list[Future[int]]:
-        pieces = in_pieces(theirs, ours, self._staging.piece_rows)
-        return [self._threads.submit(self._pull, grant.encode(), *piece) for piece in pieces]
+        pieces = in_pieces(theirs, ours, piece_rows(self._storage.layout.row_bytes))
+        return [
+            threads.submit(self._pull, lane, grant.encode(), *piece)
+            for piece, (lane, threads) in zip(pieces, self._turns, strict=False)
+        ]
 
     def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
-        for lane in self._lanes:
+        for lane, threads in self._lanes:
+            threads.shutdown(wait=False, cancel_futures=True)
             lane.close()
 
-    def _pull(self, grant: bytes, theirs: Ints, ours: Ints) -> int:
-        if not hasattr(self._own, "buffer"):
-            self._own.buffer, self._own.lane = self._staging.host_buffer(), next(self._turns)
-        host = self._own.buffer[: len(ours)]
-        payload = as_bytes(host)
+    def _pull(self, lane: _Lane, grant: bytes, theirs: Ints, ours: Ints) -> int:
+        stage = _own_stage(self._storage)
+        payload = stage.payload(len(ours))
         request = _REQUEST.pack(_MAGIC, len(grant), len(theirs)) + grant + theirs.astype("<i8").tobytes()
-        checksum = self._own.lane.exchange(request, payload)
+        checksum = lane.exchange(request, payload)
         if checksum is None:
             raise TransferError("the lease is gone")
         if checksum != _checksum(payload):
             raise TransferError("a piece failed its checksum")
-        self._staging.write(ours, host)
+        stage.write(ours)
         return len(payload)
 
 
@@ -191,13 +207,19 @@ def _checksum(payload: memoryview) -> int:
     return digest.intdigest()
 
 
-def _send(connection: socket.socket, header: bytes, payload: memoryview) -> None:
-    try:
-        connection.sendall(header)
-        connection.sendall(payload)
-    except OSError:
-        connection.shutdown(socket.SHUT_RDWR)  # or the next reply would follow half of this one
-        raise
+def _own_stage(storage: KVStorage) -> Stage:
+    """This thread's, which goes with it."""
+    if not hasattr(_thread, "stage"):
+        _thread.stage = Stage(storage)
+    return _thread.stage
+
+
+def _send(connection: socket.socket, payload: memoryview, file: MemoryFile | None) -> None:
+    """From the file that the payload begins, if there is one: the kernel then makes no copy."""
+    sent = 0
+    while file and sent < len(payload):
+        sent += os.sendfile(connection.fileno(), file.fd, sent, len(payload) - sent)
+    connection.sendall(payload[sent:])
 
 
 def _receive(connection: socket.socket, size: int) -> bytearray:

@@ -76,11 +76,12 @@ class Driver:
                 logger.error("a step raised %r at\n%s", type(error), "".join(traceback.format_tb(error.__traceback__)))
                 await loop.run_in_executor(self._thread, engine.abandon)
                 done: Step = []
-                outputs = scheduler.fail()
+                ended_at, outputs = time.monotonic(), scheduler.fail()
             else:
+                ended_at = time.monotonic()
                 done, outputs = (finished[0], scheduler.complete(*finished)) if finished else ([], [])
             self._waited_s = None
-            observer.on_step(done, self._examine(outputs), time.monotonic())
+            observer.on_step(done, self._examine(outputs), ended_at)
 
     def _examine(self, outputs: list[Output]) -> list[Output]:
         """After a failure, see whether the engine is at fault, so that no request can condemn a worker."""

@@ -2,7 +2,7 @@
 
 from disagg.engine.follower import main
 from disagg.transfer.dock import Dock
-from disagg.transfer.staging import staging_bytes
+from disagg.transfer.tcp import STAGING_BYTES
 
 if __name__ == "__main__":
-    main(lambda engine: Dock(engine.runner.forward.storage, engine.runner.kernels).handle, staging_bytes)
+    main(lambda engine: Dock(engine.runner.forward.storage, engine.runner.kernels).handle, STAGING_BYTES)

@@ -39,7 +39,7 @@ from disagg.protocol.messages import (
 )
 from disagg.protocol.serving import exposition, serve_http, until_first
 from disagg.protocol.settings import ClusterSettings, EngineSettings, PortSettings, WorkerSettings
-from disagg.transfer.staging import staging_bytes
+from disagg.transfer.tcp import STAGING_BYTES
 from disagg.worker.driver import Driver, StepObserver
 from disagg.worker.metrics import WorkerMetrics
 from disagg.worker.transfers import Transfers
@@ -198,7 +198,7 @@ class Worker:
 def _start(model: str, settings: EngineSettings, sharers: int) -> Engine:
     share_cores(max(sharers, settings.tensor_parallel_size))
     engine = start_engine(
-        model, settings, sharers=sharers, staging_bytes=staging_bytes, follower_module="disagg.worker.follower"
+        model, settings, sharers=sharers, staging_bytes=STAGING_BYTES, follower_module="disagg.worker.follower"
     )
     if engine.runner.device.type == "cuda":
         torch.set_num_threads(1)  # the host's copies are small, and spinning helpers would only take cores

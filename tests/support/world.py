@@ -46,7 +46,7 @@ class FakeEngine:
     def launch(self, on_launch):
         if len(self.flights) < 2 and (step := self.scheduler.schedule()):
             self.flights.append(
-                (step, [list(chunk.sequence.blocks) for chunk in step], on_launch(step), [*range(LAYERS)])
+                (step, [list(chunk.sequence.blocks) for chunk in step], on_launch(step), [*range(LAYERS + 1)])
             )
 
     def fail(self, role):
@@ -59,10 +59,10 @@ class FakeEngine:
         if not self.flights:
             return
         step, tables, on_layers, layers_left = self.flights[0]
-        layer, samples = layers_left.pop(0), []
+        layer, samples = layers_left.pop(0), []  # the one after the last is the head
         for chunk, blocks in zip(step, tables, strict=True):
             end = chunk.start + chunk.count
-            for p in range(chunk.start, end):
+            for p in range(chunk.start, end) if layers_left else ():
                 self.pool[blocks[p // SIZE]][layer][p % SIZE] = entry(chunk.sequence.tokens[: p + 1])
             if chunk.samples and not layers_left:
                 context = [self.pool[blocks[p // SIZE]][each][p % SIZE] for each in range(LAYERS) for p in range(end)]
@@ -82,7 +82,7 @@ class World:
         self.copies, self.fallbacks, self.partial_copies = [], 0, 0
         self.decoder, self.prefiller = FakeEngine(14), FakeEngine(11)
         self.attempts = Attempts(self.decoder.scheduler, CARD.max_model_len, LAYERS, self)
-        self.leases = Leases(self.prefiller.scheduler, 44, self, lambda _, m: self.send("prefill>decode", m))
+        self.leases = Leases(self.prefiller.scheduler, 44, LAYERS, self, lambda _, m: self.send("prefill>decode", m))
         self.dispatcher = Dispatcher("always", 60.0, lambda _, m: self.send("router>decode", m), self)
         for role in ("decode", "prefill"):
             self.dispatcher.add_worker(worker_view(role, role))
