@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from benchmarks import peer
-from benchmarks.measure import graph_seconds, print_header, print_row, require_same
+from benchmarks.measure import print_header, print_row, require_same, seconds_in_turn
 from disagg.kernels import gpu
 from disagg.kernels.gpu.mla import decode_latent
 from disagg.kernels.interface import AttentionShape
@@ -66,16 +66,15 @@ class Case:
             return peer.latent_decodes(shape, spans, self.scale)
         return peer.decodes(shape, spans) if spans.num_decodes else [peer.prefill(shape, spans)]
 
-    def our_seconds(self) -> float:
-        ours = self.ours()
-        return graph_seconds(lambda: [ours(cache) for cache in self.caches]) / len(self.caches)
-
-    def their_seconds(self) -> float:
-        caches, times = [peer.relayout(cache) for cache in self.caches], []
+    def seconds(self) -> tuple[float, float]:
+        """Ours, and that of the peer's fastest variant."""
+        ours, caches = self.ours(), [peer.relayout(cache) for cache in self.caches]
+        works = [lambda: [ours(cache) for cache in self.caches]]
         for theirs in self.theirs():
-            require_same(self.ours()(self.caches[0]), theirs(self.q, caches[0]))
-            times.append(graph_seconds(lambda run=theirs: [run(self.q, cache) for cache in caches]) / len(caches))
-        return min(times)
+            require_same(ours(self.caches[0]), theirs(self.q, caches[0]))
+            works.append(lambda run=theirs: [run(self.q, cache) for cache in caches])
+        own, *others = (seconds / len(caches) for seconds in seconds_in_turn(works))
+        return own, min(others)
 
 
 def main() -> None:
@@ -83,13 +82,9 @@ def main() -> None:
     print_header("Case", "Ours, us", "FlashInfer, us", "Speed ratio")
     ratios = {}
     for name, arguments in CASES.items():
-        case = Case.make(*arguments)
-        # In turn, twice each, since the card's clock falls as it warms.
-        rounds = [(case.their_seconds(), case.our_seconds()) for _ in range(2)]
-        theirs, ours = map(statistics.mean, zip(*rounds, strict=True))
+        ours, theirs = Case.make(*arguments).seconds()
         ratios[name] = theirs / ours
         print_row(name, f"{ours * 1e6:.1f}", f"{theirs * 1e6:.1f}", f"{ratios[name]:.2f}")
-        del case
     mean = statistics.geometric_mean(ratio for name, ratio in ratios.items() if name.startswith("decode"))
     print_row("decode, geometric mean", "", "", f"{mean:.2f}")
 

@@ -78,7 +78,7 @@ def main() -> None:
     with tempfile.NamedTemporaryFile() as pace_file:
         paced = sys.executable, "-m", "benchmarks.handoff", "--paced-by", pace_file.name
         with Worker("prefill", *flags, command=paced, env=env) as prefill:
-            for transport in ("cuda-ipc" if torch.cuda.is_available() else "shm", "tcp"):
+            for transport in ("tcp", "cuda-ipc" if torch.cuda.is_available() else "shm"):
                 with Worker("decode", *flags, "--kv-transport", transport, env=env) as decode:
                     workers = decode.wait_until_ready(), prefill.wait_until_ready()
                     for name, gbits in (PACES if transport == "tcp" else {transport: 0}).items():

@@ -6,8 +6,9 @@ from typing import Annotated
 
 import typer
 
+from disagg.cli import measuring
 from disagg.cli.components import RouterSpec, WorkerSpec, run_component
-from disagg.cli.options import option, with_settings
+from disagg.cli.options import Model, option, with_settings
 from disagg.protocol.errors import DisaggError
 from disagg.protocol.identity import Role
 from disagg.protocol.listen import listen, parse_authority
@@ -27,8 +28,6 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-
-Model = Annotated[str, typer.Argument(envvar="DISAGG_MODEL", help="A name on the Hugging Face hub, or a folder.")]
 
 
 @app.command()
@@ -100,6 +99,8 @@ def _add_worker_command(role: Role, description: str) -> None:
 
 _add_worker_command("prefill", "Run one prefill worker, which computes prompts' KV and ships it.")
 _add_worker_command("decode", "Run one decode worker, which generates, and prefills what nobody else does.")
+for _command in (measuring.bench, measuring.profile, measuring.plan):
+    app.command()(_command)
 
 
 def main() -> None:

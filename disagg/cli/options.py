@@ -10,6 +10,8 @@ from pydantic.fields import FieldInfo
 
 from disagg.protocol.settings import Settings
 
+Model = Annotated[str, typer.Argument(envvar="DISAGG_MODEL", help="A name on the Hugging Face hub, or a folder.")]
+
 
 def option(name: str, description: str, **more: Any) -> Any:
     """Every flag is also a variable."""

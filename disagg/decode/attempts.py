@@ -27,6 +27,7 @@ from disagg.protocol.messages import (
     Tokens,
 )
 from disagg.protocol.sampling import Job
+from disagg.worker.gauges import LinkRate
 from disagg.worker.ledger import Ledger
 
 logger = logging.getLogger(__name__)
@@ -45,6 +46,8 @@ class Handoff:
     begun: int = 0
     layers: int = 0
     copies: int = 0  # under way; each pins the sequence
+    copying_since: float = 0.0
+    link_s: float = 0.0  # its part of the time for which this worker was copying
     copied_at: float | None = None  # when the last of all ended
 
 
@@ -82,6 +85,11 @@ class Attempts:
         self._scheduler, self._max_model_len, self._world = scheduler, max_model_len, world
         self._layers = layers
         self.ledger: Ledger[Attempt] = Ledger(self._release)
+        self.link, self._last_copied_at = LinkRate(), 0.0
+
+    @property
+    def unmoved_blocks(self) -> int:
+        return sum([attempt.handoff.blocks for attempt in self.ledger.entries.values() if attempt.handoff])
 
     def on_message(self, router: bytes, message: Message, now: float) -> bool:
         self.ledger.heard(router, now)
@@ -122,11 +130,14 @@ class Attempts:
             self._run_here(attempt)
             return
         handoff.copies -= 1
+        handoff.link_s += max(now - max(handoff.copying_since, self._last_copied_at), 0.0)
+        self._last_copied_at = now
         if not succeeded:
             self._fall_back(attempt, "transfer")
         elif handoff.complete == handoff.blocks and not handoff.copies:
             handoff.copied_at = now
-            self._world.to_prefill(handoff.peer, Confirm(sequence.id))
+            self.link.observe(handoff.blocks, handoff.link_s, now)
+            self._world.to_prefill(handoff.peer, Confirm(sequence.id, handoff.link_s))
 
     def on_step(self, step: Step, outputs: list[Output], now: float) -> None:
         self._send_tokens(outputs)
@@ -142,7 +153,7 @@ class Attempts:
             elif stalled:
                 self._fall_back(attempt, "stalled")
             elif attempt.handoff.copied_at is not None:  # the question may have been lost
-                self._world.to_prefill(attempt.handoff.peer, Confirm(attempt.sequence.id))
+                self._world.to_prefill(attempt.handoff.peer, Confirm(attempt.sequence.id, attempt.handoff.link_s))
 
     def leases(self, peer: Peer) -> list[str]:
         """Those that are to be renewed there."""
@@ -152,6 +163,7 @@ class Attempts:
 
     def _start(self, router: bytes, start: Start, now: float) -> None:
         sequence = Sequence(start.attempt, start.job)
+        self._scheduler.step_target_s = start.itl_target_s
         if not len(sequence.tokens) < sequence.max_len <= self._max_model_len or not self._scheduler.reserve(sequence):
             self.ledger.bury(start.attempt)
             self._world.to_router(router, Refused(start.attempt))
@@ -182,6 +194,7 @@ class Attempts:
 
         def copy(blocks: slice, layers: range) -> None:
             if theirs := offer.blocks[blocks]:
+                handoff.copying_since = handoff.copying_since if handoff.copies else now
                 handoff.copies += 1
                 self._scheduler.pin(attempt.sequence)
                 ours = attempt.sequence.blocks[handoff.first_block :][blocks]

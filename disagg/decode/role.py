@@ -11,6 +11,7 @@ from disagg.decode.link import PrefillLink
 from disagg.engine.sequence import Sequence, State, Step
 from disagg.protocol.messages import Message, Peer, Prefill
 from disagg.transfer.dock import Pull
+from disagg.worker.gauges import Handoffs
 from disagg.worker.worker import Facilities
 
 logger = logging.getLogger(__name__)
@@ -23,6 +24,7 @@ class DecodeRole:
         self._copies: set[asyncio.Task[Counter[str]]] = set()  # the loop holds tasks only weakly
         (self._layout,), max_len = facilities.info.identity.layouts, facilities.info.card.max_model_len
         self._attempts = Attempts(facilities.engine.scheduler, max_len, self._layout.layers, self)
+        self.handoffs: Handoffs = self._attempts
         self.on_message, self.on_step = self._attempts.on_message, self._attempts.on_step
 
     def on_launch(self, step: Step) -> None:

@@ -8,7 +8,7 @@ from disagg.protocol.sampling import MAX_LOGPROBS, Job, SamplingParams
 # Past this, a longer context costs time but no more memory: attention takes it in bounded pieces.
 _DEEPEST_CONTEXT = 32768
 
-_PLAIN = SamplingParams(temperature=0.0, top_k=0, top_p=1.0, min_p=0.0, repetition_penalty=1.0, seed=0)
+PLAIN = SamplingParams(temperature=0.0, top_k=0, top_p=1.0, min_p=0.0, repetition_penalty=1.0, seed=0)
 _COSTLIEST = SamplingParams(
     temperature=1.0,
     top_k=50,
@@ -26,11 +26,11 @@ def rehearse(runner: Runner) -> None:
     # A CPU would take many seconds over a deep context. It is given more headroom instead.
     depth = min(limits.max_len, _DEEPEST_CONTEXT) if on_gpu else 0
     runner.launch(_step(runner, limits.max_tokens, limits.max_seqs, depth, _COSTLIEST)).wait()
-    runner.launch(_step(runner, 1, 1, 0, _PLAIN)).wait()
+    runner.launch(_step(runner, 1, 1, 0, PLAIN)).wait()
     # Tiles are chosen by a step's size, and so are the libraries' kernels.
     tokens = 2
     while on_gpu and tokens < limits.max_tokens:
-        runner.launch(_step(runner, tokens, min(tokens // 2, limits.max_seqs), 0, _PLAIN)).wait()
+        runner.launch(_step(runner, tokens, min(tokens // 2, limits.max_seqs), 0, PLAIN)).wait()
         tokens *= 2
 
 

@@ -3,11 +3,14 @@
 from collections import Counter, deque
 from collections.abc import Iterable
 
-from disagg.engine.sequence import Chunk, Output, Sequence, State, Step
+from disagg.engine.sequence import Chunk, Output, Sequence, State, Step, work_of
 from disagg.kvcache.blocks import BlockPool
 from disagg.protocol.hashing import chain_root, extend_chain
 from disagg.protocol.layout import blocks_for
 from disagg.protocol.sampling import NO_TOKEN, Sample
+from disagg.protocol.steptime import LEAST_CHUNK, StepTime
+
+_SHARED_STEPS = 8  # in a step this many times the shortest, sharing it saves a prompt less than it delays the first
 
 
 class Scheduler:
@@ -25,9 +28,11 @@ class Scheduler:
     ) -> None:
         self.block_size = block_size
         self.token_budget = token_budget
+        self.step_time: StepTime | None = None
+        self.step_target_s = 0.0  # with both, a step that has streams in it takes only as much prompt as fits
         self.prompt_tokens: Counter[str] = Counter()  # by where their KV came from
         self.preemptions = 0
-        self._num_blocks, self._max_num_seqs = num_blocks, max_num_seqs
+        self._num_blocks, self.max_num_seqs = num_blocks, max_num_seqs
         self._fingerprint = fingerprint
         self._prefix_caching = prefix_caching
         self.reset()
@@ -38,20 +43,23 @@ class Scheduler:
         self.running: dict[Sequence, None] = {}  # oldest first
         self.in_flight: deque[Step] = deque()
         self._suspects: dict[Sequence, None] = {}  # they were in a step that raised
-        self._seats = list(reversed(range(self._max_num_seqs)))
+        self._seated: dict[Sequence, None] = {}
+        self._seats = list(reversed(range(self.max_num_seqs)))
 
     @property
     def idle(self) -> bool:
         return not (self.waiting or self.running or self.in_flight)
 
     @property
-    def num_reserved(self) -> int:
-        return self._max_num_seqs - len(self._seats) - len(self.running)
+    def sequences(self) -> list[Sequence]:
+        """All that wait, are reserved or run."""
+        return [*self._seated, *self.waiting]
 
-    @property
-    def backlog_tokens(self) -> int:
-        """Known tokens that are still to be computed, but for each stream's latest."""
-        return sum(max(len(s.tokens) - s.computed - 1, 0) for s in (*self.running, *self.waiting))
+    def prompts_in_hand(self) -> list[tuple[int, int]]:
+        """The positions that are still to be computed, but for each stream's latest."""
+        spans = [(sequence.computed, len(sequence.tokens)) for sequence in self.running]
+        spans += [(len(self._prefix_hit(s)) * self.block_size, len(s.tokens)) for s in self.waiting]
+        return [(start, end) for start, end in spans if end - start > 1]
 
     def can_ever_hold(self, sequence: Sequence) -> bool:
         return len(sequence.tokens) < sequence.max_len <= self.pool.num_blocks * self.block_size + 1
@@ -147,6 +155,7 @@ class Scheduler:
         step = [self._chunk(sequence, 1, gap) for sequence, gap in [g for g in gaps if g[1] == 1][: self.token_budget]]
         budget = self.token_budget - len(step)
         prompts = deque(pair for pair in gaps if pair[1] > 1)
+        streams = len(step)
         while budget:
             if prompts:
                 sequence, gap = prompts.popleft()
@@ -157,22 +166,33 @@ class Scheduler:
                 gap = sequence.gap
             else:
                 break
-            step.append(self._chunk(sequence, min(gap, budget), gap))
-            budget -= step[-1].count
+            if count := self._time_for(step, streams, sequence.scheduled, min(gap, budget)):
+                step.append(self._chunk(sequence, count, gap))
+            budget = budget - count if count == gap else 0
         return step
+
+    def _time_for(self, step: Step, streams: int, start: int, most: int) -> int:
+        """How much of a prompt may join a step, whose other chunks each wait for a token from it."""
+        if self.step_time is None or not step or (streams and not self.step_target_s):
+            return most
+        work, target_s = work_of(step), self.step_target_s if streams else _SHARED_STEPS * self.step_time.seconds(1)
+        owed = min(LEAST_CHUNK - (work.tokens - streams), most)
+        return max(self.step_time.chunk_within(target_s, work, start, most), owed)
+
+    def _prefix_hit(self, sequence: Sequence) -> list[int]:
+        # The last token must be computed even on a full hit: its logits give the next output.
+        return self.pool.longest_prefix(self.hashes(sequence)[: (len(sequence.tokens) - 1) // self.block_size])
 
     def _admit(self, sequence: Sequence) -> bool:
         if not self._seats:
             return False
-        known = len(sequence.tokens)
-        # The last token must be computed even on a full hit: its logits give the next output.
-        hit = self.pool.longest_prefix(self._hashes(sequence)[: (known - 1) // self.block_size])
+        known, hit = len(sequence.tokens), self._prefix_hit(sequence)
         # The whole prompt and a block to go on with, but never more than it can use.
         wanted = blocks_for(min(known + self.block_size, sequence.max_len - 1), self.block_size)
         if (blocks := self.pool.take(wanted - len(hit), shared=hit)) is None:
             return False
         sequence.state, sequence.seat, sequence.fresh = State.RESERVED, self._seats.pop(), True
-        sequence.blocks, sequence.published = blocks, len(hit)
+        sequence.blocks, sequence.published, self._seated[sequence] = blocks, len(hit), None
         sequence.scheduled = sequence.cached_tokens = len(hit) * self.block_size
         self._advance(sequence, sequence.scheduled, "cached")
         return True
@@ -216,7 +236,7 @@ class Scheduler:
             sequence.counted = counted
         full = computed // self.block_size
         if full > sequence.published:
-            for index, block_hash in enumerate(self._hashes(sequence)[sequence.published : full], sequence.published):
+            for index, block_hash in enumerate(self.hashes(sequence)[sequence.published : full], sequence.published):
                 self.pool.publish(sequence.blocks[index], block_hash)
             sequence.published = full
 
@@ -229,7 +249,7 @@ class Scheduler:
             self.release(sequence)
         return Output(sequence, position, sample, finish_reason)
 
-    def _hashes(self, sequence: Sequence) -> list[bytes]:
+    def hashes(self, sequence: Sequence) -> list[bytes]:
         if self._prefix_caching:
             root = chain_root(self._fingerprint, sequence.cache_salt)
             extend_chain(sequence.hashes, root, sequence.tokens, self.block_size)
@@ -238,6 +258,7 @@ class Scheduler:
     def _unseat(self, sequence: Sequence) -> None:
         self.running.pop(sequence, None)
         self._suspects.pop(sequence, None)
+        del self._seated[sequence]
         self._seats.append(sequence.seat)
 
     def _drop_blocks(self, sequence: Sequence) -> None:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from disagg.protocol.sampling import NO_TOKEN, FinishReason, Job, Sample
+from disagg.protocol.steptime import Work
 
 
 class State(Enum):
@@ -71,6 +72,15 @@ class Chunk:
 
 
 Step = list[Chunk]  # one-token chunks first
+
+
+def work_of(step: Step) -> Work:
+    prompts = [chunk for chunk in step if chunk.count > 1]
+    streams = len(step) - len(prompts)
+    work = Work(streams, streams + sum([chunk.start for chunk in step if chunk.count == 1]))
+    for chunk in prompts:
+        work = work.with_chunk(chunk.start, chunk.count)
+    return work
 
 
 @dataclass(slots=True)

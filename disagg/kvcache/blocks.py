@@ -14,6 +14,11 @@ class BlockPool:
         self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._block_of: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
+        self.changes: dict[bytes, bool] | None = None  # for whoever sets it: whether each hash is findable now
+
+    @property
+    def hashes(self) -> Iterable[bytes]:
+        return self._block_of.keys()
 
     @property
     def num_free(self) -> int:
@@ -64,12 +69,16 @@ class BlockPool:
         if block_hash not in self._block_of:
             self._block_of[block_hash] = block
             self._hash_of[block] = block_hash
+            if self.changes is not None:
+                self.changes[block_hash] = True
 
     def withdraw(self, blocks: Iterable[int]) -> None:
         """Stop others from finding these held blocks."""
         for block in blocks:
-            if block in self._hash_of:
-                del self._block_of[self._hash_of.pop(block)]
+            if (block_hash := self._hash_of.pop(block, None)) is not None:
+                del self._block_of[block_hash]
+                if self.changes is not None:
+                    self.changes[block_hash] = False
 
     def _evict(self) -> int:
         block, _ = self._cached.popitem(last=False)

@@ -8,8 +8,10 @@ from typing import Protocol
 
 from disagg.engine.scheduler import Scheduler
 from disagg.engine.sequence import Chunk, Output, Sequence, Step
+from disagg.protocol.layout import blocks_for
 from disagg.protocol.messages import Confirm, Confirmed, Heartbeat, Message, Missing, Offer, Prefill, Release
 from disagg.protocol.sampling import Sample
+from disagg.worker.gauges import LinkRate
 from disagg.worker.ledger import Ledger
 
 logger = logging.getLogger(__name__)
@@ -48,6 +50,11 @@ class Leases:
         self._layers = layers
         self._scheduler, self._max_model_len, self._source, self._send = scheduler, max_model_len, source, send
         self.ledger: Ledger[Lease] = Ledger(self._release)
+        self.link = LinkRate()
+
+    @property
+    def unmoved_blocks(self) -> int:
+        return sum([self._blocks_to_move(lease) for lease in self.ledger.entries.values()])
 
     def on_message(self, caller: bytes, message: Message, now: float) -> bool:
         self.ledger.heard(caller, now)
@@ -55,7 +62,7 @@ class Leases:
             case Prefill() if self.ledger.is_new(message.attempt):
                 self._open(caller, message)
             case Confirm():
-                return self._confirm(caller, message.attempt, now)
+                return self._confirm(caller, message, now)
             case Release():
                 return self.ledger.release(caller, message.attempt)
             case Heartbeat():
@@ -113,6 +120,9 @@ class Leases:
             elif layers % -(-self._scheduler.token_budget // chunk.count) == 0:
                 self._offer(lease, chunk.start // self._scheduler.block_size, self._end_block(chunk), layers)
 
+    def _blocks_to_move(self, lease: Lease) -> int:
+        return max(blocks_for(lease.sequence.max_len - 1, self._scheduler.block_size) - lease.first_block, 0)
+
     def _end_block(self, chunk: Chunk) -> int:
         # A partial block is offered only when it is the last, and so will not change again.
         return (
@@ -127,11 +137,12 @@ class Leases:
             lease.offer = offer
             self._send(lease.caller, offer)
 
-    def _confirm(self, caller: bytes, attempt: str, now: float) -> bool:
-        if (lease := self.ledger.find(caller, attempt)) is None:
-            self._send(caller, Missing([attempt]))
+    def _confirm(self, caller: bytes, question: Confirm, now: float) -> bool:
+        if (lease := self.ledger.find(caller, question.attempt)) is None:
+            self._send(caller, Missing([question.attempt]))
         elif lease.asked_at is None:
             lease.asked_at = now
+            self.link.observe(self._blocks_to_move(lease), question.link_s, now)
             self._answer(lease)
             return True
         return False

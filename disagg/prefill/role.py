@@ -4,6 +4,7 @@ import logging
 
 from disagg.prefill.leases import Leases
 from disagg.protocol.messages import Hello, Message, Welcome
+from disagg.worker.gauges import Handoffs
 from disagg.worker.worker import Facilities
 
 logger = logging.getLogger(__name__)
@@ -14,6 +15,7 @@ class PrefillRole:
         self._info, self._send, self._transfers = facilities.info, facilities.send, facilities.transfers
         (layout,), max_len = self._info.identity.layouts, self._info.card.max_model_len
         self._leases = leases = Leases(facilities.engine.scheduler, max_len, layout.layers, self._transfers, self._send)
+        self.handoffs: Handoffs = leases
         self.on_launch, self.on_step, self.on_tick = leases.on_launch, leases.on_step, leases.on_tick
 
     def on_message(self, caller: bytes, message: Message, now: float) -> bool:

@@ -1,12 +1,18 @@
 """Block hashes: chained, cryptographic and the same in every process."""
 
 import struct
+from collections.abc import Iterable
 from hashlib import sha256
 
 
 def chain_root(fingerprint: str, salt: str | None) -> bytes:
     """Where every chain starts, so that no two models or tenants share a hash."""
     return sha256(f"{fingerprint}\0{salt or ''}".encode(errors="surrogatepass")).digest()
+
+
+def hints(hashes: Iterable[bytes]) -> list[int]:
+    """Short forms, by which a router guesses who holds a prefix. Nothing is reused on their word."""
+    return [int.from_bytes(block_hash[:7]) for block_hash in hashes]
 
 
 def extend_chain(hashes: list[bytes], root: bytes, tokens: list[int], block_size: int) -> None:

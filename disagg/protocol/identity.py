@@ -7,6 +7,7 @@ import msgspec
 
 from disagg.protocol.card import ModelCard
 from disagg.protocol.layout import KVLayout
+from disagg.protocol.steptime import StepTime
 
 PROTOCOL_VERSION = 1
 
@@ -26,6 +27,17 @@ class Identity(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def fingerprint(self) -> str:
         return f"{self.model}-{self.weights}"
+
+    @property
+    def kind(self) -> bytes:
+        """Equal for two workers that can exchange KV."""
+        whole = [msgspec.structs.replace(layout, shard=(0, 1)) for layout in self.layouts]
+        return msgspec.msgpack.encode((self.protocol, self.fingerprint, whole))
+
+    @property
+    def token_bytes(self) -> int:
+        """Of KV, on all shards together."""
+        return sum(layout.layers * layout.heads * layout.row_bytes // layout.block_size for layout in self.layouts)
 
     def mismatch(self, theirs: "Identity") -> str:
         """How a peer differs and what to do, to follow its name. Empty if the two can exchange KV."""
@@ -65,3 +77,6 @@ class WorkerInfo(msgspec.Struct, frozen=True, kw_only=True):
     identity: Identity
     card: ModelCard
     max_num_batched_tokens: int
+    max_num_seqs: int
+    capacity_tokens: int
+    step_time: StepTime  # as it was at warm-up

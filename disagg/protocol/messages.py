@@ -12,6 +12,8 @@
       | -- Heartbeat --------> | -- Heartbeat --------------> |
       | <- Missing ----------- | <- Missing ----------------- |
 
+A router also sends `Subscribe` to workers of both roles, and then hears their `BlockEvents`.
+
 One id names an attempt at a request on all three, and on the prefill worker it names the lease too.
 """
 
@@ -28,6 +30,7 @@ SILENCE_LIMIT_S = 6.0  # a peer that says nothing for this long is taken for gon
 
 
 Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
+Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
 
 
 class _Message(msgspec.Struct, frozen=True, tag=True):
@@ -54,10 +57,22 @@ class Draining(_Message, frozen=True):
     """Sent with each answer to a heartbeat by a worker that takes no more work."""
 
 
+class Subscribe(_Message, frozen=True):
+    """Asks for a snapshot of the prefix cache, and for its changes while the sender's heartbeats last."""
+
+
+class BlockEvents(_Message, frozen=True):
+    number: int  # one more than the last; for a snapshot, the same
+    added: list[int]  # hints
+    removed: list[int]
+    snapshot: bool = False  # `added` is all that there is
+
+
 class Start(_Message, frozen=True):
     attempt: str
     job: Job
     prefill: Peer | None
+    itl_target_s: Seconds = 0.0  # to which the worker is to size its chunks of prompt from now on; 0 for none
 
 
 class Accepted(_Message, frozen=True):
@@ -146,6 +161,7 @@ class Confirm(_Message, frozen=True):
     """Every block is copied: did the lease hold throughout?"""
 
     attempt: str
+    link_s: Seconds = 0.0  # that the copies took
 
 
 class Confirmed(_Message, frozen=True):
@@ -161,6 +177,8 @@ Message = (
     Introduce
     | Introduction
     | Draining
+    | Subscribe
+    | BlockEvents
     | Start
     | Accepted
     | Refused

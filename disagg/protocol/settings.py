@@ -112,6 +112,12 @@ class RouterSettings(Settings):
     remote_prefill: Literal["auto", "always", "never"] = Field(
         default="auto", description="Whether prompts go to a prefill worker. auto decides for each request."
     )
+    ttft_target: float | None = Field(
+        default=None, gt=0, le=3600, description="Seconds to the first token. Unset: from the measured speed."
+    )
+    itl_target: float | None = Field(
+        default=None, gt=0, le=3600, description="Seconds between tokens. Unset: from the measured speed."
+    )
     max_queued_requests: int = Field(default=4096, ge=1, description="When so many wait, new ones get a 429.")
     no_worker_timeout: float = Field(
         default=60.0, gt=0, description="Seconds that a request waits when no decode worker is left."

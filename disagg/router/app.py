@@ -45,7 +45,7 @@ class Router:
         self._changed = asyncio.Event()
         wire = Wire.make(cluster.cluster_secret, self._metrics.registry)
         self._membership = Membership(workers, settings, wire, self._metrics, self._changed.set)
-        self._metrics.queued.set_function(lambda: len(self._membership.dispatcher.queue))
+        self._metrics.watch(self._membership.dispatcher)
         self._model: ServedModel | None = None
         self._active: set[Generation] = set()
         self._preparing: set[Generation] = set()  # those that are not yet in the dispatcher's hands
@@ -88,7 +88,8 @@ class Router:
             if self._model is None:
                 gc.freeze()  # or a full collection would walk all of transformers between two tokens
             name = self._settings.served_model_name or name or card.source
-            self._model = ServedModel(name, card.with_eos(tokenizer.eos_token_id), tokenizer)
+            caches = {(view.fingerprint, view.block_size) for view in self._membership.dispatcher.workers.values()}
+            self._model = ServedModel(name, card.with_eos(tokenizer.eos_token_id), tokenizer, frozenset(caches))
 
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -136,6 +137,7 @@ class Router:
             if self._draining:
                 raise ApiError(503, "the router is shutting down: send the request again")
             if len(self._preparing) + len(dispatcher.queue) >= self._settings.max_queued_requests:
+                dispatcher.scaling.on_offered()
                 raise ApiError(429, "the queue is full: try again shortly")
             generation = Generation(self._served(), dispatcher, self._metrics)
             self._active.add(generation)

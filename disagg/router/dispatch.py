@@ -1,5 +1,6 @@
 """One request's life in the router: queue, attempt, tokens, resume. Plain Python, with no I/O or clock."""
 
+import math
 from bisect import insort
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -11,9 +12,16 @@ import msgspec
 from disagg.protocol.load import Load
 from disagg.protocol.messages import Accepted, Message, Missing, Peer, Refused, Release, Start, Token, Tokens
 from disagg.protocol.sampling import Job
-from disagg.router.placement import Demand, Placement, WorkerView, can_serve, place
+from disagg.protocol.settings import RouterSettings
+from disagg.router.costs import Chains, Demand, Situation
+from disagg.router.placement import PATIENCE, Placement, Policy, can_serve, place
+from disagg.router.scaling import Scaling
+from disagg.router.targets import Targets
+from disagg.router.views import WorkerView
 
 MAX_FRUITLESS_ATTEMPTS = 3
+_FIRST_OUTPUT_GUESS = 256.0
+_REPLIES_REMEMBERED = 500
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,15 +36,18 @@ class Request:
     job: Job
     deliver: Callable[[Token | Failure], None]  # gets each position once, in order
     arrived_at: float
+    chains: Chains = field(default_factory=dict)
     order: int = 0
     output: list[int] = field(default_factory=list)
     attempts: int = 0
     fruitless_attempts: int = 0  # since the last token
     fruitful_attempt: int = 0  # the last that gave one
     placement: Placement | None = None  # of the live attempt
+    started_at: float = 0.0
     decode_worker: str | None = None  # that gave the first token
     fingerprint: str | None = None
     failed_on: frozenset[str] = frozenset()
+    was_passed: bool = False
     was_refused: bool = False
     was_accepted: bool = False
     servable_at: float = 0.0  # when a worker that could take it was last seen
@@ -45,16 +56,11 @@ class Request:
     def attempt(self) -> str:
         return f"{self.id}/{self.attempts}"
 
-    @property
-    def demand(self) -> Demand:
-        prompt = len(self.job.prompt)
-        return Demand(
-            prompt + len(self.output), prompt + (self.job.params.max_tokens or 0), self.fingerprint, self.failed_on
-        )
-
 
 class Observer(Protocol):
     def placed(self, placement: Placement, waited_s: float) -> None: ...
+
+    def prefilled(self, placement: Placement, took_s: float) -> None: ...
 
     def resumed(self, request: Request, reason: str) -> None: ...
 
@@ -63,19 +69,23 @@ class Dispatcher:
     """Tokens are taken from a request's one live attempt alone, so its history cannot fork."""
 
     def __init__(
-        self, remote_prefill: str, no_worker_timeout_s: float, send: Callable[[str, Message], None], observer: Observer
+        self, settings: RouterSettings, send: Callable[[str, Message], None], observer: Observer, policy: Policy = place
     ) -> None:
         self.workers: dict[str, WorkerView] = {}
         self.queue: list[Request] = []  # in order of arrival
+        self.targets: Targets | None = None  # once there has been a worker
+        self.scaling = Scaling()
         self._live: dict[str, Request] = {}  # by attempt
         # Refused before and now being tried again: nothing passes it, or short prompts would starve a long one.
         self._barrier: Request | None = None
         self._counter = count(1)
-        self._no_worker_timeout_s = no_worker_timeout_s
-        self._remote_prefill, self._send, self._observer = remote_prefill, send, observer
+        self._usual_output_tokens, self._replies = _FIRST_OUTPUT_GUESS, 1
+        self._now = 0.0  # the latest that it was told
+        self._settings, self._send, self._observer, self._policy = settings, send, observer, policy
 
-    def submit(self, request: Request) -> None:
-        request.order, request.servable_at = next(self._counter), request.arrived_at
+    def submit(self, request: Request, now: float) -> None:
+        request.order, request.servable_at, self._now = next(self._counter), now, now
+        self.scaling.on_offered()
         self.queue.append(request)
         self._dispatch()
 
@@ -83,41 +93,47 @@ class Dispatcher:
         """Forget it, in whatever state it is, any number of times."""
         if request.placement is not None:
             self._end_attempt(request, release=True)
+            self._note_length(request)
         elif request in self.queue:
             self.queue.remove(request)
         self._dispatch()
 
     def add_worker(self, worker: WorkerView) -> None:
-        self.workers[worker.info.id] = worker
+        self.workers[worker.id] = worker
+        self._derive_targets()
         self._dispatch()
 
     def remove_worker(self, worker_id: str, now: float) -> None:
         del self.workers[worker_id]
+        self._derive_targets()
         for attempt in self.attempts_on(worker_id):
             self._resume(self._live[attempt], "worker_lost", now)
         self._dispatch()
 
     def attempts_on(self, worker_id: str) -> list[str]:
-        return [name for name, r in self._live.items() if r.placement and r.placement.decode.info.id == worker_id]
+        return [name for name, r in self._live.items() if r.placement and r.placement.decode.id == worker_id]
 
-    def on_scrape(self, worker: WorkerView, load: Load, sent_before: list[str]) -> None:
-        """`sent_before` are the attempts that were sent before the scrape began, and so show in it."""
-        worker.load, worker.full = load, False
-        for attempt in sent_before:
-            worker.unseen.pop(attempt, None)
+    def on_scrape(self, worker: WorkerView, load: Load | None, shown: list[str], now: float) -> None:
+        """`shown` is what `worker.showing()` gave when the scrape began. One that failed has no load."""
+        worker.full, self._now = False, now
+        if load is not None:
+            worker.on_scrape(load, shown, now)
         self._dispatch()
 
     def on_message(self, message: Message, now: float) -> bool:
         """Whether all of it had an effect."""
-        effective = True
+        effective, self._now = True, now
         match message:
             case Tokens():
+                live, barrier = len(self._live), self._barrier
                 for token in message.tokens:
                     request = self._live.get(token.attempt)
                     if request and token.position >= len(request.output):
                         self._on_token(request, token, now)
                     else:
                         effective = False
+                if (live, barrier) == (len(self._live), self._barrier):
+                    return effective  # nothing that waits has a better chance than before
             case Accepted() if request := self._live.get(message.attempt):
                 self._on_accepted(request, now)
             case Refused() if (request := self._live.get(message.attempt)) and request.placement:
@@ -141,46 +157,83 @@ class Dispatcher:
             request.deliver(failure)
 
     def on_tick(self, now: float) -> None:
+        self._now, timeout_s = now, self._settings.no_worker_timeout
         for request in list(self.queue):
             if self._is_servable(request):
                 request.servable_at = now
-            elif now - request.servable_at > self._no_worker_timeout_s:
+            elif now - request.servable_at > timeout_s:
                 self.queue.remove(request)
-                request.deliver(Failure(503, f"no decode worker has been ready for {self._no_worker_timeout_s:.0f} s"))
+                request.deliver(Failure(503, f"no decode worker has been ready for {timeout_s:.0f} s"))
+        if self.targets:
+            self.scaling.on_tick(self.workers.values(), len(self._live), self._situation())
         self._dispatch()
 
+    def _derive_targets(self) -> None:
+        if infos := [worker.info for worker in self.workers.values()]:
+            self.targets = Targets.derive(self._settings.ttft_target, self._settings.itl_target, infos)
+
+    def _situation(self) -> Situation:
+        assert self.targets is not None
+        return Situation(self._settings.remote_prefill, self.targets, self._usual_output_tokens, self._now)
+
     def _is_servable(self, request: Request) -> bool:
-        return any(can_serve(worker, request.demand) for worker in self.workers.values())
+        demand = self._demand(request)
+        return any(can_serve(worker, demand) for worker in self.workers.values())
 
     def _dispatch(self) -> None:
-        index = 0
+        """In order of arrival, but one that will be late anyway lets those pass that need not be, for a while."""
+        index, all_busy = 0, False
         while index < len(self.queue) and self._barrier is None and self.workers:
             request = self.queue[index]
-            if placement := place(self.workers.values(), request.demand, self._remote_prefill):
-                self._start(self.queue.pop(index), placement)
-            elif self._is_servable(request):
-                return
-            else:  # it waits for a worker that is gone, which is no reason to hold up the others
-                index += 1
+            if not (all_busy and request.was_passed):
+                demand, situation = self._demand(request), self._situation()
+                if placement := self._policy(self.workers.values(), demand, situation):
+                    self._start(self.queue.pop(index), demand, placement, situation.targets)
+                    continue
+                # If it waits for a worker that is gone, that is no reason to hold up the others.
+                if able := [worker for worker in self.workers.values() if can_serve(worker, demand)]:
+                    overdue = demand.waited_s > PATIENCE * situation.targets.ttft_s
+                    if overdue or request.was_refused or all(worker.full for worker in able):
+                        return
+                    all_busy = request.was_passed = True
+            index += 1
 
-    def _start(self, request: Request, placement: Placement) -> None:
+    def _demand(self, request: Request) -> Demand:
+        prompt, done, most = len(request.job.prompt), len(request.output), request.job.params.max_tokens or 0
+        output_tokens = min(most - done, self._usual_output_tokens)
+        waited_s = math.inf if done else self._now - request.arrived_at  # a stream that has begun yields to nothing
+        return Demand(
+            prompt + done,
+            prompt + most,
+            output_tokens,
+            request.chains,
+            waited_s,
+            request.fingerprint,
+            request.failed_on,
+        )
+
+    def _start(self, request: Request, demand: Demand, placement: Placement, targets: Targets) -> None:
+        if not request.attempts:
+            self.scaling.on_placed(demand, placement)
         request.attempts += 1
-        request.placement = placement
+        request.placement, request.started_at = placement, self._now
         self._live[request.attempt] = request
         self._barrier = request if request.was_refused else None
-        decode, prefill = placement.decode, placement.prefill
-        computer = prefill or decode
-        decode.unseen[request.attempt] = 0
-        computer.unseen[request.attempt] = request.demand.known_tokens
-        decode.last_picked = computer.last_picked = next(self._counter)
-        peer = Peer(prefill.info.id, prefill.host, prefill.info.control_port) if prefill else None
+        for worker, claim in placement.claims(demand):
+            worker.claim(request.attempt, claim, self._now)
+            worker.last_picked = next(self._counter)
+        prefill = placement.prefill
+        peer = Peer(prefill.id, prefill.host, prefill.info.control_port) if prefill else None
         job = msgspec.structs.replace(request.job, output=list(request.output))
-        self._send(decode.info.id, Start(request.attempt, job, peer))
+        self._send(placement.decode.id, Start(request.attempt, job, peer, targets.itl_s))
 
     def _on_accepted(self, request: Request, now: float) -> None:
+        assert request.placement is not None
         if self._barrier is request:
             self._barrier = None
-        if not request.was_accepted and request.placement:
+        for worker in request.placement.workers:
+            worker.on_accepted(request.attempt)
+        if not request.was_accepted:
             request.was_accepted = True
             self._observer.placed(request.placement, now - request.arrived_at)
 
@@ -193,21 +246,27 @@ class Dispatcher:
             return
         if token.origin is not None and (placement := request.placement):
             self._on_accepted(request, now)
-            if token.attempt in (unseen := (placement.prefill or placement.decode).unseen):
-                unseen[token.attempt] = 0
+            self._observer.prefilled(placement, now - request.started_at)
+            for worker in placement.workers:
+                worker.on_prefilled(token.attempt)
             request.fruitless_attempts, request.fruitful_attempt = 0, request.attempts
-            request.decode_worker = request.decode_worker or placement.decode.info.id
-            request.fingerprint = placement.decode.info.identity.fingerprint
+            request.decode_worker = request.decode_worker or placement.decode.id
+            request.fingerprint = placement.decode.fingerprint
         request.output.append(token.sample.token)
         if token.finish_reason:
             self._end_attempt(request, release=False)
+            self._note_length(request)
         request.deliver(token)
+
+    def _note_length(self, request: Request) -> None:
+        if request.output:
+            self._replies = min(self._replies + 1, _REPLIES_REMEMBERED)
+            self._usual_output_tokens += (len(request.output) - self._usual_output_tokens) / self._replies
 
     def _resume(self, request: Request, reason: str, now: float) -> None:
         assert request.placement is not None
         if reason == "engine_error":
-            workers = request.placement.decode, request.placement.prefill
-            request.failed_on |= {worker.info.id for worker in workers if worker}
+            request.failed_on |= {worker.id for worker in request.placement.workers}
         self._end_attempt(request, release=True)
         request.fruitless_attempts += request.attempts != request.fruitful_attempt
         if request.fruitless_attempts > MAX_FRUITLESS_ATTEMPTS:
@@ -229,7 +288,7 @@ class Dispatcher:
         if self._barrier is request:
             self._barrier = None
         placement.decode.full = False
-        for worker in filter(None, (placement.decode, placement.prefill)):
-            worker.unseen.pop(request.attempt, None)
-        if release and placement.decode.info.id in self.workers:
-            self._send(placement.decode.info.id, Release(request.attempt))
+        for worker in placement.workers:
+            worker.on_ended(request.attempt)
+        if release and placement.decode.id in self.workers:
+            self._send(placement.decode.id, Release(request.attempt))

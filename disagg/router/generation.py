@@ -11,9 +11,11 @@ from dataclasses import dataclass
 from aiohttp import web
 
 from disagg.protocol.card import ModelCard
+from disagg.protocol.hashing import chain_root, extend_chain, hints
 from disagg.protocol.messages import Origin, Token
 from disagg.protocol.sampling import Job
 from disagg.router.bodies import ChatBody, CompletionBody
+from disagg.router.costs import Chains
 from disagg.router.dispatch import Dispatcher, Failure, Request
 from disagg.router.metrics import RouterMetrics
 from disagg.router.replies import DONE, Piece, Reply, error_body, event
@@ -24,6 +26,8 @@ logger = logging.getLogger(__name__)
 
 CLIENT_TIMEOUT_S = 30.0  # for a client to send its body, or to take what waits for it
 _SURE_TO_FIT_BYTES = 16 * 1024  # in a connection's buffer, with no wait
+
+_Body = CompletionBody | ChatBody
 
 
 class ApiError(Exception):
@@ -36,8 +40,9 @@ class ServedModel:
     name: str
     card: ModelCard
     tokenizer: Tokenizer
+    caches: frozenset[tuple[str, int]]  # each fingerprint and block size that workers have
 
-    def prepare(self, kind: type[CompletionBody | ChatBody], raw: bytes) -> tuple[CompletionBody | ChatBody, Job]:
+    def prepare(self, kind: type[_Body], raw: bytes) -> tuple[_Body, Job, Chains]:
         """Slow for a long prompt, so it is run off the event loop."""
         body = kind.parse(raw)
         if body.model and body.model != self.name:
@@ -45,7 +50,12 @@ class ServedModel:
             raise ApiError(404, message, "model", "model_not_found")
         prompt = body.tokenize(self.tokenizer, self.card.max_model_len)
         params = body.sampling(self.card.max_model_len - len(prompt), body.logprob_count)
-        return body, self.card.job(prompt, params, body.cache_salt)
+        job, chains = self.card.job(prompt, params, body.cache_salt), {}
+        for fingerprint, block_size in self.caches:
+            hashes: list[bytes] = []
+            extend_chain(hashes, chain_root(fingerprint, job.cache_salt), prompt, block_size)
+            chains[fingerprint, block_size] = hints(reversed(hashes))
+        return body, job, chains
 
 
 class Generation:
@@ -55,14 +65,15 @@ class Generation:
         self._model, self._dispatcher, self._metrics = model, dispatcher, metrics
         self._last_at = time.monotonic()
         self._inbox: deque[Token | Failure] = deque()
-        self._arrival = asyncio.Event()
+        self._arrival: asyncio.Future[None] | None = None  # while it waits for one
+        self._loop = asyncio.get_running_loop()
         self._origin: Origin | None = None
         self.outcome = "rejected"
 
     async def respond(
         self,
         http: web.Request,
-        kind: type[CompletionBody | ChatBody],
+        kind: type[_Body],
         shape: type[Reply],
         on_queued: Callable[[], None],
     ) -> web.StreamResponse:
@@ -71,12 +82,12 @@ class Generation:
                 raw = await http.read()
         except TimeoutError:
             raise ApiError(408, f"the body did not arrive within {CLIENT_TIMEOUT_S:.0f} s") from None
-        body, job = await asyncio.to_thread(self._model.prepare, kind, raw)
-        request = Request(f"{shape.id_prefix}-{secrets.token_hex(12)}", job, self._deliver, self._last_at)
+        body, job, chains = await asyncio.to_thread(self._model.prepare, kind, raw)
+        request = Request(f"{shape.id_prefix}-{secrets.token_hex(12)}", job, self._deliver, self._last_at, chains)
         reply = shape(request.id, self._model.name, body, job, self._model.tokenizer)
         text = TextStream(self._model.tokenizer, job)
         on_queued()
-        self._dispatcher.submit(request)
+        self._dispatcher.submit(request, time.monotonic())
         self.outcome = "cancelled"  # unless it gets to an end
         try:
             pieces = await self._next_pieces(request, text)
@@ -123,13 +134,14 @@ class Generation:
 
     def _deliver(self, item: Token | Failure) -> None:
         self._inbox.append(item)
-        self._arrival.set()
+        if self._arrival and not self._arrival.done():
+            self._arrival.set_result(None)
 
     async def _next_pieces(self, request: Request, text: TextStream) -> list[Piece]:
         """All the tokens that have come, and at least one."""
-        while not self._inbox:
-            self._arrival.clear()
-            await self._arrival.wait()
+        if not self._inbox:
+            self._arrival = self._loop.create_future()
+            await self._arrival
         if isinstance(failure := self._inbox[0], Failure):
             self.outcome = "failed"
             raise ApiError(failure.status, failure.message)
@@ -138,8 +150,9 @@ class Generation:
             self._inbox.popleft()
             (self._metrics.inter_token if token.position else self._metrics.first_token).observe(now - self._last_at)
             self._last_at, self._origin = now, self._origin or token.origin
-            pieces.append(Piece(token.sample, *text.push(token.sample.token, token.finish_reason)))
-            if pieces[-1].finish_reason:
+            said, finish_reason = text.push(token.sample.token, token.finish_reason)
+            pieces.append(Piece(token.sample, said, finish_reason))
+            if finish_reason:
                 self._dispatcher.cancel(request)  # after a stop string, the worker does not know yet
                 break
         return pieces

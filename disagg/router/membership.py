@@ -14,24 +14,24 @@ import msgspec
 from disagg.protocol.channel import Caller, Wire
 from disagg.protocol.identity import PROTOCOL_VERSION, WorkerInfo
 from disagg.protocol.listen import authority
-from disagg.protocol.load import LOAD_PATH, Load
+from disagg.protocol.load import LOAD_PATH, Load, scrape_interval_s
 from disagg.protocol.messages import (
     HEARTBEAT_INTERVAL_S,
     SILENCE_LIMIT_S,
+    BlockEvents,
     Draining,
     Heartbeat,
     Introduce,
     Introduction,
     Message,
+    Subscribe,
 )
 from disagg.protocol.settings import RouterSettings
 from disagg.router.dispatch import Dispatcher, Observer
-from disagg.router.placement import WorkerView
+from disagg.router.views import WorkerView
 
 logger = logging.getLogger(__name__)
 
-_SCRAPE_INTERVAL_S = 0.1
-_MOST_SCRAPES_A_SECOND = 300
 _RETRY_S = 0.2
 _HTTP_TIMEOUT = aiohttp.ClientTimeout(total=2.0)
 _UNANSWERED = (aiohttp.ClientError, TimeoutError, ValueError, KeyError, msgspec.DecodeError)
@@ -107,12 +107,7 @@ class Membership:
     ) -> None:
         self.members = [Member(host, port) for host, port in dict.fromkeys(addresses)]
         self._lines: dict[str, _Line] = {}
-        self.dispatcher = Dispatcher(
-            settings.remote_prefill,
-            settings.no_worker_timeout,
-            lambda worker, message: self._lines[worker].send(message),
-            observer,
-        )
+        self.dispatcher = Dispatcher(settings, lambda worker, message: self._lines[worker].send(message), observer)
         self._wire, self._on_change = wire, on_change
         self._model: str | None = None  # the first decode worker's: the router's tokenizer is that model's
 
@@ -175,9 +170,12 @@ class Membership:
         """Use a worker until it is lost."""
 
         def on_message(message: Message) -> bool:
-            if not isinstance(message, Draining):
+            if isinstance(message, BlockEvents):
+                view.prefixes.apply(message, time.monotonic())
+            elif isinstance(message, Draining):
+                view.draining, member.state = True, "draining"
+            else:
                 return self.dispatcher.on_message(message, time.monotonic())
-            view.draining, member.state = True, "draining"
             return True
 
         name = view.info.id
@@ -187,8 +185,11 @@ class Membership:
         self.dispatcher.add_worker(view)
         self._note_changes()
         try:
-            while await line.beat(Heartbeat(self.dispatcher.attempts_on(name))):
-                pass
+            while True:
+                if view.prefixes.needs_snapshot(time.monotonic()):
+                    line.send(Subscribe())
+                if not await line.beat(Heartbeat(self.dispatcher.attempts_on(name))):
+                    break
         finally:
             scraping.cancel()
         logger.log(logging.INFO if view.draining else logging.WARNING, "%s is gone", name)
@@ -199,13 +200,13 @@ class Membership:
 
     async def _scrape(self, member: Member, view: WorkerView, http: aiohttp.ClientSession) -> None:
         while True:
-            sent_before, load = list(view.unseen), view.load
+            shown, load = view.showing(), None
             # A failed scrape leaves the old figures. Whether the worker lives is for heartbeats to say.
             with suppress(*_UNANSWERED):
                 async with http.get(member.url + LOAD_PATH, raise_for_status=True) as response:
                     load = Load.parse(await response.text())
-            self.dispatcher.on_scrape(view, load, [] if load is view.load else sent_before)
-            await asyncio.sleep(max(_SCRAPE_INTERVAL_S, len(self._lines) / _MOST_SCRAPES_A_SECOND))
+            self.dispatcher.on_scrape(view, load, shown, time.monotonic())
+            await asyncio.sleep(scrape_interval_s(len(self._lines)))
 
     def _note_changes(self) -> None:
         """A prefill worker that no decode worker can take KV from gets no work, so say why."""

@@ -1,16 +1,38 @@
 """A router's metrics."""
 
 import logging
+import math
+from bisect import bisect_left
+from collections.abc import Iterator
+from itertools import accumulate
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client.core import HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+from prometheus_client.utils import floatToGoString
 
-from disagg.router.dispatch import Request
+from disagg.router.dispatch import Dispatcher, Request
 from disagg.router.placement import Placement
 
 logger = logging.getLogger(__name__)
 
 _WAIT_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 5, 10, 30, 60, 120)
 _GAP_BUCKETS = (0.0025, 0.005, 0.0075, 0.01, 0.015, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
+
+
+class _Gaps(Collector):
+    """A histogram for the event loop alone. The library's takes two locks, which is an eighth of a token's cost."""
+
+    def __init__(self) -> None:
+        self._counts, self._sum = [0] * (len(_GAP_BUCKETS) + 1), 0.0
+
+    def observe(self, seconds: float) -> None:
+        self._counts[bisect_left(_GAP_BUCKETS, seconds)] += 1
+        self._sum += seconds
+
+    def collect(self) -> Iterator[Metric]:
+        buckets = list(zip(map(floatToGoString, (*_GAP_BUCKETS, math.inf)), accumulate(self._counts), strict=True))
+        yield HistogramMetricFamily("disagg_inter_token_seconds", "Between two tokens of a reply.", buckets, self._sum)
 
 
 class RouterMetrics:
@@ -22,14 +44,37 @@ class RouterMetrics:
         )
         for outcome in ("finished", "cancelled", "rejected", "failed"):
             self.requests.labels(outcome)
-        self.queued = Gauge("disagg_requests_queued", "Requests that wait in this router.", registry=registry)
         self.first_token = self._seconds("time_to_first_token", "From arrival to the first token.", _WAIT_BUCKETS)
-        self.inter_token = self._seconds("inter_token", "Between two tokens of a reply.", _GAP_BUCKETS)
+        self.inter_token = _Gaps()
+        registry.register(self.inter_token)
         self._queue = self._seconds("queue", "From arrival until a decode worker accepts.", _WAIT_BUCKETS)
         self._placements = Counter(
             "disagg_placements", "Where requests were first sent to prefill.", ["prefill", "reason"], registry=registry
         )
         self._resumes = Counter("disagg_resumes", "Attempts that were started again.", ["reason"], registry=registry)
+        self._prediction = Histogram(
+            "disagg_first_token_prediction_ratio",
+            "An attempt's real time to its first token, over the predicted one.",
+            ["prefill"],
+            buckets=(0.25, 0.5, 0.67, 0.8, 0.9, 1, 1.1, 1.25, 1.5, 2, 4),
+            registry=registry,
+        )
+
+    def watch(self, dispatcher: Dispatcher) -> None:
+        def gauge(name: str, description: str, *labels: str) -> Gauge:
+            return Gauge(f"disagg_{name}", description, labels, registry=self.registry)
+
+        gauge("requests_queued", "Requests that wait in this router.").set_function(lambda: len(dispatcher.queue))
+        desired = gauge("desired_replicas", "The workers that the whole cluster's load calls for.", "role")
+        desired.labels("prefill").set_function(lambda: dispatcher.scaling.desired["prefill"])
+        desired.labels("decode").set_function(lambda: dispatcher.scaling.desired["decode"])
+        targets = gauge("target_seconds", "The latency targets, given or derived.", "latency")
+        targets.labels("ttft").set_function(lambda: dispatcher.targets.ttft_s if dispatcher.targets else math.nan)
+        targets.labels("itl").set_function(lambda: dispatcher.targets.itl_s if dispatcher.targets else math.nan)
+
+    def prefilled(self, placement: Placement, took_s: float) -> None:
+        predicted_s = max(placement.estimate.first_token_s, 1e-6)
+        self._prediction.labels("remote" if placement.prefill else "local").observe(took_s / predicted_s)
 
     def placed(self, placement: Placement, waited_s: float) -> None:
         self._placements.labels("remote" if placement.prefill else "local", placement.reason).inc()

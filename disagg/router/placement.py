@@ -1,45 +1,33 @@
-"""Which workers take a request: filters, then scores, then a pick. Plain Python, with no I/O or clock."""
+"""Which workers take a request: filters, then costs, then a pick. Plain Python, with no I/O or clock."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+import math
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
-from disagg.protocol.identity import WorkerInfo
-from disagg.protocol.load import Load
+from disagg.router.costs import (
+    HANDOFF_S,
+    Demand,
+    Estimate,
+    Situation,
+    computed_on,
+    decoding_cost,
+    held_tokens,
+    joins_late,
+    shipped,
+)
+from disagg.router.views import Claim, WorkerView
 
-_STEPS_QUEUED = 2  # one running and one ready. Any more waits in the router, where it can still go elsewhere
+PATIENCE = 5  # first-token targets, for which a request that is late anyway lets others pass
 
+# Margins for what predictions get wrong.
+_ON_TIME = 0.9  # of the first-token target
+_CLEARLY_SOONER = 2  # times, for a local prefill to be taken over a prefill worker that is free
+_HOME = 0.25  # off the cost of a decode worker that holds the whole prompt
+_CROWDED = 0.5  # on the cost of one that has a quarter more streams than the mean
+_LAST_RESORT = 1e6
 
-@dataclass(slots=True, eq=False)
-class WorkerView:
-    """What a router knows of a worker: its last scrape, and what this router has sent it since."""
-
-    info: WorkerInfo
-    host: str
-    load: Load = field(default_factory=Load)
-    unseen: dict[str, int] = field(default_factory=dict)  # attempt: its prompt tokens to compute there
-    full: bool = False  # it refused a request, and nothing has changed since
-    draining: bool = False
-    last_picked: int = 0
-
-    @property
-    def requests(self) -> float:
-        return self.load.requests + len(self.unseen)
-
-    @property
-    def backlog_tokens(self) -> float:
-        return self.load.backlog_tokens + sum(self.unseen.values())
-
-    @property
-    def takes_prompts(self) -> bool:
-        return self.backlog_tokens < _STEPS_QUEUED * self.info.max_num_batched_tokens
-
-
-@dataclass(frozen=True, slots=True)
-class Demand:
-    known_tokens: int
-    most_tokens: int
-    fingerprint: str | None  # a stream that has begun stays on the same weights
-    failed_on: frozenset[str]  # workers to try last
+_SHORTLISTED = 6  # by each measure
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,47 +35,133 @@ class Placement:
     decode: WorkerView
     prefill: WorkerView | None
     reason: str
+    estimate: Estimate
+    lacking_tokens: int  # on the decode worker
+
+    @property
+    def workers(self) -> tuple[WorkerView, ...]:
+        return (self.decode, self.prefill) if self.prefill else (self.decode,)
+
+    def claims(self, demand: Demand) -> list[tuple[WorkerView, Claim]]:
+        stream, prefill_s = Claim(1, demand.known_tokens, self.lacking_tokens), self.estimate.prefill_s
+        if self.prefill is None:
+            return [(self.decode, replace(stream, prefill_s=prefill_s))]
+        size = self.lacking_tokens * self.decode.token_bytes
+        return [(self.decode, replace(stream, link_bytes=size)), (self.prefill, Claim(0, 0, 0, prefill_s, size))]
+
+
+Policy = Callable[[Collection[WorkerView], Demand, Situation], Placement | None]
+
+
+class _Option(NamedTuple):
+    """A place to compute the prompt."""
+
+    cost: float
+    worker: WorkerView
+    estimate: Estimate
 
 
 def can_serve(worker: WorkerView, demand: Demand) -> bool:
-    info = worker.info
-    same_weights = demand.fingerprint in (None, info.identity.fingerprint)
-    return (
-        info.role == "decode" and not worker.draining and same_weights and demand.most_tokens <= info.card.max_model_len
-    )
+    same_weights = demand.fingerprint is None or demand.fingerprint == worker.fingerprint
+    fits = demand.most_tokens <= worker.info.card.max_model_len
+    return worker.role == "decode" and not worker.draining and same_weights and fits
 
 
-def place(workers: Iterable[WorkerView], demand: Demand, remote_prefill: str) -> Placement | None:
+def place(workers: Collection[WorkerView], demand: Demand, situation: Situation) -> Placement | None:
     """None means that the request is to wait."""
-    workers = [worker for worker in workers if not worker.draining]
     decoders = [worker for worker in workers if can_serve(worker, demand) and not worker.full]
-    for decode in sorted(
-        decoders, key=lambda w: (w.info.id in demand.failed_on, w.requests, w.load.kv_usage, w.last_picked)
-    ):
-        placement = _choose_prefill(decode, workers, demand, remote_prefill)
-        if (placement.prefill or decode).takes_prompts:
-            return placement
-    return None
+    crowd = 1.25 * sum([worker.streams for worker in decoders]) / max(len(decoders), 1) + 1
+    partners: dict[bytes, _Option | None] = {}
+    best, least = None, (math.inf, 0)
+    for decode, held in _shortlist(decoders, demand):
+        if decode.kind not in partners:
+            partners[decode.kind] = _best_partner(decode.kind, workers, demand, situation)
+        chosen, other = _options(decode, held, partners[decode.kind], demand, situation)
+        if (rank := (chosen.cost + _seat_cost(decode, held, crowd, demand, situation), decode.last_picked)) < least:
+            least, best = rank, (decode, held, chosen, other)
+    if best is None:
+        return None
+    decode, held, chosen, other = best
+    prefill = None if chosen.worker is decode else chosen.worker
+    return Placement(decode, prefill, _reason(chosen, other, situation), chosen.estimate, demand.known_tokens - held)
 
 
-def _choose_prefill(decode: WorkerView, workers: list[WorkerView], demand: Demand, remote_prefill: str) -> Placement:
-    if remote_prefill == "never":
-        return Placement(decode, None, "never")
-    partners = [
-        worker
-        for worker in workers
-        if worker.info.role == "prefill"
-        and demand.known_tokens < worker.info.card.max_model_len
-        and not decode.info.identity.mismatch(worker.info.identity)
-    ]
-    if not partners:
-        return Placement(decode, None, "no_prefill_worker")
-    prefill = min(
-        partners, key=lambda worker: (worker.info.id in demand.failed_on, worker.backlog_tokens, worker.last_picked)
+def _shortlist(workers: list[WorkerView], demand: Demand) -> list[tuple[WorkerView, int]]:
+    """The workers that are worth costing, with what each holds. In a large cluster, the best by each measure."""
+    holders = [(worker, held_tokens(worker, demand)) for worker in workers]
+    if len(holders) <= 3 * _SHORTLISTED:
+        return holders
+    holders = [pair for pair in holders if pair[0].id not in demand.failed_on] or holders
+    holders.sort(key=lambda pair: pair[0].step_time.seconds(pair[0].streams + 1, pair[0].context_tokens))
+    # Sorts are stable, so the quickest also come first among those that are alike in the other two.
+    by_prefix, by_queue = (
+        sorted(holders, key=lambda pair: -pair[1]),
+        sorted(holders, key=lambda pair: pair[0].busy_until),
     )
-    if remote_prefill == "always":
-        return Placement(decode, prefill, "always")
-    # With no stream to delay, computing the prompt now beats waiting behind more than a step of others.
-    if not decode.requests and prefill.backlog_tokens > prefill.info.max_num_batched_tokens:
-        return Placement(decode, None, "prefill_backed_up")
-    return Placement(decode, prefill, "default")
+    return list(dict(holders[:_SHORTLISTED] + by_prefix[:_SHORTLISTED] + by_queue[:_SHORTLISTED]).items())
+
+
+def _best_partner(kind: bytes, workers: Collection[WorkerView], demand: Demand, situation: Situation) -> _Option | None:
+    """It serves for all decode workers of a kind, so it is judged as if they held nothing."""
+    if situation.remote_prefill == "never":
+        return None
+    known = demand.known_tokens
+    able = [worker for worker in workers if worker.role == "prefill" and worker.kind == kind and not worker.draining]
+    options = [
+        _option(worker, shipped(computed_on(worker, held, demand, situation), worker, worker, known), demand, situation)
+        for worker, held in _shortlist([worker for worker in able if known < worker.info.card.max_model_len], demand)
+    ]
+    return min(options, key=lambda option: (option.cost, option.worker.last_picked), default=None)
+
+
+def _options(
+    decode: WorkerView, held: int, partner: _Option | None, demand: Demand, situation: Situation
+) -> tuple[_Option, _Option | None]:
+    """The better way for this decode worker to come by the KV, and the other if there is one."""
+    if partner is None:
+        return _option(decode, computed_on(decode, held, demand, situation), demand, situation), None
+    estimate = shipped(partner.estimate, partner.worker, decode, demand.known_tokens - held)
+    remote = _option(partner.worker, estimate, demand, situation, joins_late(decode, demand, situation))
+    if situation.remote_prefill == "always":
+        return remote, None
+    local = _option(decode, computed_on(decode, held, demand, situation), demand, situation)
+    if remote.cost <= local.cost:
+        return remote, local
+    spares_a_miss, sooner = remote.cost - local.cost > 0.5, estimate.first_token_s / local.estimate.first_token_s
+    clearly = spares_a_miss or sooner > _CLEARLY_SOONER or held > estimate.held_tokens
+    return (local, remote) if clearly or not partner.worker.is_free(situation.now) else (remote, local)
+
+
+def _option(worker: WorkerView, estimate: Estimate, demand: Demand, situation: Situation, misses: int = 0) -> _Option:
+    """A request that would be late there, and hold up others too, is to wait for a worker that is free."""
+    ttft_s = situation.targets.ttft_s
+    cost = misses + estimate.cost(situation) + _LAST_RESORT * (worker.id in demand.failed_on)
+    if demand.waited_s + estimate.first_token_s > _ON_TIME * ttft_s:
+        overdue = demand.waited_s > PATIENCE * ttft_s and estimate.queue_s < ttft_s
+        cost += 1 if overdue or worker.is_free(situation.now) else math.inf
+    return _Option(cost, worker, estimate)
+
+
+def _seat_cost(decode: WorkerView, held: int, crowd: float, demand: Demand, situation: Situation) -> float:
+    known, streams = demand.known_tokens, decode.streams
+    cost = decoding_cost(decode, demand, situation) - _HOME * held / known + _CROWDED * (streams > crowd)
+    # Not a filter: figures may be stale, and it is the worker that knows whether it has room.
+    no_room = decode.room_tokens < known - held + demand.output_tokens or streams >= decode.info.max_num_seqs
+    return cost + _LAST_RESORT * (no_room + (decode.id in demand.failed_on))
+
+
+def _reason(chosen: _Option, other: _Option | None, situation: Situation) -> str:
+    if other is None:
+        forced = "always" if chosen.worker.role == "prefill" else "no_prefill_worker"
+        return "never" if situation.remote_prefill == "never" else forced
+    if chosen.worker.role == "prefill":
+        return "default"
+    local, remote = chosen.estimate, other.estimate
+    if local.held_tokens > remote.held_tokens:
+        return "prefix_held"
+    gains = {
+        "prefill_backed_up": remote.queue_s - local.queue_s,
+        "slow_link": remote.exposed_transfer_s - HANDOFF_S,
+        "faster_here": max(remote.prefill_s - local.prefill_s, 1e-9),
+    }
+    return max(gains, key=gains.__getitem__)

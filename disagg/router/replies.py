@@ -2,7 +2,7 @@
 
 import time
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import msgspec
 
@@ -27,7 +27,7 @@ def error_body(status: int, message: str, param: str | None = None, code: str | 
     return {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
-class Piece(NamedTuple):
+class Piece(msgspec.Struct, gc=False):
     """One token of a reply, with the text that it made certain."""
 
     sample: Sample
@@ -48,6 +48,8 @@ class Reply(ABC):
             "created": int(time.time()),
             "model": model,
         }
+        self._is_plain = not (self._with_logprobs or body.return_token_ids)
+        self._around_text: tuple[bytes, bytes] | None = None
         self._tokens = 0
         self.cached_tokens = 0
 
@@ -55,6 +57,16 @@ class Reply(ABC):
         return _encode(self._envelope(pieces) | {"usage": self._usage()})
 
     def chunk(self, piece: Piece) -> bytes:
+        if not self._tokens or piece.finish_reason or not self._is_plain:
+            return self._event(piece)
+        # Between the first and the last, events differ in their text alone.
+        if self._around_text is None:
+            self._around_text = self._event(Piece(piece.sample, "\0", None)).rpartition(_encode("\0"))[::2]
+        else:
+            self._tokens += 1
+        return _encode(piece.text).join(self._around_text)
+
+    def _event(self, piece: Piece) -> bytes:
         content = self._envelope([piece])
         if self._body.stream_options.include_usage:
             content["usage"] = None

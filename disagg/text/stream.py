@@ -16,29 +16,34 @@ class Detokenizer:
     def __init__(self, tokenizer: Tokenizer, prompt: list[int], skip_special_tokens: bool) -> None:
         self._tokenizer, self._skip = tokenizer, skip_special_tokens
         self._held: list[int] = []
+        self._context_text: str | None = None  # until it is needed
+        self._follows_whole_text = False  # so that most tokens need no decoding
         # A character is at most four bytes, so one of these tails starts on a whole one.
         for length in range(_CONTEXT_TOKENS, _CONTEXT_TOKENS + 4):
-            self._set_context(prompt[-length:])
-            if not self._context_text.startswith(_BROKEN):
+            self._context = prompt[-length:]
+            if not tokenizer.decode(self._context, self._skip).startswith(_BROKEN):
                 break
 
     def push(self, token: int) -> str:
+        if self._follows_whole_text and (text := self._tokenizer.own_text(token)):
+            self._context, self._context_text = [token], None
+            return text
         if self._tokenizer.is_silent(token, self._skip):
             return ""
         self._held.append(token)
+        self._follows_whole_text = False
         text = self.peek()
         if text.endswith(_BROKEN) and len(self._held) < _MOST_HELD_TOKENS:
             return ""
-        self._set_context(self._held)
-        self._held = []
+        self._context, self._context_text = self._held, None
+        self._held, self._follows_whole_text = [], bool(text) and self._tokenizer.own_text(token) == text
         return text
 
     def peek(self) -> str:
         """The text of the tokens that are held back."""
+        if self._context_text is None:
+            self._context_text = self._tokenizer.decode(self._context, self._skip)
         return self._tokenizer.decode(self._context + self._held, self._skip)[len(self._context_text) :]
-
-    def _set_context(self, tokens: list[int]) -> None:
-        self._context, self._context_text = tokens, self._tokenizer.decode(tokens, self._skip)
 
 
 class StopStrings:

@@ -1,5 +1,6 @@
 """Text and conversations to tokens, and tokens back."""
 
+import json
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -7,6 +8,8 @@ from typing import Any
 from transformers import AutoTokenizer
 
 from disagg.protocol.errors import DisaggError, InvalidRequest
+
+_PIECEWISE_STEPS = {"ByteLevel", "Metaspace", "Replace", "ByteFallback"}
 
 
 class Tokenizer:
@@ -32,6 +35,8 @@ class Tokenizer:
         self._longest_token = max(map(len, self._backend.get_vocab()))
         self.eos_token_id: int | None = self._full.eos_token_id
         self._special_ids = frozenset(token for token, entry in added.items() if entry.special)
+        self._is_piecewise = _is_piecewise(self._backend.decoder)
+        self._own_texts: list[str | None] = [None] * self._backend.get_vocab_size()
 
     def encode(self, text: str, add_special_tokens: bool = True, most_tokens: int | None = None) -> list[int]:
         """Text that cannot possibly fit in `most_tokens` is refused without the work of tokenising it."""
@@ -64,6 +69,23 @@ class Tokenizer:
         """Models often have more rows than their tokenizer has tokens."""
         return (skip_special_tokens and token in self._special_ids) or self._backend.id_to_token(token) is None
 
+    def own_text(self, token: int) -> str:
+        """What a token adds after any whole text, if that is always the same, and whole characters. Else nothing."""
+        if token >= len(self._own_texts):
+            return ""
+        if (text := self._own_texts[token]) is None:
+            text = self.spell(token) if self._is_piecewise and not self.is_silent(token, True) else ""
+            self._own_texts[token] = text = "" if "\ufffd" in text else text
+        return text
+
     def spell(self, token: int) -> str:
         """One token as it reads in the middle of a text, where no leading space is dropped."""
         return self.decode([token, token])[len(self.decode([token])) :]
+
+
+def _is_piecewise(decoder: Any) -> bool:
+    """Whether it treats each token by itself, but for joining bytes and stripping the text's start."""
+    settings = json.loads(decoder.__getstate__()) if decoder else {"type": None}
+    steps = [step for step in settings.get("decoders", [settings]) if step["type"] != "Strip" or step["stop"]]
+    kinds = [step["type"] for step in steps]
+    return set(kinds[:-1] if kinds[-1:] == ["Fuse"] else kinds) <= _PIECEWISE_STEPS

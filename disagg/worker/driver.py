@@ -15,8 +15,10 @@ from typing import Protocol
 
 from disagg.engine.engine import Engine
 from disagg.engine.forward import OnLayers
-from disagg.engine.sequence import Output, Sequence, Step
+from disagg.engine.sequence import Output, Sequence, Step, work_of
+from disagg.engine.timing import StepFit
 from disagg.protocol.sampling import SamplingParams
+from disagg.worker.feed import BlockFeed
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +35,9 @@ class StepObserver(Protocol):
 
 
 class Driver:
-    def __init__(self, engine: Engine, thread: ThreadPoolExecutor, step_timeout_s: float | None) -> None:
+    def __init__(self, engine: Engine, thread: ThreadPoolExecutor, fit: StepFit, step_timeout_s: float | None) -> None:
+        self._fit, engine.scheduler.step_time = fit, fit.first
+        self.step_began_at = 0.0  # of the oldest in flight
         self._engine, self._scheduler, self._thread = engine, engine.scheduler, thread
         self._timeout_s = step_timeout_s or max(_LEAST_STEP_TIMEOUT_S, _REHEARSALS_A_TIMEOUT * engine.rehearsal_s)
         self._watcher = ThreadPoolExecutor(1, thread_name_prefix="layers")
@@ -51,13 +55,17 @@ class Driver:
             return f"a step has not finished in {self._timeout_s:.0f} s"
         return None
 
+    def refresh_step_time(self) -> None:
+        self._scheduler.step_time = self._fit.model(time.monotonic())
+
     def on_tick(self, interval_s: float) -> None:
         """Time is counted in ticks, so that a pause of the whole process is not held against the step."""
         if self._waited_s is not None:
             self._waited_s += interval_s
+        self.refresh_step_time()
         self.wake()
 
-    async def run(self, observer: StepObserver) -> None:
+    async def run(self, observer: StepObserver, feed: BlockFeed) -> None:
         loop, engine, scheduler = asyncio.get_running_loop(), self._engine, self._scheduler
         while True:
             self._work.clear()
@@ -65,6 +73,8 @@ class Driver:
             if not scheduler.in_flight:
                 await self._work.wait()
                 continue
+            if step is scheduler.in_flight[0]:
+                self.step_began_at = time.monotonic()
             self._waited_s, on_layers = 0.0, self._when_complete(observer.on_launch(step))
             try:
                 finished = await loop.run_in_executor(self._thread, engine.execute, step, on_layers)
@@ -81,6 +91,10 @@ class Driver:
                 ended_at = time.monotonic()
                 done, outputs = (finished[0], scheduler.complete(*finished)) if finished else ([], [])
             self._waited_s = None
+            if done:
+                self._fit.observe(work_of(done), ended_at - self.step_began_at, ended_at)
+                self.step_began_at = ended_at
+            feed.on_step(outputs, ended_at)
             observer.on_step(done, self._examine(outputs), ended_at)
 
     def _examine(self, outputs: list[Output]) -> list[Output]:

@@ -7,8 +7,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from disagg.engine.engine import Engine
-from disagg.protocol import load
-from disagg.protocol.identity import Role
+from disagg.protocol.load import Load
 from disagg.transfer.dock import TRANSPORTS
 
 
@@ -21,11 +20,9 @@ class _Reading(Collector):
 
 
 class WorkerMetrics:
-    def __init__(self, engine: Engine, role: Role, registry: CollectorRegistry) -> None:
-        self._engine, self._role = engine, role
+    def __init__(self, engine: Engine, registry: CollectorRegistry) -> None:
+        self._engine, self._registry = engine, registry
         self.load = CollectorRegistry()  # small, since routers scrape it many times a second
-        self.load.register(_Reading(self._load))
-        registry.register(_Reading(self._load))
         registry.register(_Reading(self._totals))
         ProcessCollector(registry=registry)
         self.received_bytes = Counter(
@@ -43,20 +40,9 @@ class WorkerMetrics:
             "disagg_handoff_failures", "Hand-offs that ended in a local prefill.", ["reason"], registry=registry
         )
 
-    def _load(self) -> Iterator[Metric]:
-        scheduler = self._engine.scheduler
-        pool = scheduler.pool
-        waiting = len(scheduler.waiting) + scheduler.num_reserved
-        yield GaugeMetricFamily(load.WAITING, "Sequences that wait for room, or for their KV.", waiting)
-        yield GaugeMetricFamily(load.RUNNING, "Sequences in the batch.", len(scheduler.running))
-        yield GaugeMetricFamily(load.BACKLOG, "Prompt tokens still to compute here.", scheduler.backlog_tokens)
-        # A prefill worker holds blocks only under a lease.
-        held = "leased" if self._role == "prefill" else "active"
-        counts = {"free": pool.num_free, "cached": pool.num_cached, "active": 0, "leased": 0, held: pool.num_held}
-        blocks = GaugeMetricFamily(load.BLOCKS, "The pool's blocks.", labels=["state"])
-        for state, count in counts.items():
-            blocks.add_metric([state], count)
-        yield blocks
+    def publish_load(self, read: Callable[[], Load]) -> None:
+        for registry in (self.load, self._registry):
+            registry.register(_Reading(lambda: read().series()))
 
     def _totals(self) -> Iterator[Metric]:
         scheduler, runner = self._engine.scheduler, self._engine.runner

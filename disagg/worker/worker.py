@@ -18,13 +18,15 @@ import torch
 from aiohttp import web
 from prometheus_client import CollectorRegistry
 
+from disagg.engine.calibration import calibrate
 from disagg.engine.engine import Engine
 from disagg.engine.meters import share_cores
 from disagg.engine.startup import start_engine
+from disagg.engine.timing import StepFit
 from disagg.protocol.channel import Listener, Wire
 from disagg.protocol.errors import DisaggError
 from disagg.protocol.identity import Role, WorkerInfo
-from disagg.protocol.load import LOAD_PATH
+from disagg.protocol.load import LOAD_PATH, Load
 from disagg.protocol.messages import (
     HEARTBEAT_INTERVAL_S,
     Draining,
@@ -36,11 +38,14 @@ from disagg.protocol.messages import (
     Prefill,
     Refused,
     Start,
+    Subscribe,
 )
 from disagg.protocol.serving import exposition, serve_http, until_first
 from disagg.protocol.settings import ClusterSettings, EngineSettings, PortSettings, WorkerSettings
 from disagg.transfer.tcp import STAGING_BYTES
 from disagg.worker.driver import Driver, StepObserver
+from disagg.worker.feed import BlockFeed
+from disagg.worker.gauges import Handoffs, read_load
 from disagg.worker.metrics import WorkerMetrics
 from disagg.worker.transfers import Transfers
 
@@ -65,6 +70,8 @@ class Facilities:
 class Duties(StepObserver, Protocol):
     """What a role does with what happens."""
 
+    handoffs: Handoffs
+
     def on_message(self, caller: bytes, message: Message, now: float) -> bool:
         """Whether it had any effect."""
 
@@ -76,6 +83,12 @@ class _Loaded:
     facilities: Facilities
     duties: Duties
     driver: Driver
+    feed: BlockFeed
+
+    def load(self) -> Load:
+        self.driver.refresh_step_time()
+        info, scheduler = self.facilities.info, self.facilities.engine.scheduler
+        return read_load(info, scheduler, self.duties.handoffs, self.driver.step_began_at, time.monotonic())
 
 
 class Worker:
@@ -118,6 +131,7 @@ class Worker:
         thread = ThreadPoolExecutor(1, thread_name_prefix="engine")
         engine = await asyncio.wrap_future(thread.submit(_start, model, settings, sharers))
         ranks_lost = [asyncio.wrap_future(engine.followers.lost)] if engine.followers else []
+        fit = StepFit(await asyncio.wrap_future(thread.submit(calibrate, engine)))
         transfers = Transfers(engine)
         opening = transfers.open(self._role, self._settings.kv_transport, host, self._ports.transfer_port)
         await until_first(opening, *map(asyncio.shield, ranks_lost))
@@ -129,16 +143,19 @@ class Worker:
             identity=engine.identity,
             card=engine.card,
             max_num_batched_tokens=engine.scheduler.token_budget,
+            max_num_seqs=engine.scheduler.max_num_seqs,
+            capacity_tokens=engine.scheduler.pool.num_blocks * engine.scheduler.block_size,
+            step_time=fit.first,
         )
-        driver, metrics = (
-            Driver(engine, thread, self._settings.step_timeout),
-            WorkerMetrics(engine, self._role, self._registry),
-        )
+        driver = Driver(engine, thread, fit, self._settings.step_timeout)
+        metrics = WorkerMetrics(engine, self._registry)
         facilities = Facilities(info, engine, transfers, metrics, wire, control.send, driver.wake)
-        self._loaded = loaded = _Loaded(facilities, self._make_duties(facilities), driver)
+        feed = BlockFeed(engine.scheduler.pool, control.send)
+        self._loaded = loaded = _Loaded(facilities, self._make_duties(facilities), driver, feed)
+        metrics.publish_load(loaded.load)
         gc.freeze()  # or a full collection would walk all of torch and transformers between two steps
         logger.info("%s is ready on port %d", info.id, port)
-        await until_first(driver.run(loaded.duties), self._tick(loaded), *ranks_lost)
+        await until_first(driver.run(loaded.duties, feed), self._tick(loaded), *ranks_lost)
 
     async def _drain(self, stopping: asyncio.Event) -> None:
         """What is unfinished at the deadline is resumed elsewhere, as after any worker's end."""
@@ -155,8 +172,12 @@ class Worker:
         # An engine that is not well says nothing, so its peers take their work elsewhere.
         if self._loaded is None or self._loaded.driver.ailment:
             return False
-        facilities = self._loaded.facilities
+        facilities, now = self._loaded.facilities, time.monotonic()
+        self._loaded.feed.heard(caller, now)
         match message:
+            case Subscribe():
+                self._loaded.feed.subscribe(caller, now)
+                return True
             case Introduce() if not self._draining:
                 facilities.send(caller, Introduction(facilities.info))
                 return True
@@ -171,13 +192,15 @@ class Worker:
             case Heartbeat() if self._draining:
                 facilities.send(caller, Draining())
         facilities.wake()
-        return self._loaded.duties.on_message(caller, message, time.monotonic())
+        return self._loaded.duties.on_message(caller, message, now)
 
     async def _tick(self, loaded: _Loaded) -> None:
         reported = None
         while True:
             await asyncio.sleep(HEARTBEAT_INTERVAL_S)
             loaded.duties.on_tick(time.monotonic())
+            if not loaded.driver.ailment:
+                loaded.feed.on_tick(time.monotonic())
             loaded.driver.on_tick(HEARTBEAT_INTERVAL_S)
             if (ailment := loaded.driver.ailment) and ailment != reported:
                 logger.error("unhealthy: %s", ailment)

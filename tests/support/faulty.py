@@ -1,10 +1,12 @@
 """`disagg`, with faults on demand: `python -m tests.support.faulty FILE ARGUMENTS...`.
 
 While FILE holds "raise", "hang" or "slow", every step does that. A step with the token POISON in it always raises.
+"sluggish" makes each a little late. "boast", "moan" and "babble" falsify the worker's load, and change nothing else.
 """
 
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 POISON = 301
@@ -13,13 +15,23 @@ PRIVATE_TEXT = "words that must reach no log"
 if __name__ == "__main__":
     from disagg.cli.main import main
     from disagg.engine.forward import Forward
+    from disagg.protocol.steptime import StepTime
+    from disagg.worker import worker
 
-    orders, run = Path(sys.argv.pop(1)), Forward.run
+    orders, run, read_load = Path(sys.argv.pop(1)), Forward.run, worker.read_load
+
+    def order():
+        return orders.read_text() if orders.exists() else ""
+
+    def false_load(*arguments):
+        lies = {
+            "boast": {"step_time": StepTime(1e-6, 0, 0, 0, 0, 0)},
+            "moan": {"running": 60, "backlog_s": 100},
+            "babble": {"running": float("nan")},
+        }
+        return replace(read_load(*arguments), **lies.get(order(), {}))
 
     def faulty_run(self, batch, on_layers=None):
-        def order():
-            return orders.read_text() if orders.exists() else ""
-
         if POISON in batch.tokens[:-1] or order() == "raise":
             raise ValueError(PRIVATE_TEXT)
         while order() == "hang":
@@ -27,7 +39,9 @@ if __name__ == "__main__":
         if order() == "slow":
             orders.unlink()
             time.sleep(8)
+        if order() == "sluggish":
+            time.sleep(0.25)
         return run(self, batch, on_layers)
 
-    Forward.run = faulty_run
+    Forward.run, worker.read_load = faulty_run, false_load
     main()

@@ -4,15 +4,66 @@ from disagg.protocol.card import ModelCard
 from disagg.protocol.identity import Identity, WorkerInfo
 from disagg.protocol.layout import KVLayout
 from disagg.protocol.load import Load
-from disagg.router.placement import WorkerView
+from disagg.protocol.messages import Start
+from disagg.protocol.sampling import SamplingParams
+from disagg.protocol.settings import RouterSettings
+from disagg.protocol.steptime import StepTime
+from disagg.router.dispatch import Dispatcher, Request
+from disagg.router.views import WorkerView
 
 CARD = ModelCard(source="m", revision=None, vocab_size=9, max_model_len=56, eos_token_ids=(), sampling_defaults={})
 LAYOUT = KVLayout(kind="gqa", layers=2, heads=2, width=16, dtype="float32", block_size=16)
+# A full step, of 100 tokens, takes 0.11 s.
+STEP_TIME = StepTime(base_s=0.01, early_token_s=0.001, token_s=0.001, context_s=0, pair_s=0, knee_tokens=8)
 
 
-def worker_view(name, role, weights="w", **load):
+def load(step_time=STEP_TIME, free=1000, **gauges):
+    return Load(step_time, blocks={"free": free, "cached": 0}, **gauges)
+
+
+def worker_view(name, role, weights="w", card=CARD, budget=100, **gauges):
     identity = Identity(model="m", weights=weights, layouts=(LAYOUT,))
+    sizes = {"max_num_batched_tokens": budget, "max_num_seqs": 64, "capacity_tokens": 16000}
     info = WorkerInfo(
-        id=name, role=role, pid=1, control_port=1, identity=identity, card=CARD, max_num_batched_tokens=100
+        id=name, role=role, pid=1, control_port=1, identity=identity, card=card, step_time=STEP_TIME, **sizes
     )
-    return WorkerView(info, "host", Load(**load))
+    view = WorkerView(info, "host")
+    view.on_scrape(load(**gauges), [], 0.0)
+    return view
+
+
+class Bench:
+    """A dispatcher, and what it has sent."""
+
+    def __init__(self, *workers, **settings):
+        self.starts, self.received, self.now = [], [], 0.0
+        settings = RouterSettings(**{"ttft_target": 1.0, "itl_target": 0.2} | settings)
+        self.dispatcher = Dispatcher(settings, self._send, self)
+        for worker in workers:
+            self.dispatcher.add_worker(worker)
+
+    def _send(self, worker, message):
+        if isinstance(message, Start):
+            self.starts.append((worker, message.prefill and message.prefill.id, message))
+
+    def placed(self, *_):
+        pass
+
+    prefilled = resumed = placed
+
+    def submit(self, *names, length=5):
+        for name in names:
+            job = CARD.job([1] * length, SamplingParams())
+            self.dispatcher.submit(Request(name, job, self.received.append, self.now), self.now)
+
+    def hear(self, *messages):
+        for message in messages:
+            self.dispatcher.on_message(message, self.now)
+
+    def scrape(self, name, failed=False, **gauges):
+        worker = self.dispatcher.workers[name]
+        self.dispatcher.on_scrape(worker, None if failed else load(**gauges), worker.showing(), self.now)
+
+    @property
+    def attempts(self):
+        return [start.attempt for _, _, start in self.starts]

@@ -10,13 +10,14 @@ from collections import Counter, deque
 from disagg.decode.attempts import Attempts
 from disagg.engine.scheduler import Scheduler
 from disagg.prefill.leases import Leases
-from disagg.protocol.load import Load
 from disagg.protocol.messages import Heartbeat, Peer, decode, encode
 from disagg.protocol.sampling import Sample, SamplingParams
+from disagg.protocol.settings import RouterSettings
 from disagg.router.dispatch import Dispatcher, Failure, Request
-from tests.support.workers import CARD, worker_view
+from tests.support.workers import CARD, STEP_TIME, load, worker_view
 
 SIZE, LAYERS = 4, 3
+ROUTING = RouterSettings(remote_prefill="always")
 PEER = Peer("prefill", "host", 1)
 
 
@@ -40,6 +41,7 @@ class FakeEngine:
         self.scheduler = Scheduler(
             num_blocks=num_blocks, block_size=SIZE, max_num_seqs=3, token_budget=9, fingerprint=""
         )
+        self.scheduler.step_time = STEP_TIME
         self.pool = [[[None] * SIZE for _ in range(LAYERS)] for _ in range(num_blocks)]
         self.flights = deque()
 
@@ -83,7 +85,7 @@ class World:
         self.decoder, self.prefiller = FakeEngine(14), FakeEngine(11)
         self.attempts = Attempts(self.decoder.scheduler, CARD.max_model_len, LAYERS, self)
         self.leases = Leases(self.prefiller.scheduler, 44, LAYERS, self, lambda _, m: self.send("prefill>decode", m))
-        self.dispatcher = Dispatcher("always", 60.0, lambda _, m: self.send("router>decode", m), self)
+        self.dispatcher = Dispatcher(ROUTING, lambda _, m: self.send("router>decode", m), self)
         for role in ("decode", "prefill"):
             self.dispatcher.add_worker(worker_view(role, role))
 
@@ -91,7 +93,7 @@ class World:
         pass
 
     # Granting guards nothing here: a copy from a revoked lease reads whatever lies there, as a mapped pool would.
-    grant = revoke = resumed = committed = placed
+    grant = revoke = prefilled = resumed = committed = placed
 
     def worth_copying(self, *_):
         return self.rng.random() < 0.7
@@ -146,7 +148,7 @@ class World:
         self.attempts.on_tick(self.now)
         self.leases.on_tick(self.now + (100 if revoke or self.faulty() else 0))  # which revokes every lease
         for worker in self.dispatcher.workers.values():
-            self.dispatcher.on_scrape(worker, Load(), list(worker.unseen))
+            self.dispatcher.on_scrape(worker, load(), worker.showing(), self.now)
 
     def advance(self):
         actions = {
@@ -166,7 +168,7 @@ class World:
         job = CARD.job(prompt, SamplingParams(max_tokens=max_tokens))
         request = Request(str(len(self.received)), job, (items := []).append, self.now)
         self.received[request] = items
-        self.dispatcher.submit(request)
+        self.dispatcher.submit(request, self.now)
 
     def cancel(self, index):
         if live := [request for request in self.received if request.placement]:

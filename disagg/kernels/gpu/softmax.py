@@ -5,7 +5,7 @@ import math
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.extra.cuda import gdc_wait
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from disagg.kernels.gpu.plan import DecodeWork, Plan
 from disagg.kernels.gpu.tiles import launch_early, padded
@@ -89,6 +89,7 @@ def _merge(
     token, first, count = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
     if EARLY:
         gdc_wait()  # even with nothing to merge: the next kernel takes this one's end for that of all before it
+        gdc_launch_dependents()
     if count == 0:
         return
     columns = tl.arange(0, PADDED)

@@ -1,0 +1,177 @@
+"""What one router process can do: `python -m benchmarks.router`.
+
+Streaming is counted in tokens for each second of the server's own processor time, at a pace that both servers keep up
+with, so each event is one write. The bare server has its events ready as bytes; the router has a stand-in worker.
+"""
+
+import asyncio
+import random
+import socket
+import statistics
+import sys
+import time
+
+import aiohttp
+import msgspec
+import psutil
+import uvloop
+from aiohttp import web
+from prometheus_client import CollectorRegistry, generate_latest
+
+from benchmarks.measure import print_header, print_row
+from disagg.bench.profile import Profile
+from disagg.protocol.channel import Listener, Wire
+from disagg.protocol.load import LOAD_PATH
+from disagg.protocol.messages import (
+    BlockEvents,
+    Heartbeat,
+    Introduce,
+    Introduction,
+    Message,
+    Missing,
+    Origin,
+    Start,
+    Token,
+    Tokens,
+)
+from disagg.protocol.sampling import Sample
+from disagg.protocol.serving import serve_http
+from disagg.router.costs import Demand, Situation
+from disagg.router.placement import place
+from disagg.router.targets import Targets
+from tests.support.cluster import Endpoint, Process, wait_for
+from tests.support.workers import CARD, load, worker_view
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+STREAMS, TOKENS, STEP_S = 256, 300, 0.025
+LONG_CARD = msgspec.structs.replace(CARD, source=MODEL, vocab_size=49152, max_model_len=2**17)
+
+
+async def stand_in_worker(app: web.Application) -> None:
+    streams: dict[str, tuple[bytes, int]] = {}
+
+    def on_message(caller: bytes, message: Message) -> bool:
+        match message:
+            case Introduce():
+                control.send(caller, Introduction(info))
+            case Heartbeat():
+                control.send(caller, Missing([]))
+            case Start():
+                streams[message.attempt] = caller, 0
+        return True
+
+    class Idle:
+        collect = load().series
+
+    async def report(request: web.Request) -> web.Response:
+        return web.Response(body=generate_latest(Idle()) if request.path == LOAD_PATH else msgspec.json.encode(info))
+
+    control = Listener(Wire.make(None, CollectorRegistry()), "127.0.0.1", 0, on_message)
+    info = msgspec.structs.replace(worker_view("d", "decode", card=LONG_CARD).info, control_port=control.port)
+    app.add_routes([web.get("/info", report), web.get(LOAD_PATH, report)])
+    while True:
+        await asyncio.sleep(STEP_S)
+        tokens = []
+        for attempt, (caller, position) in list(streams.items()):
+            last, sample = position + 1 == TOKENS, Sample(random.randrange(1000, 40000))
+            tokens.append(
+                Token(attempt, position, sample, "length" if last else None, None if position else Origin(None, 0))
+            )
+            streams.pop(attempt) if last else streams.update({attempt: (caller, position + 1)})
+        if tokens:
+            control.send(caller, Tokens(tokens))
+
+
+async def bare_server(app: web.Application) -> None:
+    step, events = asyncio.Event(), []
+
+    async def learn(request: web.Request) -> web.Response:
+        events[:] = [event + b"\n\n" for event in (await request.read()).split(b"\n\n")[:TOKENS]]
+        return web.Response()
+
+    async def stream(request: web.Request) -> web.StreamResponse:
+        response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
+        await response.prepare(request)
+        for event in events:
+            await step.wait()
+            await response.write(event)
+        return response
+
+    app.add_routes([web.post("/events", learn), web.post("/v1/completions", stream)])
+    while True:
+        await asyncio.sleep(STEP_S)
+        step.set()
+        step.clear()
+
+
+async def run_server(name: str) -> None:
+    app, http = web.Application(), socket.create_server(("127.0.0.1", 0), backlog=1024)
+    work = asyncio.create_task({"worker": stand_in_worker, "bare": bare_server}[name](app))
+    await asyncio.sleep(0)
+    async with serve_http(app, http):
+        print(f"listening on port {http.getsockname()[1]}", flush=True)
+        await work
+
+
+async def tokens_a_second(server: Endpoint) -> tuple[float, bytes]:
+    async def stream(session: aiohttp.ClientSession) -> bytes:
+        body = {"prompt": "Once upon a time", "max_tokens": TOKENS, "stream": True}
+        async with session.post(f"{server.url}/v1/completions", json=body, raise_for_status=True) as response:
+            return await response.read()
+
+    process = psutil.Process(server.process.popen.pid)
+    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0)) as session:
+        before = sum(process.cpu_times()[:2])
+        replies = await asyncio.gather(*(stream(session) for _ in range(STREAMS)))
+    assert all(reply.count(b'"text":') == TOKENS for reply in replies)
+    return STREAMS * TOKENS / (sum(process.cpu_times()[:2]) - before), replies[0]
+
+
+def streaming() -> None:
+    def port(process: Process) -> str:
+        return process.wait_for_log(r"listening on port (\d+)")[1]
+
+    own = sys.executable, "-m", "benchmarks.router"
+    with (
+        Process("worker", command=own) as worker,
+        Process("bare", command=own) as plain,
+        Process("router", "--port", 0, "--worker", f"127.0.0.1:{port(worker)}", "--ttft-target", 60) as real,
+    ):
+        router, bare = (Endpoint(f"http://127.0.0.1:{port(process)}", process) for process in (real, plain))
+        wait_for(lambda: router.http.get("/ready").is_success, 120)
+        rounds = []
+        for _ in range(5):
+            ours, events = uvloop.run(tokens_a_second(router))
+            bare.http.post("/events", content=events)
+            rounds.append((ours, uvloop.run(tokens_a_second(bare))[0]))
+    ours, theirs = map(statistics.median, zip(*rounds, strict=True))
+    print_header(f"{STREAMS} streams", "Router, tokens/s", "Bare aiohttp, tokens/s", "Ratio")
+    print_row("one core", f"{ours:,.0f}", f"{theirs:,.0f}", f"{ours / theirs:.2f}")
+
+
+def placing() -> None:
+    """Every worker holds a part of the prompt, so that each has to be searched."""
+    rng, step_time = random.Random(0), Profile.load("h100-llama-8b").step_time
+    chain, workers = [rng.getrandbits(56) for _ in range(2**15 // 16)], []
+    for index in range(256):
+        streams = rng.randrange(64) if index >= 64 else 0
+        gauges = {"running": streams, "context_tokens": 4000 * streams, "backlog_s": rng.random() / 2, "free": 20_000}
+        role = "decode" if index >= 64 else "prefill"
+        workers.append(worker_view(str(index), role, card=LONG_CARD, budget=8192, step_time=step_time, **gauges))
+        held = chain[: rng.randrange(1, len(chain))] + [rng.getrandbits(56) for _ in range(20_000)]
+        workers[-1].prefixes.apply(BlockEvents(0, held, [], snapshot=True), 0.0)
+    demand = Demand(2**15, 2**15 + 256, 256, {(workers[0].fingerprint, 16): chain[::-1]})
+    times = []
+    for _ in range(200):
+        began = time.perf_counter()
+        assert place(workers, demand, Situation("auto", Targets(2, 0.025), 256, 0.0))
+        times.append(time.perf_counter() - began)
+    print(f"Placing 32k tokens among 64 prefill and 192 decode workers: {statistics.median(times) * 1e3:.2f} ms")
+
+
+if __name__ == "__main__":
+    if sys.argv[1:]:
+        uvloop.run(run_server(sys.argv[1]))
+    else:
+        placing()
+        streaming()

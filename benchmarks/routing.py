@@ -1,0 +1,66 @@
+"""Policies on 8 simulated H100s: `python -m benchmarks.routing TABLE MOONCAKE.jsonl AZURE.csv`."""
+
+import argparse
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean
+
+from benchmarks.measure import print_header, print_row
+from disagg.bench.plan import Found, Search
+from disagg.bench.profile import Profile
+from disagg.bench.simulation import POLICIES, Setting, simulate
+from disagg.bench.traces import read_trace
+from disagg.bench.workload import Workload
+from disagg.router.targets import Targets
+
+GPUS, PROFILE = 8, Profile.load("h100-llama-8b")
+TTFT_S = {"Mooncake": 2.0, "Azure": 0.5}
+
+
+def search(workload: Workload, targets: Targets, policy: str, prefill: int | None = None) -> Found:
+    return Search(Setting(PROFILE, targets), workload, policy, prefill).goodput(GPUS)
+
+
+def goodput(traces: dict[str, Workload]) -> None:
+    cases = [(name, itl_s) for itl_s in (0.025, 0.015, 0.05) for name in traces]
+    print_header("Trace", "Between tokens", *POLICIES, "auto over the better", "auto's remote share")
+    with ProcessPoolExecutor() as pool:
+        rows = [
+            [pool.submit(search, traces[name], Targets(TTFT_S[name], itl_s), policy) for policy in POLICIES]
+            for name, itl_s in cases
+        ]
+        for (name, itl_s), row in zip(cases, rows, strict=True):
+            auto, static, colocated, _ = found = [future.result() for future in row]
+            cells = [f"{each.rate:.1f} ({each.prefill})" for each in found]
+            ratio = auto.rate / max(static.rate, colocated.rate)
+            print_row(name, f"{itl_s * 1e3:.0f} ms", *cells, f"{ratio:.2f}", f"{auto.report['remote_share']:.0%}")
+
+
+def shift(traces: dict[str, Workload]) -> None:
+    """Azure's load and then Mooncake's, each at four fifths of what 8 GPUs sustain, on 4 + 4 workers."""
+    before, after = traces["Azure"].at_rate(130), traces["Mooncake"].at_rate(16)
+    arrivals = before + [replace(arrival, at_s=arrival.at_s + before[-1].at_s) for arrival in after]
+    setting = Setting(PROFILE, Targets(2.0, 0.025))
+    print_header("Policy", "Within targets, Azure", "Then Mooncake", "Remote share")
+    for policy in POLICIES:
+        prefill = 0 if policy == "colocated" else GPUS // 2
+        (simulation := simulate(setting, policy, prefill, GPUS - prefill, arrivals)).run()
+        good = [outcome.meets(setting.targets) for outcome in simulation.outcomes]
+        shares = fmean(good[: len(before)]), fmean(good[len(before) :]), simulation.remote_prefills / len(good)
+        print_row(policy, *(f"{share:.0%}" for share in shares))
+
+
+def main() -> None:
+    tables = {"goodput": goodput, "shift": shift}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("table", choices=tables)
+    parser.add_argument("traces", nargs=2, type=Path)
+    arguments = parser.parse_args()
+    limits = (1500, 5000 if arguments.table == "shift" else 1500)
+    traces = zip(TTFT_S, arguments.traces, limits, strict=True)
+    tables[arguments.table]({name: Workload.select(read_trace(path), limit, 32768) for name, path, limit in traces})
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Loading an endpoint, and simulating a cluster."""

@@ -1,0 +1,56 @@
+"""What became of requests, live or simulated, and what that sums to."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from disagg.router.targets import Targets
+
+GOOD_SHARE = 0.9  # of requests must meet both targets for a rate to count as served
+PERCENTILES = (50, 90, 99)
+
+
+@dataclass(slots=True)
+class Outcome:
+    due_s: float  # when it was to be sent, from which its wait counts
+    prompt_tokens: int
+    output_tokens: int = 0
+    first_s: float = 0.0
+    last_s: float = 0.0
+    error: str | None = None
+
+    @property
+    def ttft_s(self) -> float:
+        return self.first_s - self.due_s
+
+    @property
+    def itl_s(self) -> float:
+        """The mean."""
+        return (self.last_s - self.first_s) / max(self.output_tokens - 1, 1)
+
+    def meets(self, targets: Targets) -> bool:
+        return not self.error and self.ttft_s <= targets.ttft_s and self.itl_s <= targets.itl_s
+
+
+def percentiles(values: Sequence[float]) -> dict[str, float | None]:
+    return {f"p{rank}": float(np.percentile(values, rank)) if len(values) else None for rank in PERCENTILES}
+
+
+def summarise(outcomes: list[Outcome], targets: Targets) -> dict[str, Any]:
+    done = [outcome for outcome in outcomes if not outcome.error]
+    good, span_s = sum(outcome.meets(targets) for outcome in done), max((o.last_s for o in done), default=1.0)
+    return {
+        "requests": len(outcomes),
+        "errors": dict(Counter(outcome.error for outcome in outcomes if outcome.error)),
+        "good_share": good / len(outcomes),
+        "good_rps": good / span_s,
+        "throughput_rps": len(done) / span_s,
+        "prompt_tokens": sum(outcome.prompt_tokens for outcome in done),
+        "output_tokens": (output_tokens := sum(outcome.output_tokens for outcome in done)),
+        "output_tokens_per_s": output_tokens / span_s,
+        "ttft_s": percentiles([outcome.ttft_s for outcome in done]),
+        "mean_itl_s": percentiles([outcome.itl_s for outcome in done if outcome.output_tokens > 1]),
+    }

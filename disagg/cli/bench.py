@@ -1,0 +1,94 @@
+"""Running `disagg bench`, and showing what it found."""
+
+import json
+import resource
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import uvloop
+from rich.console import Console
+
+from disagg.bench.client import Endpoint, Run, send_all
+from disagg.bench.outcomes import GOOD_SHARE, PERCENTILES, percentiles, summarise
+from disagg.bench.workload import Arrival, Workload
+from disagg.cli.display import left_out, milliseconds, print_table, showing_progress
+from disagg.protocol.errors import DisaggError
+from disagg.router.targets import Targets
+
+_MOST_ERRORS_SHOWN = 3
+
+
+def run_bench(
+    endpoint: Endpoint, workload: Workload, rates: list[float], targets: Targets, as_json: bool, plot: Path | None
+) -> None:
+    if plot:
+        from disagg.bench.plot import check_kind, save_plot
+
+        check_kind(plot)
+    with suppress(ValueError, OSError):  # a stream is a file
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    runs: dict[float, Run] = {}
+    try:
+        for rate in dict.fromkeys(rates or [workload.rate or 1.0]):
+            runs[rate] = _run(endpoint, workload.at_rate(rate), rate)
+    except KeyboardInterrupt:  # the rates that were finished are still worth showing
+        if not runs:
+            raise
+    summaries = [_summarise(rate, run, targets) for rate, run in runs.items()]
+    result = {
+        "targets": targets._asdict(),
+        "left_out": left_out(workload),
+        "goodput_rps": max((s["rate_rps"] for s in summaries if s["good_share"] >= GOOD_SHARE), default=0.0),
+        "runs": summaries,
+        "notes": [note for summary in summaries for note in _notes(summary, workload)],
+    }
+    print(json.dumps(result, indent=2)) if as_json else _print(result, targets)
+    if plot:
+        save_plot(plot, {f"{rate:.3g} requests/s": run.outcomes for rate, run in runs.items()}, targets)
+    if not any(summary["throughput_rps"] for summary in summaries):
+        raise DisaggError(f"every request failed, the first with {next(iter(summaries[0]['errors']))}")
+
+
+def _run(endpoint: Endpoint, arrivals: list[Arrival], rate: float) -> Run:
+    title = f"{len(arrivals)} requests at {rate:.3g} a second, over {arrivals[-1].at_s:.0f} s"
+    with showing_progress(title, len(arrivals)) as advance:
+        return uvloop.run(send_all(endpoint, arrivals, lambda _: advance()))
+
+
+def _summarise(rate: float, run: Run, targets: Targets) -> dict[str, Any]:
+    gaps = {"itl_s": percentiles(run.gaps_s), "most_lag_s": run.most_lag_s}
+    return {"rate_rps": rate} | summarise(run.outcomes, targets) | gaps
+
+
+def _notes(summary: dict[str, Any], workload: Workload) -> list[str]:
+    errors = sorted(summary["errors"].items(), key=lambda pair: -pair[1])
+    notes = [f"{count} failed with {error}" for error, count in errors[:_MOST_ERRORS_SHOWN]]
+    if summary["most_lag_s"] > 0.1:
+        notes.append(f"requests left up to {summary['most_lag_s']:.1f} s late, which counts in their latency")
+    for kind, advice in (("prompt", ": try --token-ids"), ("output", "")):
+        asked = sum(getattr(arrival, f"{kind}_tokens") for arrival in workload.arrivals)
+        if not errors and abs((share := summary[f"{kind}_tokens"] / asked) - 1) > 0.1:
+            notes.append(f"the server counted {share:.2f} times the {kind} tokens that were meant{advice}")
+    return [f"At {summary['rate_rps']:.3g} requests/s, {note}" for note in notes]
+
+
+def _print(result: dict[str, Any], targets: Targets) -> None:
+    runs, ranks = result["runs"], " / ".join(f"p{rank}" for rank in PERCENTILES)
+    rows = {
+        "Finished": [f"{run['requests'] - sum(run['errors'].values())} of {run['requests']}" for run in runs],
+        f"First token, ms, {ranks}": [milliseconds(*run["ttft_s"].values()) for run in runs],
+        "Between tokens, ms": [milliseconds(*run["itl_s"].values()) for run in runs],
+        "A reply's mean of that, ms": [milliseconds(*run["mean_itl_s"].values()) for run in runs],
+        "Output tokens/s": [f"{run['output_tokens_per_s']:,.0f}" for run in runs],
+        "Requests/s finished": [f"{run['throughput_rps']:.2f}" for run in runs],
+        "Requests/s within targets": [f"{run['good_rps']:.2f} ({run['good_share']:.0%})" for run in runs],
+    }
+    print_table(["Requests/s sent", *(f"{run['rate_rps']:.3g}" for run in runs)], rows)
+    within = f"{GOOD_SHARE:.0%} were within {targets.ttft_s:g} s and {1e3 * targets.itl_s:g} ms"
+    goodput = (
+        f"{result['goodput_rps']:.3g} requests/s, the highest rate tried" if result["goodput_rps"] else "no rate tried"
+    )
+    lines = [f"Goodput: {goodput} at which {within}.", *result["notes"]]
+    lines += [f"Left out as {cause.replace('_', ' ')}: {count}" for cause, count in result["left_out"].items() if count]
+    Console(highlight=False, markup=False).print("\n".join(lines))

@@ -1,0 +1,49 @@
+"""Tables on standard output, and progress on standard error."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
+from rich.table import Column, Table
+
+from disagg.bench.workload import Workload
+
+_PLAIN_PROGRESS_S = 10.0
+
+
+@contextmanager
+def showing_progress(title: str, total: int) -> Iterator[Callable[[], None]]:
+    """Gives what to call as each is done. A log gets a line now and then in place of the bar."""
+    console, said_at = Console(stderr=True, highlight=False), time.monotonic()
+    columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    console.print(title)
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as bar:
+        task = bar.add_task(title, total=total)
+
+        def advance() -> None:
+            nonlocal said_at
+            bar.advance(task)
+            if bar.disable and time.monotonic() - said_at > _PLAIN_PROGRESS_S:
+                said_at = time.monotonic()
+                console.print(f"{bar.tasks[0].completed:.0f} of {total} done")
+
+        yield advance
+
+
+def print_table(header: list[str], rows: dict[str, list[str]]) -> None:
+    table = Table(header[0], *(Column(name, justify="right") for name in header[1:]), box=box.SIMPLE_HEAD)
+    for name, cells in rows.items():
+        table.add_row(name, *cells)
+    console = Console()
+    (console if console.is_terminal else Console(width=1000)).print(table)
+
+
+def milliseconds(*seconds: float | None) -> str:
+    return " / ".join("-" if value is None else f"{1e3 * value:,.{int(value < 0.1)}f}" for value in seconds)
+
+
+def left_out(workload: Workload) -> dict[str, int]:
+    return {"too_long": workload.too_long, "empty": workload.empty}

@@ -1,0 +1,142 @@
+"""The commands that measure and size a cluster: `bench`, `profile` and `plan`."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
+
+import typer
+from pydantic import Field
+
+from disagg.cli.options import Model, option, with_settings
+from disagg.protocol.errors import DisaggError
+from disagg.protocol.settings import EngineSettings, Settings
+
+if TYPE_CHECKING:
+    from disagg.bench.workload import Workload
+
+_SYNTHETIC_REQUESTS = {"bench": 100, "plan": 1500}
+
+AsJson = Annotated[bool, typer.Option("--json", envvar="DISAGG_JSON", help="Print JSON.", show_envvar=False)]
+
+
+class WorkloadSettings(Settings):
+    trace: Path | None = Field(default=None, description="A Mooncake or Azure trace. Unset: synthetic lengths.")
+    limit: int | None = Field(
+        default=None, ge=1, description="The first so many requests. Unset: all of a trace; else 100, or 1500 for plan."
+    )
+    max_model_len: int | None = Field(default=None, ge=2, description="Leave out longer requests, and count them.")
+    input_len: int = Field(default=1024, ge=1, description="Tokens in a synthetic prompt.")
+    output_len: int = Field(default=128, ge=1, description="Tokens in a synthetic reply.")
+    range_ratio: float = Field(default=0.0, ge=0, lt=1, description="Synthetic lengths vary by this share either way.")
+
+    def read(self, command: str, longest: int | None = None) -> "Workload":
+        from disagg.bench.traces import read_trace
+        from disagg.bench.workload import Workload, synthetic
+
+        count = self.limit or _SYNTHETIC_REQUESTS[command]
+        lengths = self.input_len, self.output_len, self.range_ratio
+        arrivals = read_trace(self.trace) if self.trace else synthetic(count, *lengths)
+        return Workload.select(arrivals, self.limit, self.max_model_len or longest)
+
+
+class BenchSettings(Settings):
+    base_url: str = Field(default="http://127.0.0.1:8000", description="The server, with or without /v1.")
+    endpoint: Literal["/v1/completions", "/v1/chat/completions"] = Field(
+        default="/v1/completions", description="The route to load."
+    )
+    model: str | None = Field(default=None, description="Unset: the first that the server lists.")
+    api_key: str | None = Field(default=None, repr=False, description="Sent as a bearer token.")
+    token_ids: bool = Field(default=False, description="Send token ids and not words, for exact lengths.")
+    ignore_eos: bool = Field(default=True, description="Ask for replies of exactly the length; OpenAI refuses this.")
+    timeout: float = Field(default=600.0, gt=0, le=1e6, description="Seconds of silence after which a request fails.")
+    ttft_target: float = Field(default=2.0, gt=0, le=3600, description="Seconds to the first token.")
+    itl_target: float = Field(default=0.05, gt=0, le=3600, description="Mean seconds between a reply's tokens.")
+    plot: Path | None = Field(default=None, description="Save a plot here: .png, .svg or .pdf.")
+
+
+class PlanSettings(Settings):
+    profile: str = Field(default="h100-llama-8b", description="A file from `disagg profile`, or one that is shipped.")
+    gpus: int | None = Field(default=None, ge=1, le=1024, description="Find the goodput of so many. Unset: 8.")
+    rate: float | None = Field(default=None, ge=1e-3, le=1e6, description="Find the fewest GPUs for these requests/s.")
+    prefill: int | None = Field(default=None, ge=1, le=1023, description="Prefill workers. Unset: the best number.")
+    link_gbps: float = Field(default=200.0, ge=1e-3, le=1e6, description="What a worker's link carries, in Gbit/s.")
+    ttft_target: float | None = Field(
+        default=None, gt=0, le=3600, description="Seconds. Unset: as a router derives it."
+    )
+    itl_target: float | None = Field(default=None, gt=0, le=3600, description="Seconds. Unset: as a router derives it.")
+
+
+@with_settings
+def bench(
+    *,
+    rate: Annotated[
+        list[float] | None, option("rate", "Requests a second; repeat it to try several. Unset: the trace's, or 1.")
+    ] = None,
+    as_json: AsJson = False,
+    workload: WorkloadSettings,
+    settings: BenchSettings,
+) -> None:
+    """Load any OpenAI endpoint, and report its latency, throughput and goodput."""
+    from disagg.bench.client import Endpoint
+    from disagg.cli.bench import run_bench
+    from disagg.router.targets import Targets
+
+    if not all(1e-6 <= each <= 1e6 for each in rate or ()):
+        raise DisaggError("--rate: give requests a second, above 0")
+    if settings.token_ids and "chat" in settings.endpoint:
+        raise DisaggError("--token-ids works only with --endpoint /v1/completions")
+    if settings.plot:
+        _check_writable(settings.plot)
+    url = settings.base_url.rstrip("/").removesuffix("/v1")
+    endpoint = Endpoint(
+        url if "://" in url else f"http://{url}", settings.endpoint, settings.model, settings.api_key,
+        settings.token_ids, settings.ignore_eos, settings.timeout,
+    )  # fmt: skip
+    targets = Targets(settings.ttft_target, settings.itl_target)
+    run_bench(endpoint, workload.read("bench"), rate or [], targets, as_json, settings.plot)
+
+
+@with_settings
+def profile(
+    model: Model,
+    *,
+    output: Annotated[Path | None, option("output", "The file to write. Unset: MODEL-profile.json, here.")] = None,
+    engine: EngineSettings,
+) -> None:
+    """Measure a model's steps on this machine's device, for `plan`."""
+    from disagg.bench.profile import Profile
+
+    _check_writable(path := output or Path(f"{Path(model).resolve().name}-profile.json"))
+    typer.echo(f"Loading {model} and timing its steps", err=True)
+    (measured := Profile.measure(model, engine)).save(path)
+    step, budget = measured.step_time, measured.max_num_batched_tokens
+    typer.echo(
+        f"On {measured.device}, one stream's step takes {step.seconds(1) * 1e3:.1f} ms and {budget:,} tokens of prompt "
+        f"{step.prompt_seconds(0, budget, budget) * 1e3:.0f} ms. The pool holds {measured.capacity_tokens:,} tokens.\n"
+        f"The fit is within {measured.worst_error:.0%} of all {len(measured.timings)} steps that were timed.\n"
+        f"Next: disagg plan --profile {path}"
+    )
+
+
+@with_settings
+def plan(*, as_json: AsJson = False, workload: WorkloadSettings, settings: PlanSettings) -> None:
+    """Simulate a cluster: how many workers of each role, and is it worth it?"""
+    from disagg.bench.profile import Profile
+    from disagg.bench.simulation import Setting
+    from disagg.cli.plan import run_plan
+    from disagg.router.targets import Targets
+
+    if settings.gpus and settings.rate:
+        raise DisaggError("give --gpus to find the rate that they serve, or --rate to find the GPUs, but not both")
+    measured = Profile.load(settings.profile)
+    if (workload.max_model_len or 0) > measured.max_model_len:
+        raise DisaggError(f"--max-model-len {workload.max_model_len}: the profile allows {measured.max_model_len}")
+    targets = Targets.derive(settings.ttft_target, settings.itl_target, [measured])
+    setting, requests = Setting(measured, targets, settings.link_gbps), workload.read("plan", measured.max_model_len)
+    run_plan(setting, requests, settings.gpus or 8, settings.rate, settings.prefill, as_json)
+
+
+def _check_writable(path: Path) -> None:
+    """Before the work, so that none is lost."""
+    if path.is_dir() or not (path.parent.is_dir() and os.access(path if path.exists() else path.parent, os.W_OK)):
+        raise DisaggError(f"cannot write {path}: name a file in a folder that exists and may be written")

@@ -1,0 +1,29 @@
+"""Which prefixes one worker holds, by its block events. It is only ever a hint."""
+
+from bisect import bisect_left
+
+from disagg.protocol.messages import SILENCE_LIMIT_S, BlockEvents
+
+
+class Prefixes:
+    def __init__(self) -> None:
+        self._held: set[int] = set()
+        self._number: int | None = None  # of the last events, while none has been missed
+        self._heard_at = 0.0
+
+    def needs_snapshot(self, now: float) -> bool:
+        """Also when the events have stopped, as they do once the worker has taken this router for gone."""
+        return self._number is None or now - self._heard_at > SILENCE_LIMIT_S
+
+    def apply(self, events: BlockEvents, now: float) -> None:
+        """After a gap it goes on with what it has, which is nearly right, until a snapshot comes."""
+        self._heard_at = now
+        if events.snapshot:
+            self._held.clear()
+        self._number = events.number if events.snapshot or self._number == events.number - 1 else None
+        self._held.update(events.added)
+        self._held.difference_update(events.removed)
+
+    def blocks_held(self, chain: list[int]) -> int:
+        """`chain` has the last block first. Prefixes are evicted from their ends, so halving finds the boundary."""
+        return len(chain) - bisect_left(chain, True, key=self._held.__contains__)

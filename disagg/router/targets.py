@@ -1,0 +1,33 @@
+"""The latencies that a cluster is to hold."""
+
+from collections.abc import Iterable
+from typing import NamedTuple, Protocol
+
+from disagg.protocol.steptime import StepTime
+
+_LONE_STEPS = 8  # a token may take so many times what it takes on an idle worker
+_FULL_STEPS = 5  # the first one may take so many steps that are full of prompt
+
+
+class Speed(Protocol):
+    """Of a worker, or a profile."""
+
+    @property
+    def step_time(self) -> StepTime: ...
+
+    @property
+    def max_num_batched_tokens(self) -> int: ...
+
+
+class Targets(NamedTuple):
+    ttft_s: float
+    itl_s: float
+
+    @classmethod
+    def derive(cls, ttft_s: float | None, itl_s: float | None, workers: Iterable[Speed]) -> "Targets":
+        """One that is not given follows from the fastest worker's speed at warm-up, and so does not move with load."""
+        speeds = [(info.step_time, info.max_num_batched_tokens) for info in workers]
+        return cls(
+            ttft_s or _FULL_STEPS * min(step.prompt_seconds(0, budget, budget) for step, budget in speeds),
+            itl_s or _LONE_STEPS * min(step.seconds(1) for step, _ in speeds),
+        )

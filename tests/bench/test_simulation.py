@@ -1,0 +1,129 @@
+"""Simulated clusters of H100s, under the real scheduler and placement."""
+
+import math
+from collections import Counter
+from dataclasses import replace
+from itertools import groupby
+from statistics import fmean
+
+import msgspec
+import pytest
+
+from disagg.bench.profile import Profile
+from disagg.bench.simulation import Setting, Simulation, simulate
+from disagg.bench.workload import Arrival, Workload, synthetic
+from disagg.protocol.steptime import StepTime
+from disagg.router.targets import Targets
+
+H100 = Profile.load("h100-llama-8b")
+SETTING = Setting(H100, Targets(1.0, 0.025))
+
+
+def load(rate, count=400, prompt=3000, output=60):
+    return Workload(synthetic(count, prompt, output, 0.9)).at_rate(rate)
+
+
+def good_share(simulation, outcomes=None):
+    simulation.run()
+    return fmean(outcome.meets(SETTING.targets) for outcome in outcomes or simulation.outcomes)
+
+
+def with_steps(step_time, **more):
+    return msgspec.structs.replace(H100, step_time=step_time, **more)
+
+
+def test_one_worker_waits_as_queueing_theory_says():
+    """Poisson arrivals and a fixed service time, one at a time: Pollaczek and Khinchine's mean wait."""
+    profile = with_steps(StepTime(0.1, 0, 0, 0, 0, 0), max_num_batched_tokens=64)
+    arrivals = Workload(synthetic(8000, 64, 1, 0)).at_rate(6)
+    (simulation := simulate(Setting(profile, Targets(100, 1)), "colocated", 0, 1, arrivals)).run()
+    wait_s = 0.6 * 0.1 / (2 * (1 - 0.6))
+    assert fmean(outcome.ttft_s for outcome in simulation.outcomes) - 0.1 == pytest.approx(wait_s, rel=0.15)
+
+
+@pytest.mark.parametrize("policy", ["auto", "static", "colocated", "round-robin"])
+def test_shared_prefixes_are_computed_once_and_no_block_is_left_held(policy):
+    arrivals = [Arrival(index, 2100, 5, (7, 8, 9, 100 + index, 1)) for index in range(10)]
+    (simulation := simulate(SETTING, policy, int(policy != "colocated"), 1, arrivals)).run()
+    schedulers = [worker.scheduler for worker in simulation.workers.values()]
+    assert sum(scheduler.prompt_tokens["computed"] for scheduler in schedulers) == 10 * 2100 - 9 * 1536
+    assert not any(scheduler.pool.num_held for scheduler in schedulers)
+    assert [outcome.output_tokens for outcome in simulation.outcomes] == [5] * 10
+
+
+def test_too_few_prefill_workers_are_no_cliff():
+    auto, static = (simulate(SETTING, policy, 1, 3, load(30)) for policy in ("auto", "static"))
+    assert good_share(auto) > 0.95 and good_share(static) < 0.5
+    assert auto.reasons["prefill_backed_up"] > 50
+
+
+def test_under_little_load_prefill_is_remote():
+    (simulation := simulate(SETTING, "auto", 2, 2, load(3, 100))).run()
+    assert simulation.remote_prefills > 90
+
+
+def test_a_slow_link_is_avoided():
+    auto, static = (simulate(replace(SETTING, link_gbps=5), policy, 2, 2, load(8)) for policy in ("auto", "static"))
+    assert good_share(auto) > 0.95 and good_share(static) < 0.5
+    assert auto.reasons["slow_link"] > 100
+
+
+@pytest.mark.parametrize("fault", ["slow steps", "slow link"])
+def test_a_poor_prefill_worker_gets_less(fault):
+    simulation = Simulation(SETTING, "static", load(8))
+    terms = msgspec.structs.astuple(H100.step_time)
+    slow = with_steps(StepTime(*(3 * term for term in terms[:-1]), terms[-1]))
+    poor = simulation.add_worker("prefill", *((slow,) if fault == "slow steps" else (None, 3)))
+    sound = simulation.add_worker("prefill")
+    simulation.resize("decode", 2)
+    assert good_share(simulation) > 0.9
+    assert poor.scheduler.prompt_tokens["computed"] < 0.3 * sound.scheduler.prompt_tokens["computed"]
+
+
+def test_several_routers_do_about_as_well_as_one():
+    one, four = (simulate(replace(SETTING, routers=count), "auto", 2, 4, load(58)) for count in (1, 4))
+    assert good_share(four) > good_share(one) - 0.05 > 0.85
+
+
+@pytest.mark.parametrize("routers", [1, 3])
+def test_desired_replicas_follow_a_load_that_triples_and_falls_again(routers):
+    """An autoscaler reads them every 15 s, and a new worker takes 30 s to start."""
+    phases, arrivals = [(5, 150), (15, 330), (5, 300)], []
+    for rate, seconds in phases:
+        start = arrivals[-1].at_s if arrivals else 0
+        arrivals += [replace(a, at_s=a.at_s + start) for a in load(rate, rate * seconds, 6000, 40)]
+    simulation, history = simulate(replace(SETTING, routers=routers), "auto", 1, 1, arrivals), []
+
+    def autoscale():
+        wanted = {
+            role: max(r.scaling.desired[role] for r in simulation.routers.values()) for role in ("prefill", "decode")
+        }
+        history.append(wanted)
+        for role, count in wanted.items():
+            simulation.clock.at(simulation.clock.now + 30, simulation.resize, role, count)
+        simulation.clock.at(simulation.clock.now + 15, autoscale)
+
+    simulation.clock.at(15, autoscale)
+    settled = [outcome for outcome in simulation.outcomes if outcome.due_s > 150 + 90]
+    assert good_share(simulation, settled) > 0.98
+    low, high, after = (sum(history[at // 15].values()) for at in (120, 450, 740))
+    computing = 15 * H100.step_time.prompt_seconds(0, 6000, 8192)
+    assert low < high <= math.ceil(2 * computing) + 1 and after <= low + 1 and after < high
+    for role in ("prefill", "decode"):
+        counts = [count for count, _ in groupby(wanted[role] for wanted in history)]
+        peak = counts.index(max(counts))
+        assert counts[:peak] == sorted(counts[:peak]) and counts[peak:] == sorted(counts[peak:], reverse=True)
+
+
+@pytest.mark.parametrize(("policy", "role"), [("auto", "prefill"), ("colocated", "decode")])
+def test_work_that_was_shed_or_done_locally_is_counted(policy, role):
+    desired = Counter()
+    for shed in (0, 2):
+        simulation = simulate(SETTING, policy, 1, 3, arrivals := load(20, 800, 6000, 5))
+        scaling = simulation.routers[b"0"].scaling
+        for arrival in arrivals * shed:
+            simulation.clock.at(arrival.at_s, scaling.on_offered)
+        simulation.run()
+        desired[shed] = scaling.desired[role]
+    assert desired[0] >= 4 and desired[2] >= 2.2 * desired[0]
+    assert (scaling.desired["prefill"] == 0) == (policy == "colocated")

@@ -1,0 +1,108 @@
+from collections import Counter
+
+import pytest
+from msgspec.structs import replace
+
+from disagg.protocol.messages import Accepted, BlockEvents, Origin, Token, Tokens
+from disagg.protocol.sampling import Sample
+from disagg.router.costs import Demand, Situation
+from disagg.router.placement import place
+from disagg.router.targets import Targets
+from tests.support.workers import CARD, STEP_TIME, Bench, worker_view
+
+LONG = replace(CARD, max_model_len=4096)
+CHAIN = list(range(20))  # of a prompt of 321 tokens, which takes 0.35 s and is 0.16 MB of KV
+SLOW = replace(STEP_TIME, base_s=0.03, early_token_s=0.003, token_s=0.003)
+
+
+def worker(name, blocks=0, **gauges):
+    view = worker_view(name, "prefill" if name.startswith("p") else "decode", card=LONG, **gauges)
+    view.prefixes.apply(BlockEvents(0, CHAIN[:blocks], [], snapshot=True), 0.0)
+    return view
+
+
+def decide(*workers, mode="auto", output=100, **more):
+    demand = Demand(321, 321 + output, output, {("m-w", 16): CHAIN[::-1]}, **more)
+    found = place(workers, demand, Situation(mode, Targets(2.0, 0.2), 100, 0.0))
+    return found and (found.decode.id, found.prefill and found.prefill.id, found.reason)
+
+
+@pytest.mark.parametrize(
+    ("decode", "prefill", "mode", "expected"),
+    [
+        ({}, {}, "auto", ("p", "default")),
+        ({}, {"step_time": replace(STEP_TIME, token_s=0.0013)}, "auto", ("p", "default")),
+        ({"blocks": 18}, {"blocks": 18}, "auto", ("p", "default")),
+        ({"running": 40}, {"backlog_s": 0.3}, "auto", ("p", "default")),
+        ({"blocks": 18}, {}, "auto", (None, "prefix_held")),
+        ({}, {"backlog_s": 0.3}, "auto", (None, "prefill_backed_up")),
+        ({}, {"step_time": SLOW}, "auto", (None, "faster_here")),
+        ({"link_bytes_a_second": 1e5}, {}, "auto", (None, "slow_link")),
+        ({}, {"link_bytes_a_second": 1e6}, "auto", ("p", "default")),
+        ({}, {"link_bytes_a_second": 1e6, "link_backlog_bytes": 1e6}, "auto", (None, "slow_link")),
+        ({}, {"weights": "other"}, "always", (None, "no_prefill_worker")),
+        ({"blocks": 18}, {"backlog_s": 1}, "always", ("p", "always")),
+        ({"running": 40}, {}, "never", (None, "never")),
+    ],
+)
+def test_where_a_prompt_is_computed_and_why(decode, prefill, mode, expected):
+    assert decide(worker("d", **decode), worker("p", **prefill), mode=mode)[1:] == expected
+
+
+def test_a_prefix_is_worth_a_short_queue_but_not_a_long_one():
+    assert decide(worker("d"), worker("p1"), worker("p2", 18, backlog_s=0.5))[1] == "p2"
+    assert decide(worker("d"), worker("p1"), worker("p2", 18, backlog_s=1.9))[1] == "p1"
+
+
+def test_a_short_reply_is_not_made_to_wait_for_a_seat():
+    workers = worker("d", running=10, backlog_s=0.2), worker("p")
+    assert (decide(*workers, output=100)[1], decide(*workers, output=3)[1]) == ("p", None)
+
+
+@pytest.mark.parametrize("worse", [{"step_time": SLOW}, {"running": 3}, {"free": 2}])
+def test_the_better_decode_worker_is_taken(worse):
+    assert decide(worker("d1", **worse), worker("d2"), worker("p"))[0] == "d2"
+
+
+def test_workers_on_which_it_failed_are_the_last_resort():
+    failed = frozenset({"d1", "p1"})
+    assert decide(*map(worker, ("d1", "d2", "p1", "p2")), failed_on=failed)[:2] == ("d2", "p2")
+    assert decide(worker("d1"), worker("p1"), failed_on=failed)[0] == "d1"
+
+
+@pytest.mark.parametrize("best", [{"blocks": 19, "running": 9}, {"running": 2}, {"running": 9, "backlog_s": 0}])
+def test_the_one_good_worker_among_many_is_found(best):
+    others = [worker(f"d{index}", running=8, backlog_s=0.7) for index in range(100)]
+    assert decide(*others[:60], worker("d", **{"backlog_s": 0.7} | best), *others[60:])[0] == "d"
+
+
+def test_scraped_load_decides_and_a_burst_does_not_herd():
+    decoders = [worker("busy", running=6), worker("a"), worker("b")]
+    bench = Bench(*decoders, worker("p", backlog_s=0.09), worker("p2"), remote_prefill="always")
+    bench.submit(*map(str, range(18)))
+    assert Counter(decode for decode, _, _ in bench.starts) == {"busy": 2, "a": 8, "b": 8}
+    assert Counter(prefill for _, prefill, _ in bench.starts) == {"p": 6, "p2": 12}
+
+
+def test_a_request_counts_once_whether_or_not_a_scrape_shows_it():
+    bench = Bench(view := worker("d"))
+    bench.submit("seen", "on its way")
+    bench.hear(Accepted("seen/1"))
+    bench.scrape("d", running=1)
+    assert view.streams == 2
+    bench.hear(Accepted("on its way/1"))
+    bench.scrape("d", failed=True)
+    assert view.streams == 2
+    bench.hear(Tokens([Token("seen/1", 0, Sample(7), "length", Origin(None, 0))]))
+    assert view.streams == 1
+    bench.scrape("d", running=1)
+    assert view.streams == 1
+
+
+def test_targets_that_are_not_given_follow_the_fastest_worker():
+    slow = worker("d1")
+    slow.info = replace(slow.info, step_time=SLOW)
+    bench = Bench(slow, worker("d2"), ttft_target=None, itl_target=None)
+    bench.submit("r")
+    assert bench.dispatcher.targets == pytest.approx((5 * 0.11, 8 * 0.011))
+    assert bench.starts[0][2].itl_target_s == pytest.approx(0.088)

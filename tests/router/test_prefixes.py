@@ -1,0 +1,44 @@
+"""A router's picture of a real pool, over a line that loses events."""
+
+import random
+from hashlib import sha256
+
+from disagg.kvcache.blocks import BlockPool
+from disagg.protocol.hashing import hints
+from disagg.router.prefixes import Prefixes
+from disagg.worker.feed import BlockFeed
+
+CHAINS = [[sha256(b"%d %d" % (name, index)).digest() for index in range(6)] for name in range(12)]
+
+
+def test_it_follows_the_pool_and_recovers_from_lost_events():
+    rng, pool, prefixes, losing = random.Random(0), BlockPool(30), Prefixes(), False
+    feed = BlockFeed(pool, lambda _, events: losing or prefixes.apply(events, now))
+    snapshots = partial_hits = 0
+    for now in range(400):
+        chain, losing = rng.choice(CHAINS)[: rng.randint(1, 6)], rng.random() < 0.1
+        hit = pool.longest_prefix(chain)
+        blocks = pool.take(len(chain) - len(hit), hit)
+        for block, block_hash in zip(blocks, chain, strict=True):
+            pool.publish(block, block_hash)
+        pool.give_back(blocks)
+        feed.on_step([], now)
+        losing = False
+        feed.heard(b"router", now)
+        feed.on_tick(now)
+        if prefixes.needs_snapshot(now):
+            snapshots += 1
+            feed.subscribe(b"router", now)
+        held = [len(pool.longest_prefix(chain)) for chain in CHAINS]
+        assert [prefixes.blocks_held(hints(reversed(chain))) for chain in CHAINS] == held
+        partial_hits += any(0 < count < 6 for count in held)
+    assert 10 < snapshots < 60 and partial_hits > 100
+
+
+def test_a_router_that_was_taken_for_gone_subscribes_again():
+    sent, prefixes = [], Prefixes()
+    feed = BlockFeed(BlockPool(1), lambda _, events: sent.append(events))
+    feed.subscribe(b"router", 0.0)
+    prefixes.apply(sent.pop(), 0.0)
+    feed.on_tick(7.0)
+    assert not sent and not prefixes.needs_snapshot(1.0) and prefixes.needs_snapshot(7.0)
