@@ -59,6 +59,8 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True):
             raise DisaggError(f"{name} is not a profile ({error}): make one with `disagg profile`") from None
         if not (profile.layouts and profile.step_time.seconds(1)):
             raise DisaggError(f"{name} has no KV layout, or steps that take no time: make it with `disagg profile`")
+        if profile.max_model_len > profile.capacity_tokens:
+            raise DisaggError(f"{name} has a max_model_len that its capacity_tokens cannot hold: lower the first")
         return profile
 
     @classmethod

@@ -171,12 +171,18 @@ class Simulation:
 
     def _scrape(self, router: Dispatcher, view: WorkerView, worker: SimulatedWorker) -> None:
         router.on_scrape(view, worker.load(), view.showing(), self.clock.now)
-        self.clock.at(self.clock.now + scrape_interval_s(len(self.workers)), self._scrape, router, view, worker)
+        self.clock.at(self._next(scrape_interval_s(len(self.workers))), self._scrape, router, view, worker)
+
+    def _next(self, interval_s: float) -> float:
+        """The time for something that recurs, past any stretch in which the cluster is empty."""
+        idle = not self._hashes and self._unfinished
+        empty_s = self._arrivals[-self._unfinished].at_s - self.clock.now if idle else 0.0
+        return self.clock.now + max(empty_s // interval_s, 1) * interval_s
 
     def _tick(self) -> None:
         for router in self.routers.values():
             router.on_tick(self.clock.now)
-        self.clock.at(self.clock.now + HEARTBEAT_INTERVAL_S, self._tick)
+        self.clock.at(self._next(HEARTBEAT_INTERVAL_S), self._tick)
 
 
 def simulate(setting: Setting, policy: str, prefill: int, decode: int, arrivals: list[Arrival]) -> Simulation:

@@ -16,7 +16,7 @@ from disagg.protocol.errors import DisaggError
 
 _DELIMITERS = ",;\t|"
 _LINES_BEFORE_HEADER = 50
-_BETWEEN_OBJECTS = re.compile(r"(?:[\s,\[\]\ufeff\x1a]+|(?:#|//).*)*")
+_BETWEEN_OBJECTS = re.compile(r"(?:[\s,\[\]\ufeff\x1a]+|(?:#|//|```).*)*")
 
 
 class BadLine(Exception):
@@ -94,7 +94,7 @@ def _csv_body(lines: list[str], skipped: int, delimiter: str, header: set[str]) 
         for cells in reader:
             line, cells = skipped + reader.line_num, [cell.strip() for cell in cells]
             # A header again is where two files were joined.
-            if not any(cells) or cells[0].startswith("#") or set(map(plain, cells)) == header:
+            if not any(cells) or cells[0].startswith(("#", "```")) or set(map(plain, cells)) == header:
                 continue
             if any(cells[len(names) :]):
                 raise BadLine(line, f"{len(cells)} cells under {len(names)} names: quote any that holds {delimiter!r}")

@@ -23,7 +23,9 @@ def read_trace(path: Path) -> list[Arrival]:
     try:
         if not (rows := list(read_rows(path, lambda names: _columns(names) is not None))):
             raise DisaggError(f"{path} has no requests: expected JSON lines or CSV with {_EXPECTED}")
-        if (columns := _columns(set(rows[0].cells)) or _nearest_columns(rows[0])) == _MOONCAKE:
+        if (columns := _columns(set(rows[0].cells))) is None:
+            raise BadLine(rows[0].line, f"expected {_EXPECTED}")
+        if columns == _MOONCAKE:
             times = [_number(row, columns[0]) / 1e3 for row in rows]
         else:
             times = _moments(rows, columns[0])
@@ -37,14 +39,8 @@ def read_trace(path: Path) -> list[Arrival]:
 
 
 def _columns(names: set[str]) -> tuple[str, ...] | None:
-    return next((columns for columns in (_MOONCAKE, _AZURE) if names.issuperset(map(plain, columns))), None)
-
-
-def _nearest_columns(row: Row) -> tuple[str, ...]:
-    for columns in (_MOONCAKE, _AZURE):
-        if any(plain(name) in row.cells for name in columns[1:]):
-            return columns
-    raise BadLine(row.line, f"expected {_EXPECTED}")
+    """Two of the three are enough to tell, so that the third can be named as missing."""
+    return next((columns for columns in (_MOONCAKE, _AZURE) if len(names & set(map(plain, columns))) >= 2), None)
 
 
 def _cell(row: Row, name: str) -> Any:

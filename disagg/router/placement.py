@@ -27,6 +27,7 @@ _HOME = 0.25  # off the cost of a decode worker that holds the whole prompt
 _CROWDED = 0.5  # on the cost of one that has a quarter more streams than the mean
 _LAST_RESORT = 1e6
 
+_HEADROOM = 2  # for each first-token target by which a prefill worker is behind
 _SHORTLISTED = 6  # by each measure
 
 
@@ -125,11 +126,15 @@ def _options(
     if situation.remote_prefill == "always":
         return remote, None
     local = _option(decode, computed_on(decode, held, demand, situation), demand, situation)
-    if remote.cost <= local.cost:
-        return remote, local
-    spares_a_miss, sooner = remote.cost - local.cost > 0.5, estimate.first_token_s / local.estimate.first_token_s
-    clearly = spares_a_miss or sooner > _CLEARLY_SOONER or held > estimate.held_tokens
-    return (local, remote) if clearly or not partner.worker.is_free(situation.now) else (remote, local)
+    clearly = True
+    if (behind_s := partner.worker.behind_s(situation.now)) < 0:
+        spares_a_miss = remote.cost - local.cost > 0.5
+        sooner = estimate.first_token_s > _CLEARLY_SOONER * local.estimate.first_token_s
+        clearly = spares_a_miss or sooner or held > estimate.held_tokens
+    else:
+        # Long prompts can be on time only where no stream slows them, so a queue there costs more than its wait.
+        remote = remote._replace(cost=remote.cost + _HEADROOM * behind_s / situation.targets.ttft_s)
+    return (local, remote) if clearly and local.cost < remote.cost else (remote, local)
 
 
 def _option(worker: WorkerView, estimate: Estimate, demand: Demand, situation: Situation, misses: int = 0) -> _Option:
@@ -138,7 +143,7 @@ def _option(worker: WorkerView, estimate: Estimate, demand: Demand, situation: S
     cost = misses + estimate.cost(situation) + _LAST_RESORT * (worker.id in demand.failed_on)
     if demand.waited_s + estimate.first_token_s > _ON_TIME * ttft_s:
         overdue = demand.waited_s > PATIENCE * ttft_s and estimate.queue_s < ttft_s
-        cost += 1 if overdue or worker.is_free(situation.now) else math.inf
+        cost += 1 if overdue or worker.behind_s(situation.now) < 0 else math.inf
     return _Option(cost, worker, estimate)
 
 

@@ -44,8 +44,8 @@ class Scaling:
     """
 
     def __init__(self) -> None:
-        self.desired: dict[Role, int] = {"prefill": 0, "decode": 1}
-        self._recent, self._ticked_at = _Recent(), math.nan
+        self.desired: dict[Role, int] = {"prefill": 1, "decode": 1}
+        self._recent, self._ticked_at, self._watched_s = _Recent(), math.nan, 0.0
         self._needs: deque[tuple[float, dict[Role, float]]] = deque()
 
     def on_offered(self) -> None:
@@ -77,6 +77,10 @@ class Scaling:
         for role, need in self._needs[-1][1].items():
             enough = math.ceil(_SURPLUS * max(needs[role] for _, needs in self._needs))
             self.desired[role] = max(min(self.desired[role], enough), math.ceil(need), 1)
+        self._watched_s += elapsed
+        if self._watched_s < _MEMORY_S:  # a router that has just started knows too little to ask for fewer
+            self.desired["prefill"] = max(self.desired["prefill"], prefillers)
+            self.desired["decode"] = max(self.desired["decode"], len(decoders))
         self.desired["prefill"] *= remote
 
     def _need(self, decoders: list[WorkerView], prefillers: int, situation: Situation) -> dict[Role, float]:

@@ -43,9 +43,9 @@ class WorkerView:
         self._claims: dict[str, Claim] = {}  # by attempt
         self._unseen: dict[str, Claim] = {}  # those of them that no scrape has shown
 
-    def is_free(self, now: float) -> bool:
-        """Whether its prompts in hand fit in one step."""
-        return self.busy_until - now < self.step_time.seconds(self.info.max_num_batched_tokens)
+    def behind_s(self, now: float) -> float:
+        """By how much its prompts in hand outlast one full step. While they do not, it counts as *free*."""
+        return self.busy_until - now - self.step_time.seconds(self.info.max_num_batched_tokens)
 
     def showing(self) -> list[str]:
         """The attempts that a scrape which begins now will be the first to show."""

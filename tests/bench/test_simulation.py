@@ -127,3 +127,13 @@ def test_work_that_was_shed_or_done_locally_is_counted(policy, role):
         desired[shed] = scaling.desired[role]
     assert desired[0] >= 4 and desired[2] >= 2.2 * desired[0]
     assert (scaling.desired["prefill"] == 0) == (policy == "colocated")
+
+
+def test_a_new_router_asks_for_no_fewer_until_it_has_watched():
+    simulation, seen = simulate(SETTING, "auto", 3, 5, load(1, 30)), []
+    simulation.clock.at(10, lambda: seen.append(dict(simulation.routers[b"0"].scaling.desired)))
+    simulation.run()
+    assert [*seen, simulation.routers[b"0"].scaling.desired] == [
+        {"prefill": 3, "decode": 5},
+        {"prefill": 1, "decode": 1},
+    ]

@@ -66,6 +66,7 @@ def test_mooncake_as_people_save_it(read, content):
     [
         ("", "has no requests"),
         ("when,in,out\n1,2,3", "has no requests: expected .* ContextTokens"),
+        ("TIMESTAMP,ContextTokens\n2024-03-04 10:00:00,1", "line 2: GeneratedTokens is missing"),
         (b"PK\x03\x04", "save it as CSV"),
         (MOONCAKE[:-9], "line 2: this is not whole JSON"),
         (MOONCAKE.replace('"output_length": 9, ', ""), "line 2: output_length is missing"),

@@ -33,9 +33,9 @@ def decide(*workers, mode="auto", output=100, **more):
         ({}, {}, "auto", ("p", "default")),
         ({}, {"step_time": replace(STEP_TIME, token_s=0.0013)}, "auto", ("p", "default")),
         ({"blocks": 18}, {"blocks": 18}, "auto", ("p", "default")),
-        ({"running": 40}, {"backlog_s": 0.3}, "auto", ("p", "default")),
+        ({"running": 63}, {"backlog_s": 0.15}, "auto", ("p", "default")),
         ({"blocks": 18}, {}, "auto", (None, "prefix_held")),
-        ({}, {"backlog_s": 0.3}, "auto", (None, "prefill_backed_up")),
+        ({}, {"backlog_s": 0.15}, "auto", (None, "prefill_backed_up")),
         ({}, {"step_time": SLOW}, "auto", (None, "faster_here")),
         ({"link_bytes_a_second": 1e5}, {}, "auto", (None, "slow_link")),
         ({}, {"link_bytes_a_second": 1e6}, "auto", ("p", "default")),
@@ -50,8 +50,8 @@ def test_where_a_prompt_is_computed_and_why(decode, prefill, mode, expected):
 
 
 def test_a_prefix_is_worth_a_short_queue_but_not_a_long_one():
-    assert decide(worker("d"), worker("p1"), worker("p2", 18, backlog_s=0.5))[1] == "p2"
-    assert decide(worker("d"), worker("p1"), worker("p2", 18, backlog_s=1.9))[1] == "p1"
+    assert decide(worker("d"), worker("p1"), worker("p2", 18, backlog_s=0.5), mode="always")[1] == "p2"
+    assert decide(worker("d"), worker("p1"), worker("p2", 18, backlog_s=1.9), mode="always")[1] == "p1"
 
 
 def test_a_short_reply_is_not_made_to_wait_for_a_seat():
