@@ -164,7 +164,7 @@ def placing() -> None:
     times = []
     for _ in range(200):
         began = time.perf_counter()
-        assert place(workers, demand, Situation("auto", Targets(2, 0.025), 256, 0.0))
+        assert place(workers, demand, Situation("auto", Targets(2, 0.025), 256, 20_000, 0.0))
         times.append(time.perf_counter() - began)
     print(f"Placing 32k tokens among 64 prefill and 192 decode workers: {statistics.median(times) * 1e3:.2f} ms")
 

@@ -33,6 +33,7 @@ class Situation:
     remote_prefill: str
     targets: Targets
     usual_output_tokens: float
+    long_prompt_tokens: int  # that nine in ten recent prompts are within
     now: float
 
 
@@ -80,6 +81,13 @@ def shipped(computing: Estimate, prefill: WorkerView, decode: WorkerView, tokens
     return Estimate(
         held, compute_s, queue_s, prefill_s, HANDOFF_S + max(max(behind_s - queue_s, 0) + moving_s - prefill_s, 0)
     )
+
+
+def need_of_headroom(decode: WorkerView, situation: Situation) -> float:
+    """0 where a long prompt takes under half the first-token target on this worker, rising to 1 where it takes all."""
+    (ttft_s, itl_s), budget = situation.targets, decode.info.max_num_batched_tokens
+    beside = budget, decode.streams, decode.context_tokens, itl_s
+    return min(max(2 * decode.step_time.prompt_seconds(0, situation.long_prompt_tokens, *beside) / ttft_s - 1, 0), 1)
 
 
 def decoding_cost(worker: WorkerView, demand: Demand, situation: Situation) -> float:

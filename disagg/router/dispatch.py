@@ -2,6 +2,7 @@
 
 import math
 from bisect import insort
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import count
@@ -21,7 +22,7 @@ from disagg.router.views import WorkerView
 
 MAX_FRUITLESS_ATTEMPTS = 3
 _FIRST_OUTPUT_GUESS = 256.0
-_REPLIES_REMEMBERED = 500
+_REQUESTS_REMEMBERED = 500
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,12 +81,15 @@ class Dispatcher:
         self._barrier: Request | None = None
         self._counter = count(1)
         self._usual_output_tokens, self._replies = _FIRST_OUTPUT_GUESS, 1
+        self._prompt_lengths: deque[int] = deque(maxlen=_REQUESTS_REMEMBERED)
+        self._long_prompt_tokens = 0
         self._now = 0.0  # the latest that it was told
         self._settings, self._send, self._observer, self._policy = settings, send, observer, policy
 
     def submit(self, request: Request, now: float) -> None:
         request.order, request.servable_at, self._now = next(self._counter), now, now
         self.scaling.on_offered()
+        self._prompt_lengths.append(len(request.job.prompt))
         self.queue.append(request)
         self._dispatch()
 
@@ -164,6 +168,8 @@ class Dispatcher:
             elif now - request.servable_at > timeout_s:
                 self.queue.remove(request)
                 request.deliver(Failure(503, f"no decode worker has been ready for {timeout_s:.0f} s"))
+        if lengths := sorted(self._prompt_lengths):
+            self._long_prompt_tokens = lengths[len(lengths) * 9 // 10]
         if self.targets:
             self.scaling.on_tick(self.workers.values(), len(self._live), self._situation())
         self._dispatch()
@@ -174,7 +180,9 @@ class Dispatcher:
 
     def _situation(self) -> Situation:
         assert self.targets is not None
-        return Situation(self._settings.remote_prefill, self.targets, self._usual_output_tokens, self._now)
+        return Situation(
+            self._settings.remote_prefill, self.targets, self._usual_output_tokens, self._long_prompt_tokens, self._now
+        )
 
     def _is_servable(self, request: Request) -> bool:
         demand = self._demand(request)
@@ -260,7 +268,7 @@ class Dispatcher:
 
     def _note_length(self, request: Request) -> None:
         if request.output:
-            self._replies = min(self._replies + 1, _REPLIES_REMEMBERED)
+            self._replies = min(self._replies + 1, _REQUESTS_REMEMBERED)
             self._usual_output_tokens += (len(request.output) - self._usual_output_tokens) / self._replies
 
     def _resume(self, request: Request, reason: str, now: float) -> None:

@@ -14,6 +14,7 @@ from disagg.router.costs import (
     decoding_cost,
     held_tokens,
     joins_late,
+    need_of_headroom,
     shipped,
 )
 from disagg.router.views import Claim, WorkerView
@@ -27,7 +28,7 @@ _HOME = 0.25  # off the cost of a decode worker that holds the whole prompt
 _CROWDED = 0.5  # on the cost of one that has a quarter more streams than the mean
 _LAST_RESORT = 1e6
 
-_HEADROOM = 2  # for each first-token target by which a prefill worker is behind
+_HEADROOM = 3  # for each first-token target by which a prefill worker is behind
 _SHORTLISTED = 6  # by each measure
 
 
@@ -132,8 +133,9 @@ def _options(
         sooner = estimate.first_token_s > _CLEARLY_SOONER * local.estimate.first_token_s
         clearly = spares_a_miss or sooner or held > estimate.held_tokens
     else:
-        # Long prompts can be on time only where no stream slows them, so a queue there costs more than its wait.
-        remote = remote._replace(cost=remote.cost + _HEADROOM * behind_s / situation.targets.ttft_s)
+        # Where long prompts can be on time only on a prefill worker, a queue there costs more than its wait.
+        weight = _HEADROOM * need_of_headroom(decode, situation)
+        remote = remote._replace(cost=remote.cost + weight * behind_s / situation.targets.ttft_s)
     return (local, remote) if clearly and local.cost < remote.cost else (remote, local)
 
 
@@ -150,9 +152,10 @@ def _option(worker: WorkerView, estimate: Estimate, demand: Demand, situation: S
 def _seat_cost(decode: WorkerView, held: int, crowd: float, demand: Demand, situation: Situation) -> float:
     known, streams = demand.known_tokens, decode.streams
     cost = decoding_cost(decode, demand, situation) - _HOME * held / known + _CROWDED * (streams > crowd)
-    # Not a filter: figures may be stale, and it is the worker that knows whether it has room.
-    no_room = decode.room_tokens < known - held + demand.output_tokens or streams >= decode.info.max_num_seqs
-    return cost + _LAST_RESORT * (no_room + (decode.id in demand.failed_on))
+    if decode.room_tokens < known - held + demand.output_tokens or streams >= decode.info.max_num_seqs:
+        # One that is overdue asks all the same: figures may be wrong, and nothing passes a request that was refused.
+        cost += _LAST_RESORT if demand.waited_s > PATIENCE * situation.targets.ttft_s else math.inf
+    return cost + _LAST_RESORT * (decode.id in demand.failed_on)
 
 
 def _reason(chosen: _Option, other: _Option | None, situation: Situation) -> str:

@@ -21,9 +21,9 @@ def worker(name, blocks=0, **gauges):
     return view
 
 
-def decide(*workers, mode="auto", output=100, **more):
+def decide(*workers, mode="auto", output=100, long=321, **more):
     demand = Demand(321, 321 + output, output, {("m-w", 16): CHAIN[::-1]}, **more)
-    found = place(workers, demand, Situation(mode, Targets(2.0, 0.2), 100, 0.0))
+    found = place(workers, demand, Situation(mode, Targets(2.0, 0.2), 100, long, 0.0))
     return found and (found.decode.id, found.prefill and found.prefill.id, found.reason)
 
 
@@ -52,6 +52,15 @@ def test_where_a_prompt_is_computed_and_why(decode, prefill, mode, expected):
 def test_a_prefix_is_worth_a_short_queue_but_not_a_long_one():
     assert decide(worker("d"), worker("p1"), worker("p2", 18, backlog_s=0.5), mode="always")[1] == "p2"
     assert decide(worker("d"), worker("p1"), worker("p2", 18, backlog_s=1.9), mode="always")[1] == "p1"
+
+
+def test_a_prefill_worker_is_kept_for_long_prompts_if_they_need_it():
+    workers = worker("d", running=63), worker("p", backlog_s=0.2)
+    assert (decide(*workers)[1], decide(*workers, long=4000)[1]) == ("p", None)
+
+
+def test_with_no_room_it_waits_and_asks_all_the_same_once_it_is_overdue():
+    assert decide(worker("d", free=2)) is None and decide(worker("d", free=2), waited_s=11)
 
 
 def test_a_short_reply_is_not_made_to_wait_for_a_seat():
