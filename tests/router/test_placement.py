@@ -55,7 +55,7 @@ def test_a_prefix_is_worth_a_short_queue_but_not_a_long_one():
 
 
 def test_a_prefill_worker_is_kept_for_long_prompts_if_they_need_it():
-    workers = worker("d", running=63), worker("p", backlog_s=0.2)
+    workers = worker("d", running=62), worker("p", backlog_s=0.3)
     assert (decide(*workers)[1], decide(*workers, long=4000)[1]) == ("p", None)
 
 

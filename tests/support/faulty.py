@@ -43,5 +43,10 @@ if __name__ == "__main__":
             time.sleep(0.25)
         return run(self, batch, on_layers)
 
-    Forward.run, worker.read_load = faulty_run, false_load
+    def calibrate_first(engine, calibrate=worker.calibrate):
+        """Its made-up prompts may hold any token."""
+        timings, Forward.run = calibrate(engine), faulty_run
+        return timings
+
+    worker.calibrate, worker.read_load = calibrate_first, false_load
     main()
