@@ -4,6 +4,7 @@ import math
 from typing import Protocol
 
 from disagg.engine.scheduler import Scheduler
+from disagg.engine.sequence import work_of
 from disagg.protocol.identity import WorkerInfo
 from disagg.protocol.load import Load
 
@@ -44,6 +45,10 @@ def read_load(info: WorkerInfo, scheduler: Scheduler, handoffs: Handoffs, step_b
     streams = [len(sequence.tokens) for sequence in scheduler.running if len(sequence.tokens) - sequence.computed == 1]
     beside = scheduler.token_budget, len(streams), sum(streams), scheduler.step_target_s
     backlog_s = sum(step_time.prompt_seconds(start, end, *beside) for start, end in prompts)
+    if scheduler.in_flight:
+        # A step that overruns is taken to need as long again, so a worker that is stuck soon gets no more work.
+        expected_s, elapsed_s = step_time.seconds(*work_of(scheduler.in_flight[0])), now - step_began_at
+        backlog_s = max(backlog_s - min(elapsed_s, expected_s), backlog_s / 10) + max(elapsed_s - 2 * expected_s, 0)
     block_bytes = info.identity.token_bytes * scheduler.block_size
     held = "leased" if info.role == "prefill" else "active"  # a prefill worker holds blocks only under a lease
     return Load(
@@ -51,8 +56,7 @@ def read_load(info: WorkerInfo, scheduler: Scheduler, handoffs: Handoffs, step_b
         waiting=len(sequences) - len(scheduler.running),
         running=len(scheduler.running),
         context_tokens=sum([len(sequence.tokens) for sequence in sequences]),
-        # A step that overruns says little of how much is left, so it never counts as more than nine tenths done.
-        backlog_s=max(backlog_s - (now - step_began_at), backlog_s / 10) if scheduler.in_flight else backlog_s,
+        backlog_s=backlog_s,
         link_bytes_a_second=handoffs.link.blocks_a_second(now) * block_bytes,
         link_backlog_bytes=handoffs.unmoved_blocks * block_bytes,
         blocks={"free": pool.num_free, "cached": pool.num_cached, held: pool.num_held},

@@ -194,7 +194,7 @@ def served(folder, template=None):
     card = ModelCard(
         source="m", revision=None, vocab_size=320, max_model_len=99, eos_token_ids=(256,), sampling_defaults={}
     )
-    return ServedModel("m", card, Tokenizer(str(folder)))
+    return ServedModel("m", card, Tokenizer(str(folder)), frozenset({("fingerprint", 4)}))
 
 
 def test_request_bodies_survive_a_fuzz_and_give_jobs_that_a_worker_takes(tmp_path):
@@ -215,7 +215,7 @@ def test_request_bodies_survive_a_fuzz_and_give_jobs_that_a_worker_takes(tmp_pat
         kind, body = rng.choice(list(bodies.items()))
         raw = json.dumps(mutate(rng, common | body)).encode()
         try:
-            _, job = model.prepare(kind, raw if index % 4 else garble(rng, raw))
+            _, job, _ = model.prepare(kind, raw if index % 4 else garble(rng, raw))
         except (InvalidRequest, ApiError):
             continue
         model.card.check(decode(encode(Start("a", job, None))).job)
