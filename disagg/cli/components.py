@@ -26,6 +26,8 @@ class RouterSpec(BaseModel):
     model: str | None
     revision: str | None
     workers: list[tuple[str, int]]
+    selector: str | None = None  # of Pods, in place of `workers`
+    namespace: str | None = None
     settings: RouterSettings
     cluster: ClusterSettings
     wait_for_all: bool = False
@@ -34,8 +36,10 @@ class RouterSpec(BaseModel):
         if "transformers" not in sys.modules:  # it would import torch, which a tokenizer does not need
             sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
         from disagg.router.app import Router
+        from disagg.router.discovery import PodWatch
 
-        router = Router(self.workers, self.settings, self.cluster, self.wait_for_all)
+        workers = PodWatch(self.selector, self.namespace) if self.selector else self.workers
+        router = Router(workers, self.settings, self.cluster, self.wait_for_all)
         return router.run(http, stopping, self.model, self.revision)
 
 

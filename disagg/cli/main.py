@@ -67,15 +67,25 @@ def serve(
 def router(
     model: Annotated[str | None, typer.Argument(envvar="DISAGG_MODEL", help="Unset: that of the workers.")] = None,
     *,
-    worker: Annotated[list[str], option("worker", "A worker's HOST:PORT. Repeat it for each.")],
+    worker: Annotated[list[str] | None, option("worker", "A worker's HOST:PORT. Repeat it for each.")] = None,
+    worker_selector: Annotated[
+        str | None, option("worker_selector", "Or find them in Kubernetes: the labels of their Pods, as a=b,c=d.")
+    ] = None,
+    namespace: Annotated[str | None, option("namespace", "Of those Pods. Unset: the router's own.")] = None,
     revision: Annotated[str | None, option("revision", "The branch, tag or commit of MODEL's tokenizer.")] = None,
     address: ListenSettings,
     routing: RouterSettings,
     cluster: ClusterSettings,
 ) -> None:
     """Run the OpenAI endpoint, in front of workers that run elsewhere."""
-    workers = [parse_authority(text) for text in worker]
-    spec = RouterSpec(model=model, revision=revision, workers=workers, settings=routing, cluster=cluster)
+    if bool(worker) == bool(worker_selector):
+        raise DisaggError(
+            "give --worker HOST:PORT for each worker, or else --worker-selector to find them in Kubernetes"
+        )
+    spec = RouterSpec(
+        model=model, revision=revision, workers=[parse_authority(text) for text in worker or ()],
+        selector=worker_selector, namespace=namespace, settings=routing, cluster=cluster,
+    )  # fmt: skip
     run_component(spec, listen(address.host, address.port))
 
 

@@ -2,23 +2,40 @@
 
 import asyncio
 import socket
-from collections.abc import AsyncIterator, Awaitable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 
 from aiohttp import web
+from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 
 
 @asynccontextmanager
-async def serve_http(app: web.Application, listener: socket.socket) -> AsyncIterator[None]:
+async def serve_http(app: web.Application, listener: socket.socket) -> AsyncIterator[Callable[[], None]]:
+    """Gives a call that ends each open connection once its reply, if any, is done. New ones are still taken."""
     if hasattr(socket, "TCP_USER_TIMEOUT"):  # connections inherit it, and so end if what is sent is never taken
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 60_000)
+    busy: set[web.RequestHandler] = set()
+
+    @web.middleware
+    async def note_busy(request: web.Request, handler: Handler) -> web.StreamResponse:
+        busy.add(request.protocol)
+        try:
+            return await handler(request)
+        finally:
+            busy.remove(request.protocol)
+
+    def hang_up() -> None:
+        for connection in runner.server.connections if runner.server else ():
+            connection.close() if connection in busy else connection.force_close()
+
+    app.middlewares.insert(0, note_busy)
     # A handler is cancelled when its client leaves, which is what frees the request's blocks.
     runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=1.0)
     await runner.setup()
     try:
         await web.SockSite(runner, listener, backlog=4096).start()
-        yield
+        yield hang_up
     finally:
         await runner.cleanup()
 

@@ -77,6 +77,7 @@ class PortSettings(Settings):
     transfer_port: int = Field(
         default=0, ge=0, le=65535, description="For KV, on a prefill worker, plus the rank; 0 lets the system pick."
     )
+    wait_for_router: bool = Field(default=False, description="/ready fails until a router has found this worker.")
 
 
 class WorkerSettings(Settings):

@@ -6,6 +6,7 @@ import hmac
 import logging
 import socket
 import time
+from collections.abc import Callable
 from functools import partial
 
 from aiohttp import web
@@ -16,6 +17,7 @@ from disagg.protocol.errors import InvalidRequest
 from disagg.protocol.serving import exposition, serve_http, until_first
 from disagg.protocol.settings import ClusterSettings, RouterSettings
 from disagg.router.bodies import ChatBody, CompletionBody
+from disagg.router.discovery import PodWatch
 from disagg.router.dispatch import Failure
 from disagg.router.generation import ApiError, Generation, ServedModel
 from disagg.router.membership import Membership
@@ -35,7 +37,7 @@ class Router:
 
     def __init__(
         self,
-        workers: list[tuple[str, int]],
+        workers: list[tuple[str, int]] | PodWatch,
         settings: RouterSettings,
         cluster: ClusterSettings,
         wait_for_all: bool = False,
@@ -44,7 +46,8 @@ class Router:
         self._metrics = RouterMetrics()
         self._changed = asyncio.Event()
         wire = Wire.make(cluster.cluster_secret, self._metrics.registry)
-        self._membership = Membership(workers, settings, wire, self._metrics, self._changed.set)
+        self._membership = Membership(settings, wire, self._metrics, self._changed.set)
+        self._workers = workers
         self._metrics.watch(self._membership.dispatcher)
         self._model: ServedModel | None = None
         self._active: set[Generation] = set()
@@ -61,12 +64,21 @@ class Router:
         app.router.add_get("/health", self._health)
         app.router.add_get("/ready", self._ready)
         app.router.add_get("/metrics", self._scrape)
-        async with serve_http(app, http):
+        async with serve_http(app, http) as hang_up:
             logger.info("listening on port %d", http.getsockname()[1])
-            await until_first(self._membership.run(), self._follow_model(model, revision), self._drain(stopping))
+            duties = self._find_workers(), self._membership.run(), self._follow_model(model, revision)
+            await until_first(*duties, self._drain(stopping, hang_up))
 
-    async def _drain(self, stopping: asyncio.Event) -> None:
+    async def _find_workers(self) -> None:
+        if isinstance(self._workers, PodWatch):
+            await self._workers.run(self._membership.set_addresses)
+        else:
+            self._membership.set_addresses(self._workers)
+            await asyncio.Future()
+
+    async def _drain(self, stopping: asyncio.Event, hang_up: Callable[[], None]) -> None:
         await stopping.wait()
+        hang_up()  # or a client that keeps its connection would bring its next request here too
         logger.info("draining")
         self._draining, deadline = True, time.monotonic() + self._drain_timeout_s
         while self._active and time.monotonic() < deadline:
@@ -113,7 +125,10 @@ class Router:
             logger.exception("%s %s failed", request.method, request.path)
             error = ApiError(500, "the router failed: its log has the details")
         headers = {"Retry-After": "1"} if error.status in (429, 503) else None
-        return web.json_response(error.body, status=error.status, headers=headers)
+        response = web.json_response(error.body, status=error.status, headers=headers)
+        if self._draining:
+            response.force_close()  # so that the client's next try reaches another router
+        return response
 
     def _authorise(self, request: web.Request) -> None:
         if not self._settings.api_key or request.path in _OPEN_PATHS:

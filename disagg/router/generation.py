@@ -63,7 +63,8 @@ class Generation:
 
     def __init__(self, model: ServedModel, dispatcher: Dispatcher, metrics: RouterMetrics) -> None:
         self._model, self._dispatcher, self._metrics = model, dispatcher, metrics
-        self._last_at = time.monotonic()
+        self._first_at = self._last_at = time.monotonic()
+        self._said = 0  # tokens
         self._inbox: deque[Token | Failure] = deque()
         self._arrival: asyncio.Future[None] | None = None  # while it waits for one
         self._loop = asyncio.get_running_loop()
@@ -105,6 +106,8 @@ class Generation:
             return web.Response(body=reply.whole(pieces), content_type="application/json", headers=headers)
         finally:
             self._dispatcher.cancel(request)
+            if self._said:
+                self._metrics.ended(len(job.prompt), self._said, self._met_targets(request))
             facts = self.outcome, len(job.prompt), len(request.output), time.monotonic() - request.arrived_at
             logger.info("%s: %d tokens in, %d out, %.2f s", *facts, extra={"request": request.id})
 
@@ -132,6 +135,12 @@ class Generation:
             pass  # the client has left
         return response
 
+    def _met_targets(self, request: Request) -> bool | None:
+        if self.outcome != "finished" or (targets := self._dispatcher.targets) is None:
+            return None
+        on_time = self._first_at - request.arrived_at <= targets.ttft_s
+        return on_time and self._last_at - self._first_at <= targets.itl_s * (self._said - 1)
+
     def _deliver(self, item: Token | Failure) -> None:
         self._inbox.append(item)
         if self._arrival and not self._arrival.done():
@@ -155,6 +164,9 @@ class Generation:
             if finish_reason:
                 self._dispatcher.cancel(request)  # after a stop string, the worker does not know yet
                 break
+        if not self._said:
+            self._first_at = now
+        self._said += len(pieces)
         return pieces
 
 

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from typing import Any
@@ -52,6 +52,7 @@ class Member:
     state: str = "starting"  # then ready, draining, down or incompatible
     info: WorkerInfo | None = None
     problem: str | None = None
+    listed: bool = True  # once it is not, it gets no more work, and is forgotten when what it has is done
 
     @property
     def url(self) -> str:
@@ -99,17 +100,29 @@ class _Line:
 class Membership:
     def __init__(
         self,
-        addresses: list[tuple[str, int]],
         settings: RouterSettings,
         wire: Wire,
         observer: Observer,
         on_change: Callable[[], None],
     ) -> None:
-        self.members = [Member(host, port) for host, port in dict.fromkeys(addresses)]
+        self._members: dict[tuple[str, int], Member] = {}
+        self._newcomers: asyncio.Queue[Member] = asyncio.Queue()
         self._lines: dict[str, _Line] = {}
         self.dispatcher = Dispatcher(settings, lambda worker, message: self._lines[worker].send(message), observer)
         self._wire, self._on_change = wire, on_change
-        self._model: str | None = None  # the first decode worker's: the router's tokenizer is that model's
+        self._model: tuple[str, str] | None = None  # the first decode worker's digest and name, as the tokenizer is
+
+    @property
+    def members(self) -> Iterable[Member]:
+        return self._members.values()
+
+    def set_addresses(self, addresses: Collection[tuple[str, int]]) -> None:
+        for address in addresses:
+            if address not in self._members:
+                self._members[address] = member = Member(*address)
+                self._newcomers.put_nowait(member)
+        for address, member in self._members.items():
+            member.listed = address in addresses
 
     def ready(self, role: str) -> list[WorkerInfo]:
         return [view.info for view in self.dispatcher.workers.values() if view.info.role == role and not view.draining]
@@ -127,8 +140,11 @@ class Membership:
         ]
 
     async def run(self) -> None:
-        async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), timeout=_HTTP_TIMEOUT) as http:
-            await asyncio.gather(self._tick(), *(self._follow(member, http) for member in self.members))
+        session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), timeout=_HTTP_TIMEOUT)
+        async with session as http, asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._tick())
+            while True:
+                tasks.create_task(self._follow(await self._newcomers.get(), http))
 
     async def _tick(self) -> None:
         while True:
@@ -136,7 +152,7 @@ class Membership:
             self.dispatcher.on_tick(time.monotonic())
 
     async def _follow(self, member: Member, http: aiohttp.ClientSession) -> None:
-        while True:
+        while member.listed:
             door = None
             with suppress(*_UNANSWERED):
                 async with http.get(f"{member.url}/info", raise_for_status=True) as response:
@@ -152,6 +168,8 @@ class Membership:
             elif member.state == "incompatible":
                 member.state, member.problem = "down", None
             await asyncio.sleep(_RETRY_S)
+        del self._members[member.host, member.port]
+        self._on_change()
 
     def _objection(self, info: WorkerInfo | None) -> str | None:
         if info is None:
@@ -161,19 +179,23 @@ class Membership:
         if info.identity.protocol != PROTOCOL_VERSION:
             return f"speaks protocol {info.identity.protocol}, not {PROTOCOL_VERSION}: run the same release on both"
         if info.role == "decode":
-            self._model = self._model or info.identity.model
-            if info.identity.model != self._model:
+            self._model = self._model or (info.identity.model, info.card.source)
+            # Another revision under the same name is an upgrade, during which the two serve side by side.
+            if info.identity.model != self._model[0] and info.card.source != self._model[1]:
                 return f"serves {info.card.source}, another model than this router's: give both the same model"
         return None
 
     async def _watch(self, member: Member, line: _Line, view: WorkerView, http: aiohttp.ClientSession) -> None:
         """Use a worker until it is lost."""
 
+        told_to_drain = False
+
         def on_message(message: Message) -> bool:
+            nonlocal told_to_drain
             if isinstance(message, BlockEvents):
                 view.prefixes.apply(message, time.monotonic())
             elif isinstance(message, Draining):
-                view.draining, member.state = True, "draining"
+                told_to_drain, view.draining, member.state = True, True, "draining"
             else:
                 return self.dispatcher.on_message(message, time.monotonic())
             return True
@@ -185,14 +207,18 @@ class Membership:
         self.dispatcher.add_worker(view)
         self._note_changes()
         try:
-            while True:
+            while member.listed or self.dispatcher.attempts_on(name):
+                if not member.listed:
+                    view.draining, member.state = True, "draining"
+                elif view.draining and not told_to_drain:
+                    view.draining, member.state = False, "ready"
                 if view.prefixes.needs_snapshot(time.monotonic()):
                     line.send(Subscribe())
                 if not await line.beat(Heartbeat(self.dispatcher.attempts_on(name))):
                     break
         finally:
             scraping.cancel()
-        logger.log(logging.INFO if view.draining else logging.WARNING, "%s is gone", name)
+        logger.log(logging.INFO if view.draining or not member.listed else logging.WARNING, "%s is gone", name)
         member.state = "down"
         self.dispatcher.remove_worker(name, time.monotonic())
         del self._lines[name]

@@ -4,6 +4,7 @@ import logging
 import math
 from bisect import bisect_left
 from collections.abc import Iterator
+from functools import partial
 from itertools import accumulate
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
@@ -52,6 +53,18 @@ class RouterMetrics:
             "disagg_placements", "Where requests were first sent to prefill.", ["prefill", "reason"], registry=registry
         )
         self._resumes = Counter("disagg_resumes", "Attempts that were started again.", ["reason"], registry=registry)
+        self._replies = Counter(
+            "disagg_replies", "Finished replies, by whether they met both targets.", ["targets"], registry=registry
+        )
+        self._tokens = Counter("disagg_tokens", "Of requests that have ended.", ["kind"], registry=registry)
+        # A series that begins at 1 hides its first event from rate().
+        for counter, values in (
+            (self._resumes, ("worker_lost", "attempt_missing", "gap", "engine_error")),
+            (self._replies, ("met", "missed")),
+            (self._tokens, ("prompt", "output")),
+        ):
+            for value in values:
+                counter.labels(value)
         self._prediction = Histogram(
             "disagg_first_token_prediction_ratio",
             "An attempt's real time to its first token, over the predicted one.",
@@ -68,9 +81,19 @@ class RouterMetrics:
         desired = gauge("desired_replicas", "The workers that the whole cluster's load calls for.", "role")
         desired.labels("prefill").set_function(lambda: dispatcher.scaling.desired["prefill"])
         desired.labels("decode").set_function(lambda: dispatcher.scaling.desired["decode"])
+        ready = gauge("workers_ready", "The workers that this router can use.", "role")
+        for role in ("prefill", "decode"):
+            ready.labels(role).set_function(partial(_count_ready, dispatcher, role))
         targets = gauge("target_seconds", "The latency targets, given or derived.", "latency")
         targets.labels("ttft").set_function(lambda: dispatcher.targets.ttft_s if dispatcher.targets else math.nan)
         targets.labels("itl").set_function(lambda: dispatcher.targets.itl_s if dispatcher.targets else math.nan)
+
+    def ended(self, prompt_tokens: int, output_tokens: int, met_targets: bool | None) -> None:
+        """`met_targets` is None unless it finished."""
+        self._tokens.labels("prompt").inc(prompt_tokens)
+        self._tokens.labels("output").inc(output_tokens)
+        if met_targets is not None:
+            self._replies.labels("met" if met_targets else "missed").inc()
 
     def prefilled(self, placement: Placement, took_s: float) -> None:
         predicted_s = max(placement.estimate.first_token_s, 1e-6)
@@ -86,3 +109,7 @@ class RouterMetrics:
 
     def _seconds(self, name: str, description: str, buckets: tuple[float, ...]) -> Histogram:
         return Histogram(f"disagg_{name}_seconds", description, buckets=buckets, registry=self.registry)
+
+
+def _count_ready(dispatcher: Dispatcher, role: str) -> int:
+    return sum(worker.role == role and not worker.draining for worker in dispatcher.workers.values())

@@ -39,6 +39,8 @@ class WorkerMetrics:
         self.fallbacks = Counter(
             "disagg_handoff_failures", "Hand-offs that ended in a local prefill.", ["reason"], registry=registry
         )
+        for reason in ("unreachable", "incompatible", "no_transport", "lease_lost", "transfer", "stalled"):
+            self.fallbacks.labels(reason)
 
     def publish_load(self, read: Callable[[], Load]) -> None:
         for registry in (self.load, self._registry):

@@ -104,7 +104,7 @@ class Worker:
         self._settings, self._ports, self._cluster = settings, ports, cluster
         self._registry = CollectorRegistry()
         self._loaded: _Loaded | None = None
-        self._draining = False
+        self._draining, self._awaits_router = False, ports.wait_for_router
 
     async def run(
         self, http: socket.socket, stopping: asyncio.Event, model: str, engine: EngineSettings, sharers: int
@@ -177,6 +177,7 @@ class Worker:
         match message:
             case Subscribe():
                 self._loaded.feed.subscribe(caller, now)
+                self._awaits_router = False
                 return True
             case Introduce() if not self._draining:
                 facilities.send(caller, Introduction(facilities.info))
@@ -213,6 +214,8 @@ class Worker:
             return exposition(self._loaded.facilities.metrics.load if request.path == LOAD_PATH else self._registry)
         if problem := self._loaded.driver.ailment or (self._draining and request.path != "/health" and "draining"):
             return web.Response(status=503, text=f"{problem}\n")
+        if request.path == "/ready" and self._awaits_router:
+            return web.Response(status=503, text="no router has found this worker\n")
         if request.path == "/info":
             return web.Response(body=msgspec.json.encode(self._loaded.facilities.info), content_type="application/json")
         return web.Response(text="ok\n")

@@ -175,9 +175,12 @@ def test_sigterm_has_a_router_turn_unready_and_finish_its_streams(fleet, router,
     fleet.restore(second := fleet.router())
     with second.stream(PROMPT, **SEEDED) as (response, tokens):
         fleet.order(name := fleet.named(response.headers["x-disagg-decode"]), "hang")
-        second.process.popen.terminate()
-        wait_for(lambda: second.http.get("/ready").status_code == 503)
-        assert second.post(PROMPT).status_code == 503
+        with socket.create_connection(("127.0.0.1", httpx.URL(second.url).port), timeout=10) as kept:
+            kept.sendall(b"GET /health HTTP/1.1\r\nHost: router\r\n\r\n")
+            assert kept.recv(4096).endswith(b"ok\n")
+            second.process.popen.terminate()
+            assert kept.recv(1) == b""
+        assert second.http.get("/ready").status_code == second.post(PROMPT).status_code == 503
         fleet.order(name, "")
         assert list(tokens) == undisturbed(PROMPT, **SEEDED)
     assert second.process.popen.wait(10) == 0
@@ -190,7 +193,8 @@ def test_overload_is_refused_at_once_and_a_dead_routers_requests_are_dropped(fle
     def fill(background):
         fleet.order("prefill0", "hang")
         replies = [background.submit(second.tokens, prompts[0], cache_salt=str(time.time()), **SHORT)]
-        wait_for(lambda: fleet.workers["prefill0"].metrics()["disagg_kv_blocks{leased}"])
+        wait_for(lambda: fleet.workers["prefill0"].metrics()["disagg_backlog_seconds"] > 1)
+        time.sleep(0.3)  # for a scrape
         replies += [background.submit(second.tokens, prompt, **SHORT) for prompt in prompts[1:]]
         wait_for(lambda: second.metrics()[queued] == 2)
         return replies
