@@ -3,17 +3,26 @@ MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: run test test-faults lint parity chaos
+.PHONY: run test test-faults test-helm test-k8s lint parity chaos
 
 run: $(INSTALLED)
 	$(BIN)/disagg serve $(MODEL) $(FLAGS)
 
 # On a GPU the tests run one at a time, since each measures the card's free memory.
 test: $(INSTALLED)
-	$(BIN)/pytest --dist loadfile -n $$($(BIN)/python -c 'import torch; print(0 if torch.cuda.is_available() else 2)') --ignore tests/faults
+	$(BIN)/pytest --dist loadfile -n $$($(BIN)/python -c 'import torch; print(0 if torch.cuda.is_available() else 2)') --ignore tests/faults --ignore tests/helm --ignore tests/k8s
 
 test-faults: $(INSTALLED)
 	$(BIN)/pytest --dist loadfile -n 2 tests/faults
+
+# It needs helm, promtool and prometheus, on PATH or in .tools/bin, where .ci/tools puts them.
+test-helm: $(INSTALLED)
+	PATH="$(CURDIR)/.tools/bin:$$PATH" $(BIN)/pytest --dist loadfile -n 2 tests/helm
+
+# As root: it installs Kubernetes, and runs it in namespaces of its own.
+test-k8s: $(INSTALLED)
+	tests/k8s/lab/install.sh
+	$(BIN)/pytest --timeout 1500 --capture no tests/k8s
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

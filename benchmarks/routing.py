@@ -38,7 +38,7 @@ def goodput(traces: dict[str, Workload]) -> None:
 
 
 def shift(traces: dict[str, Workload]) -> None:
-    """Azure's load and then Mooncake's, each at four fifths of what 8 GPUs sustain, on 4 + 4 workers."""
+    """Azure's load and then Mooncake's, on 4 + 4 workers."""
     before, after = traces["Azure"].at_rate(130), traces["Mooncake"].at_rate(16)
     arrivals = before + [replace(arrival, at_s=arrival.at_s + before[-1].at_s) for arrival in after]
     setting = Setting(PROFILE, Targets(2.0, 0.025))

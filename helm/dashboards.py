@@ -1,0 +1,126 @@
+"""Writes the chart's Grafana dashboards: `python -m helm.dashboards`."""
+
+import json
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from grafana_foundation_sdk.builders import dashboard, prometheus, timeseries
+from grafana_foundation_sdk.cog.encoder import JSONEncoder
+from grafana_foundation_sdk.models.dashboard import DataSourceRef, VariableRefresh
+
+FOLDER = Path(__file__).parent / "disagg" / "dashboards"
+_SOURCE = DataSourceRef(type_val="prometheus", uid="${datasource}")
+
+
+class Panel(NamedTuple):
+    title: str
+    unit: str
+    description: str
+    queries: dict[str, str]  # by legend
+
+
+def rate(series: str, by: str = "") -> str:
+    return f"sum by ({by}) (rate(disagg_{series}[$__rate_interval]))"
+
+
+def quantiles(histogram: str, *shares: float) -> dict[str, str]:
+    buckets = rate(f"{histogram}_bucket", "le")
+    return {f"p{share * 100:g}": f"histogram_quantile({share}, {buckets})" for share in shares or (0.5, 0.9, 0.99)}
+
+
+def by(label: str, counter: str) -> dict[str, str]:
+    return {f"{{{{{label}}}}}": rate(counter, label)}
+
+
+def by_pod(expression: str) -> dict[str, str]:
+    return {"{{pod}}": f"sum by (pod) ({expression})"}
+
+
+def target(latency: str) -> dict[str, str]:
+    return {"target": f'max(disagg_target_seconds{{latency="{latency}"}})'}
+
+
+_MET = rate('replies_total{targets="met"}')
+_HELD = 'sum by (pod) (disagg_kv_blocks{state=~"active|leased"}) / sum by (pod) (disagg_kv_blocks)'
+_HITS = rate('prompt_tokens_total{source="cached"}', "component") + " / " + rate("prompt_tokens_total", "component")
+_FAILED = rate('requests_total{outcome="failed"}') + " / " + rate("requests_total")
+_REPLICAS = {
+    "{{role}}, desired": "max by (role) (disagg_desired_replicas)",
+    "{{role}}, ready": "max by (role) (disagg_workers_ready)",
+}
+
+# fmt: off
+DASHBOARDS = {
+    ("service", "Service"): [
+        Panel("Requests", "reqps", "By how they ended. Rejected ones were bad, or came to a full queue.",
+              by("outcome", "requests_total")),
+        Panel("Errors", "percentunit", "The share that failed through no fault of the client.", {"failed": _FAILED}),
+        Panel("Time to the first token", "s", "From arrival at the router, with the queue and the hand-off.",
+              quantiles("time_to_first_token_seconds") | target("ttft")),
+        Panel("Time between tokens", "s", "Of single gaps. The target is for each reply's mean.",
+              quantiles("inter_token_seconds") | target("itl")),
+        Panel("Goodput", "reqps", "Replies that met both targets, beside all that finished.",
+              {"within targets": _MET, "finished": rate("replies_total")}),
+        Panel("Tokens", "cps", "As clients are charged for them, counted when a request ends.",
+              by("kind", "tokens_total")),
+    ],
+    ("workers", "Workers"): [
+        Panel("Replicas", "short", "What the load calls for, and what routers can use.", _REPLICAS),
+        Panel("Queues", "short", "Requests that wait in routers, and on workers for room or for their KV.",
+              {"routers": "sum(disagg_requests_queued)"} | by_pod("disagg_requests_waiting")),
+        Panel("Running", "short", "Sequences in each worker's batch.", by_pod("disagg_requests_running")),
+        Panel("Backlog", "s", "Predicted time for the prompts in hand.", by_pod("disagg_backlog_seconds")),
+        Panel("KV use", "percentunit", "The share of each pool that requests hold.", {"{{pod}}": _HELD}),
+        Panel("Cache hits", "percentunit", "Prompt tokens found in a worker's own cache.", {"{{component}}": _HITS}),
+        Panel("Preemptions", "ops", "Streams dropped for want of KV.", by("pod", "preemptions_total")),
+        Panel("Shortest step", "s", "The fitted cost of any step. A slow worker stands out.",
+              by_pod('disagg_step_model_seconds{term="base"}')),
+    ],
+    ("handoff", "Hand-off and routing"): [
+        Panel("KV moved", "Bps", "Into decode workers' pools.", by("transport", "kv_received_bytes_total")),
+        Panel("Exposed hand-off", "s", "From the end of a prefill until the decode worker has committed.",
+              quantiles("handoff_exposed_seconds")),
+        Panel("Failed hand-offs", "ops", "Each ended in a local prefill.", by("reason", "handoff_failures_total")),
+        Panel("Resumes", "ops", "Streams started again on another attempt.", by("reason", "resumes_total")),
+        Panel("Decisions", "reqps", "Where prompts were computed, and why.",
+              {"{{prefill}}: {{reason}}": rate("placements_total", "prefill, reason")}),
+        Panel("Prediction error", "short", "The real time to the first token over the predicted one. 1 is right.",
+              quantiles("first_token_prediction_ratio", 0.1, 0.5, 0.9)),
+    ],
+}
+# fmt: on
+
+
+def _of_release(query: str) -> str:
+    own = 'namespace="$namespace",release="$release"'
+    return re.sub(r"(disagg_\w+)(\{)?", lambda found: f"{found[1]}{{{own}{',' if found[2] else '}'}", query)
+
+
+def _variable(name: str, series: str) -> dashboard.QueryVariable:
+    variable = dashboard.QueryVariable(name).datasource(_SOURCE).query(f"label_values({series}, {name})")
+    return variable.label(name.capitalize()).refresh(VariableRefresh.ON_TIME_RANGE_CHANGED)
+
+
+def render(name: str, title: str) -> str:
+    board = (
+        dashboard.Dashboard(f"disagg: {title}")
+        .uid(f"disagg-{name}")
+        .tags(["disagg"])
+        .refresh("30s")
+        .time("now-1h", "now")
+        .with_variable(dashboard.DatasourceVariable("datasource").label("Data source").type("prometheus"))
+        .with_variable(_variable("namespace", "disagg_workers_ready"))
+        .with_variable(_variable("release", 'disagg_workers_ready{namespace="$namespace"}'))
+    )
+    for number, panel in enumerate(DASHBOARDS[name, title], 1):
+        graph = timeseries.Panel().id(number).title(panel.title).description(panel.description).unit(panel.unit)
+        for ref, (legend, query) in zip("ABCD", panel.queries.items(), strict=False):
+            graph.with_target(prometheus.Dataquery().ref_id(ref).expr(_of_release(query)).legend_format(legend))
+        board.with_panel(graph.datasource(_SOURCE).min(0).span(12).height(8))
+    return json.dumps(json.loads(JSONEncoder().encode(board.build())), indent=1) + "\n"
+
+
+if __name__ == "__main__":
+    for name, title in DASHBOARDS:
+        (FOLDER / f"{name}.json").write_text(render(name, title))

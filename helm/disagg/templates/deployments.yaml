@@ -1,0 +1,154 @@
+{{- range $component := splitList " " (include "disagg.components" $) }}
+{{- $single := $.Values.singlePod }}
+{{- $own := index $.Values (ternary "decode" $component $single) }}
+{{- $isRouter := eq $component "router" }}
+{{- $hasEngine := or $single (not $isRouter) }}
+{{- $gpus := 0 }}
+{{- if and $hasEngine (eq $.Values.device "cuda") }}
+  {{- $gpus = $own.tensorParallelSize }}
+  {{- if $single }}
+    {{- $gpus = add (mul $own.replicas $gpus) (mul $.Values.prefill.replicas $.Values.prefill.tensorParallelSize) }}
+  {{- end }}
+{{- end }}
+{{- /* Services go on sending to a Pod for a moment after it is told to end. */}}
+{{- $lingerSeconds := ternary 5 0 $isRouter }}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ $.Release.Name }}-{{ $component }}
+  labels:
+    {{- include "disagg.labels" $ | nindent 4 }}
+    app.kubernetes.io/component: {{ $component }}
+spec:
+  {{- if $single }}
+  replicas: 1
+  {{- else if not (dig "autoscaling" "enabled" false $own) }}
+  replicas: {{ $own.replicas }}
+  {{- end }}
+  # A worker is ready once one router knows it. This is for the others, which look five times a second.
+  minReadySeconds: 2
+  progressDeadlineSeconds: {{ add $.Values.loadSeconds $.Values.drainSeconds 60 }}
+  strategy:
+    rollingUpdate:
+      {{- /* A cluster has no spare GPU for a new Pod to start on. */}}
+      maxSurge: {{ if $gpus }}0{{ else }}1{{ end }}
+      maxUnavailable: {{ if $gpus }}1{{ else }}0{{ end }}
+  selector:
+    matchLabels:
+      {{- include "disagg.selector" $ | nindent 6 }}
+      app.kubernetes.io/component: {{ $component }}
+  template:
+    metadata:
+      labels:
+        {{- include "disagg.selector" $ | nindent 8 }}
+        app.kubernetes.io/component: {{ $component }}
+        {{- if not $isRouter }}
+        disagg/worker-of: {{ include "disagg.modelLabel" $ | quote }}
+        {{- end }}
+      {{- $annotations := deepCopy $own.annotations }}
+      {{- if and $isRouter $.Values.secrets.apiKey.value }}
+        {{- $_ := set $annotations "disagg/api-key-digest" (print $.Release.Name $.Values.secrets.apiKey.value | sha256sum) }}
+      {{- end }}
+      {{- with $annotations }}
+      annotations: {{- toYaml . | nindent 8 }}
+      {{- end }}
+    spec:
+      {{- if $hasEngine }}
+      automountServiceAccountToken: false
+      {{- else }}
+      serviceAccountName: {{ $.Release.Name }}-router
+      {{- end }}
+      # A Service named disagg would set DISAGG_PORT.
+      enableServiceLinks: false
+      terminationGracePeriodSeconds: {{ add $lingerSeconds $.Values.drainSeconds 10 }}
+      securityContext: {{- toYaml $own.podSecurityContext | nindent 8 }}
+      {{- range $field := list "nodeSelector" "tolerations" "affinity" "imagePullSecrets" }}
+      {{- with index $own $field }}
+      {{ $field }}: {{- toYaml . | nindent 8 }}
+      {{- end }}
+      {{- end }}
+      containers:
+        - name: {{ $component }}
+          image: {{ include "disagg.image" $ | quote }}
+          imagePullPolicy: {{ $.Values.image.pullPolicy }}
+          args: {{- include "disagg.args" (dict "root" $ "component" $component) | trim | nindent 12 }}
+          env:
+            - {name: HOME, value: /tmp}
+            - {name: HF_HOME, value: /cache/huggingface}
+            - {name: TRITON_CACHE_DIR, value: /cache/triton}
+            {{- if $.Values.offline }}
+            - {name: HF_HUB_OFFLINE, value: "1"}
+            {{- end }}
+            {{- $variables := dict "cluster" "DISAGG_CLUSTER_SECRET" "hubToken" "HF_TOKEN" }}
+            {{- if $isRouter }}{{ $_ := set $variables "apiKey" "DISAGG_API_KEY" }}{{ end }}
+            {{- range $secret, $variable := $variables }}
+            {{- include "disagg.secretVariable" (dict "root" $ "secret" $secret "variable" $variable) | indent 12 }}
+            {{- end }}
+            {{- with $own.env }}{{ toYaml . | nindent 12 }}{{ end }}
+          ports:
+            - {name: http, containerPort: 8000}
+            {{- if not $isRouter }}
+            - {name: control, containerPort: 8001}
+            {{- end }}
+          {{- /* A worker answers /info once it has loaded, and /ready only when a router has found it too. */}}
+          startupProbe:
+            httpGet: {path: {{ if $single }}/ready{{ else if $isRouter }}/health{{ else }}/info{{ end }}, port: http}
+            periodSeconds: 2
+            timeoutSeconds: 2
+            failureThreshold: {{ div $.Values.loadSeconds 2 }}
+          readinessProbe:
+            httpGet: {path: /ready, port: http}
+            periodSeconds: 2
+            timeoutSeconds: 5
+          livenessProbe:
+            httpGet: {path: /health, port: http}
+            periodSeconds: 10
+            timeoutSeconds: 10
+          {{- if $lingerSeconds }}
+          lifecycle:
+            preStop:
+              sleep: {seconds: {{ $lingerSeconds }}}
+          {{- end }}
+          {{- $resources := deepCopy $own.resources }}
+          {{- if $gpus }}
+            {{- $resources = merge $resources (dict "limits" (dict $.Values.gpuResource (int $gpus))) }}
+          {{- end }}
+          resources: {{- toYaml $resources | nindent 12 }}
+          securityContext: {{- toYaml $own.securityContext | nindent 12 }}
+          volumeMounts:
+            - {name: tmp, mountPath: /tmp}
+            - {name: cache, mountPath: /cache}
+            {{- if $hasEngine }}
+            - {name: shm, mountPath: /dev/shm}
+            {{- end }}
+            {{- if $.Values.weightsVolume }}
+            - {name: weights, mountPath: /models, readOnly: true}
+            {{- end }}
+            {{- with $own.volumeMounts }}{{ toYaml . | nindent 12 }}{{ end }}
+      volumes:
+        - {name: tmp, emptyDir: {}}
+        - name: cache
+          {{- $.Values.cacheVolume | default (dict "emptyDir" dict) | toYaml | nindent 10 }}
+        {{- if $hasEngine }}
+        - {name: shm, emptyDir: {medium: Memory, sizeLimit: {{ $own.shmSize | quote }}}}
+        {{- end }}
+        {{- with $.Values.weightsVolume }}
+        - name: weights
+          {{- toYaml . | nindent 10 }}
+        {{- end }}
+        {{- with $own.volumes }}{{ toYaml . | nindent 8 }}{{ end }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: {{ $.Release.Name }}-{{ $component }}
+  labels: {{- include "disagg.labels" $ | nindent 4 }}
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      {{- include "disagg.selector" $ | nindent 6 }}
+      app.kubernetes.io/component: {{ $component }}
+{{- end }}

@@ -1,0 +1,103 @@
+"""The chart, as real Helm renders it."""
+
+import shutil
+import subprocess
+from pathlib import Path
+
+import kubernetes_validate
+import pytest
+import typer
+import yaml
+
+from disagg.cli import launcher, main
+from disagg.cli.main import app
+
+pytestmark = pytest.mark.skipif(not shutil.which("helm"), reason="needs helm")
+
+CHART = Path(__file__).parents[2] / "helm" / "disagg"
+LEAST = "--set", "model=some/model", "--set", "image.repository=image"
+EVERYTHING = (
+    "singlePod=true,prefill.replicas=2,decode.tensorParallelSize=4,revision=abc,secrets.hubToken.value=t",
+    "prefill.replicas=0,ingress.enabled=true,ingress.host=llm.example,ingress.tlsSecret=tls,secrets.apiKey.value=k",
+    "decode.autoscaling.enabled=true,autoscaler.kind=hpa,ttftTarget=0.5,networkPolicy.metricsFrom[0].podSelector.matchLabels.a=b",
+    "engineArgs={--kv-cache-memory-bytes,20000000000},router.env[0].name=A,router.env[0].value=b,router.annotations.a=b",
+)
+VARIANTS = [
+    (),
+    *(("--values", path) for path in sorted((CHART / "examples").iterdir())),
+    *(("--set", x) for x in EVERYTHING),
+]
+
+
+def helm(*arguments):
+    return subprocess.run(["helm", *map(str, arguments), "--kube-version", "1.34.0"], capture_output=True, text=True)
+
+
+def render(*flags, release="llm"):
+    done = helm("template", release, CHART, *LEAST, *flags)
+    assert not done.returncode, done.stderr
+    return {(each["kind"], each["metadata"]["name"]): each for each in yaml.safe_load_all(done.stdout) if each}
+
+
+def container(deployment):
+    return deployment["spec"]["template"]["spec"]["containers"][0]
+
+
+@pytest.mark.parametrize("flags", VARIANTS, ids=lambda flags: str(flags[-1])[-30:] if flags else "defaults")
+def test_manifests_are_valid_and_the_command_line_takes_their_arguments(flags, monkeypatch):
+    assert not helm("lint", "--strict", CHART, *LEAST, *flags).returncode
+    manifests, started = render(*flags, release="r" * 53), []
+    monkeypatch.setattr(main, "listen", lambda *_: None)
+    monkeypatch.setattr(main, "run_component", lambda spec, _: started.append(spec))
+    monkeypatch.setattr(launcher, "launch", lambda specs, *_: started.append(specs))
+    for (kind, name), manifest in manifests.items():
+        assert len(name) <= 63
+        if kind not in ("ScaledObject", "PodMonitor", "PrometheusRule"):  # whose schemas are their operators'
+            kubernetes_validate.validate(manifest, "1.34", strict=True)
+        if kind == "Deployment":
+            typer.main.get_command(app).main(container(manifest)["args"], standalone_mode=False)
+        if kind == "Pod":
+            _, *arguments = manifest["spec"]["containers"][0]["args"]
+            typer.main.get_command(app).commands["bench"].make_context("bench", arguments)
+    assert len(started) == sum(kind == "Deployment" for kind, _ in manifests) > 0
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("decode.replica=2", "replica"),
+        ("modle=x", "modle"),
+        ("prefill.resources.limit.cpu=1", "limit"),
+        ("model=", "model"),
+        ("decode.replicas=0", "replicas"),
+        ("secrets.cluster.value=short", "cluster"),
+        ("secrets.apiKey.value=a,secrets.apiKey.existingSecret=b", "give one"),
+        ("decode.autoscaling.enabled=true", "prometheusUrl"),
+        ("singlePod=true,decode.autoscaling.enabled=true", "unset singlePod"),
+    ],
+)
+def test_a_mistake_is_refused(setting, message):
+    done = helm("template", "llm", CHART, *LEAST, "--set", setting)
+    assert done.returncode and message in done.stderr
+
+
+def test_with_existing_secrets_two_renders_are_the_same_and_hold_none():
+    flags = "--set", ",".join(f"secrets.{name}.existingSecret=mine" for name in ("cluster", "apiKey", "hubToken"))
+    first = render(*flags)
+    assert first == render(*flags) and ("Secret", "llm") not in first
+    variables = [
+        {entry["name"] for entry in container(first["Deployment", f"llm-{c}"])["env"]} for c in ("router", "decode")
+    ]
+    assert variables[0] - variables[1] == {"DISAGG_API_KEY"} and {"HF_TOKEN", "DISAGG_CLUSTER_SECRET"} < variables[1]
+
+
+def test_gpu_roles_ask_for_their_gpus_and_roll_without_a_spare():
+    manifests = render("--set", "decode.tensorParallelSize=4,prefill.autoscaling.enabled=true,autoscaler.kind=hpa")
+    router, prefill, decode = (manifests["Deployment", f"llm-{name}"] for name in ("router", "prefill", "decode"))
+    assert [container(each)["resources"].get("limits") for each in (router, decode)] == [None, {"nvidia.com/gpu": 4}]
+    assert decode["spec"]["strategy"]["rollingUpdate"] == {"maxSurge": 0, "maxUnavailable": 1}
+    assert "replicas" not in prefill["spec"] and decode["spec"]["replicas"] == 1
+    assert "--drain-timeout=120" in container(router)["args"]
+    assert router["spec"]["template"]["spec"]["terminationGracePeriodSeconds"] > 120 + 5
+    single = render("--set", EVERYTHING[0])
+    assert container(single["Deployment", "llm-router"])["resources"]["limits"] == {"nvidia.com/gpu": 6}
