@@ -23,6 +23,7 @@ PATIENCE = 5  # first-token targets, for which a request that is late anyway let
 
 # Margins for what predictions get wrong.
 _ON_TIME = 0.9  # of the first-token target
+_UNSURE_S = 0.01  # a prediction that is better by less than this is no better
 _CLEARLY_SOONER = 2  # times, for a local prefill to be taken over a prefill worker that is free
 _HOME = 0.25  # off the cost of a decode worker that holds the whole prompt
 _CROWDED = 0.5  # on the cost of one that has a quarter more streams than the mean
@@ -113,7 +114,12 @@ def _best_partner(kind: bytes, workers: Collection[WorkerView], demand: Demand, 
         _option(worker, shipped(computed_on(worker, held, demand, situation), worker, worker, known), demand, situation)
         for worker, held in _shortlist([worker for worker in able if known < worker.info.card.max_model_len], demand)
     ]
-    return min(options, key=lambda option: (option.cost, option.worker.last_picked), default=None)
+    if (best := min(options, key=lambda option: (option.cost, option.worker.last_picked), default=None)) is None:
+        return None
+    # Equals take turns, or a worker that looked a little slow at warm-up would get no work to prove itself on.
+    held, soon_s = best.estimate.held_tokens, best.estimate.first_token_s + _UNSURE_S
+    equals = [o for o in options if o.estimate.held_tokens >= held and o.estimate.first_token_s < soon_s]
+    return min([o for o in equals if o.cost <= best.cost + 0.5], key=lambda option: option.worker.last_picked)
 
 
 def _options(
@@ -130,7 +136,7 @@ def _options(
     clearly = True
     if (behind_s := partner.worker.behind_s(situation.now)) < 0:
         spares_a_miss = remote.cost - local.cost > 0.5
-        sooner = estimate.first_token_s > _CLEARLY_SOONER * local.estimate.first_token_s
+        sooner = estimate.first_token_s > _CLEARLY_SOONER * local.estimate.first_token_s + _UNSURE_S
         clearly = spares_a_miss or sooner or held > estimate.held_tokens
     else:
         # Where long prompts can be on time only on a prefill worker, a queue there costs more than its wait.

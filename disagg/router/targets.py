@@ -7,6 +7,7 @@ from disagg.protocol.steptime import StepTime
 
 _LONE_STEPS = 8  # a token may take so many times what it takes on an idle worker
 _FULL_STEPS = 5  # the first one may take so many steps that are full of prompt
+_LEAST_TTFT_S, _LEAST_ITL_S = 0.25, 0.01  # for a tiny model, whose latency is all messages and scheduling
 
 
 class Speed(Protocol):
@@ -27,7 +28,6 @@ class Targets(NamedTuple):
     def derive(cls, ttft_s: float | None, itl_s: float | None, workers: Iterable[Speed]) -> "Targets":
         """One that is not given follows from the fastest worker's speed at warm-up, and so does not move with load."""
         speeds = [(info.step_time, info.max_num_batched_tokens) for info in workers]
-        return cls(
-            ttft_s or _FULL_STEPS * min(step.prompt_seconds(0, budget, budget) for step, budget in speeds),
-            itl_s or _LONE_STEPS * min(step.seconds(1) for step, _ in speeds),
-        )
+        full_s = min(step.prompt_seconds(0, budget, budget) for step, budget in speeds)
+        lone_s = min(step.seconds(1) for step, _ in speeds)
+        return cls(ttft_s or max(_FULL_STEPS * full_s, _LEAST_TTFT_S), itl_s or max(_LONE_STEPS * lone_s, _LEAST_ITL_S))

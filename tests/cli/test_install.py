@@ -49,7 +49,7 @@ def test_an_installed_copy_serves(origin, checkpoints, tmp_path, request):
         "env": {"PYTHONPATH": str(site), "PYTHONVERBOSE": "1"},
         "cwd": tmp_path,
     }
-    with serve(checkpoints("llama"), *SMALL, **options) as cluster:
+    with serve(checkpoints("llama"), "--remote-prefill", "always", *SMALL, **options) as cluster:
         assert "x-disagg-prefill" in cluster.post("text").raise_for_status().headers
         assert str(site / "disagg" / "decode") in cluster.process.log
         assert str(root / "disagg") not in cluster.process.log

@@ -107,7 +107,7 @@ def test_a_damaged_transfer_ends_in_a_local_prefill_and_the_right_tokens(workers
 
 def test_a_router_learns_the_model_from_its_workers_and_passes_over_the_stranger(workers):
     flags = [word for process in workers.values() for word in ("--worker", process.address)]
-    with Process("router", "--port", 0, *flags) as router:
+    with Process("router", "--port", 0, "--remote-prefill", "always", *flags) as router:
         cluster = Endpoint("http://127.0.0.1:" + router.wait_for_log(r"listening on port (\d+)")[1], router)
         wait_for(lambda: cluster.http.get("/ready").is_success and len(cluster.workers()) == 2)
         assert {cluster.post("text").headers["x-disagg-prefill"] for _ in range(4)} == {workers["prefill"].info.id}

@@ -66,9 +66,8 @@ def test_a_dead_rank_takes_its_whole_worker_out(workers):
 
 def test_the_launcher_takes_a_degree_for_each_role_and_leaves_no_rank_behind(checkpoints):
     source, prompt = checkpoints("gpt2"), random_prompt(70)
-    with serve(
-        source, "--device", "cpu", "--tensor-parallel-size", 2, "--decode-tensor-parallel-size", 4, *SMALL
-    ) as cluster:
+    degrees = "--tensor-parallel-size", 2, "--decode-tensor-parallel-size", 4
+    with serve(source, "--device", "cpu", "--remote-prefill", "always", *degrees, *SMALL) as cluster:
         response = cluster.post(prompt, logprobs=0)
         processes = psutil.Process(cluster.process.popen.pid).children(recursive=True)
         assert len(processes) == 1 + 2 + 4 and "x-disagg-prefill" in response.headers

@@ -49,6 +49,19 @@ def test_where_a_prompt_is_computed_and_why(decode, prefill, mode, expected):
     assert decide(worker("d", **decode), worker("p", **prefill), mode=mode)[1:] == expected
 
 
+def test_with_a_tiny_model_prompts_still_go_to_the_prefill_workers_in_turn():
+    def tiny(name, base_s):
+        view = worker(name, step_time=replace(STEP_TIME, base_s=base_s, early_token_s=1e-6, token_s=1e-6))
+        view.info = replace(view.info, step_time=view.step_time)
+        return view
+
+    bench = Bench(tiny("d", 2e-4), tiny("p1", 3e-4), tiny("p2", 2e-3), ttft_target=None, itl_target=None)
+    for name in "abcd":
+        bench.now += 1
+        bench.submit(name)
+    assert Counter(prefill for _, prefill, _ in bench.starts) == {"p1": 2, "p2": 2}
+
+
 def test_a_prefix_is_worth_a_short_queue_but_not_a_long_one():
     assert decide(worker("d"), worker("p1"), worker("p2", 18, backlog_s=0.5), mode="always")[1] == "p2"
     assert decide(worker("d"), worker("p1"), worker("p2", 18, backlog_s=1.9), mode="always")[1] == "p1"
