@@ -74,8 +74,8 @@ class World(Protocol):
     def worth_copying(self, peer: Peer, blocks: int, layers: int) -> bool:
         """Whether to copy so much now, or to leave it for a later piece."""
 
-    def committed(self, computed_at: float) -> None:
-        """`computed_at` is when the prefill's last step ended, by this worker's clock."""
+    def committed(self, exposed_s: float) -> None:
+        """`exposed_s` have passed since the prefill's last step ended."""
 
     def fell_back(self, attempt: str, reason: str) -> None: ...
 
@@ -109,7 +109,7 @@ class Attempts:
             case Offer() if found := self._receiving(peer, message.attempt):
                 return self._take_offer(*found, message, now)
             case Confirmed() if (found := self._receiving(peer, message.attempt)) and found[1].copied_at is not None:
-                self._commit(*found, message)
+                self._commit(*found, message, now)
             case Missing():
                 for lease in message.attempts:
                     if found := self._receiving(peer, lease):
@@ -212,13 +212,15 @@ class Attempts:
             handoff.begun, handoff.layers = end, offer.layers
         return True
 
-    def _commit(self, attempt: Attempt, handoff: Handoff, confirmed: Confirmed) -> None:
+    def _commit(self, attempt: Attempt, handoff: Handoff, confirmed: Confirmed, now: float) -> None:
         assert handoff.copied_at is not None
         attempt.handoff = None
-        attempt.origin = Origin(handoff.peer.id, max(attempt.sequence.cached_tokens, confirmed.cached_tokens))
+        # As if the question had taken no time to get there, so this errs on the long side.
+        exposed_s = max(now - handoff.copied_at + confirmed.held_s, 0.0)
+        cached_tokens = max(attempt.sequence.cached_tokens, confirmed.cached_tokens)
+        attempt.origin = Origin(handoff.peer.id, cached_tokens, exposed_s)
         self._send_tokens([self._scheduler.commit(attempt.sequence, confirmed.sample)])
-        # As if the question had taken no time to get there, so this errs on the early side.
-        self._world.committed(handoff.copied_at - confirmed.held_s)
+        self._world.committed(exposed_s)
 
     def _fall_back(self, attempt: Attempt, reason: str) -> None:
         self._world.fell_back(attempt.sequence.id, reason)

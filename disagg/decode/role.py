@@ -54,8 +54,8 @@ class DecodeRole:
     def worth_copying(self, peer: Peer, blocks: int, layers: int) -> bool:
         return blocks * layers * self._layout.block_bytes // self._layout.layers >= self._links[peer].least_bytes
 
-    def committed(self, computed_at: float) -> None:
-        self._facilities.metrics.exposed.observe(time.monotonic() - computed_at)
+    def committed(self, exposed_s: float) -> None:
+        self._facilities.metrics.exposed.observe(exposed_s)
 
     def fell_back(self, attempt: str, reason: str) -> None:
         logger.warning("prefilling here, as the hand-off failed: %s", reason, extra={"request": attempt})

@@ -90,6 +90,7 @@ class Origin(msgspec.Struct, frozen=True):
 
     prefill_worker: str | None
     cached_tokens: int
+    handoff_s: Seconds = 0.0  # from the end of the remote prefill until the commit
 
 
 class Token(msgspec.Struct, frozen=True, array_like=True, gc=False):

@@ -22,6 +22,7 @@ from disagg.router.dispatch import Failure
 from disagg.router.generation import ApiError, Generation, ServedModel
 from disagg.router.membership import Membership
 from disagg.router.metrics import RouterMetrics
+from disagg.router.page import PAGE_PATHS, add_page
 from disagg.router.replies import ChatReply, CompletionReply, Reply
 from disagg.text.tokenizer import Tokenizer
 
@@ -29,7 +30,7 @@ logger = logging.getLogger(__name__)
 
 MAX_BODY_BYTES = 32 * 2**20
 
-_OPEN_PATHS = ("/health", "/ready", "/metrics")
+_OPEN_PATHS = ("/health", "/ready", "/metrics", *PAGE_PATHS)
 
 
 class Router:
@@ -64,6 +65,7 @@ class Router:
         app.router.add_get("/health", self._health)
         app.router.add_get("/ready", self._ready)
         app.router.add_get("/metrics", self._scrape)
+        add_page(app)
         async with serve_http(app, http) as hang_up:
             logger.info("listening on port %d", http.getsockname()[1])
             duties = self._find_workers(), self._membership.run(), self._follow_model(model, revision)

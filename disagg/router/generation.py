@@ -95,6 +95,9 @@ class Generation:
             assert self._origin is not None and request.decode_worker is not None
             reply.cached_tokens = self._origin.cached_tokens
             headers = {"x-request-id": request.id, "x-disagg-decode": request.decode_worker}
+            queue_s, handoff_s = request.started_at - request.arrived_at, self._origin.handoff_s
+            times = {"queue": queue_s, "prefill": self._first_at - request.started_at - handoff_s, "handoff": handoff_s}
+            headers["Server-Timing"] = ", ".join(f"{name};dur={1e3 * max(s, 0):.1f}" for name, s in times.items())
             if self._origin.prefill_worker:
                 headers["x-disagg-prefill"] = self._origin.prefill_worker
             if body.stream:
