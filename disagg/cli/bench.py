@@ -1,8 +1,6 @@
 """Running `disagg bench`, and showing what it found."""
 
 import json
-import resource
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +10,8 @@ from rich.console import Console
 from disagg.bench.client import Endpoint, Run, send_all
 from disagg.bench.outcomes import GOOD_SHARE, PERCENTILES, percentiles, summarise
 from disagg.bench.workload import Arrival, Workload
-from disagg.cli.display import left_out, milliseconds, print_table, showing_progress
+from disagg.cli.display import left_out, left_out_lines, milliseconds, print_table, showing_progress
+from disagg.cli.process import raise_file_limit
 from disagg.protocol.errors import DisaggError
 from disagg.router.targets import Targets
 
@@ -26,8 +25,7 @@ def run_bench(
         from disagg.bench.plot import check_kind, save_plot
 
         check_kind(plot)
-    with suppress(ValueError, OSError):  # a stream is a file
-        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    raise_file_limit()
     runs: dict[float, Run] = {}
     try:
         for rate in dict.fromkeys(rates or [workload.rate or 1.0]):
@@ -89,6 +87,5 @@ def _print(result: dict[str, Any], targets: Targets) -> None:
     goodput = (
         f"{result['goodput_rps']:.3g} requests/s, the highest rate tried" if result["goodput_rps"] else "no rate tried"
     )
-    lines = [f"Goodput: {goodput} at which {within}.", *result["notes"]]
-    lines += [f"Left out as {cause.replace('_', ' ')}: {count}" for cause, count in result["left_out"].items() if count]
+    lines = [f"Goodput: {goodput} at which {within}.", *result["notes"], *left_out_lines(result["left_out"])]
     Console(highlight=False, markup=False).print("\n".join(lines))

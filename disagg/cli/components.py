@@ -3,17 +3,16 @@
 import asyncio
 import logging
 import os
-import resource
 import signal
 import socket
 import sys
 from collections.abc import Callable, Coroutine
-from contextlib import suppress
 from typing import Any, Literal, NoReturn
 
 from pydantic import BaseModel
 
 from disagg.cli.logs import start_logging
+from disagg.cli.process import raise_file_limit
 from disagg.protocol.errors import DisaggError
 from disagg.protocol.identity import Role
 from disagg.protocol.settings import ClusterSettings, EngineSettings, PortSettings, RouterSettings, WorkerSettings
@@ -75,8 +74,7 @@ def run_component(
     start_logging(spec.role, spec.cluster)
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, lambda *_: os._exit(0))
-    with suppress(ValueError, OSError):  # a stream is a file, and the usual soft limit is 1,024
-        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    raise_file_limit()
     try:
         loop, stopping = uvloop.new_event_loop(), asyncio.Event()
         running = spec.run(http, stopping)

@@ -1,5 +1,6 @@
 """Tables on standard output, and progress on standard error."""
 
+import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,6 +13,21 @@ from rich.table import Column, Table
 from disagg.bench.workload import Workload
 
 _PLAIN_PROGRESS_S = 10.0
+# Control characters but tab and newline, and halves of surrogate pairs.
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Text from a model or a server, with whatever would command a terminal spelled out."""
+    return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r", ""))
+
+
+def plain_console(stderr: bool = False) -> Console:
+    """It finds no markup in text. For a pipe or a file, it wraps no line."""
+    console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:
+        console.width = 1000
+    return console
 
 
 @contextmanager
@@ -37,8 +53,7 @@ def print_table(header: list[str], rows: dict[str, list[str]]) -> None:
     table = Table(header[0], *(Column(name, justify="right") for name in header[1:]), box=box.SIMPLE_HEAD)
     for name, cells in rows.items():
         table.add_row(name, *cells)
-    console = Console()
-    (console if console.is_terminal else Console(width=1000)).print(table)
+    plain_console().print(table)
 
 
 def milliseconds(*seconds: float | None) -> str:
@@ -47,3 +62,7 @@ def milliseconds(*seconds: float | None) -> str:
 
 def left_out(workload: Workload) -> dict[str, int]:
     return {"too_long": workload.too_long, "empty": workload.empty}
+
+
+def left_out_lines(counts: dict[str, int]) -> list[str]:
+    return [f"Left out as {cause.replace('_', ' ')}: {count}" for cause, count in counts.items() if count]

@@ -2,10 +2,8 @@
 
 import json
 import os
-import signal
-import threading
 from functools import partial
-from multiprocessing import get_context, parent_process
+from multiprocessing import get_context
 from typing import Any
 
 from rich.console import Console
@@ -14,7 +12,8 @@ from disagg.bench.outcomes import GOOD_SHARE
 from disagg.bench.plan import Search
 from disagg.bench.simulation import POLICIES, Setting
 from disagg.bench.workload import Workload
-from disagg.cli.display import left_out, milliseconds, print_table, showing_progress
+from disagg.cli.display import left_out, left_out_lines, milliseconds, print_table, showing_progress
+from disagg.cli.process import follow_parent
 from disagg.protocol.errors import DisaggError
 from disagg.router.placement import PATIENCE
 
@@ -31,7 +30,7 @@ def run_plan(
         raise DisaggError(f"--gpus {gpus}" + (f" with --prefill {prefill}" if prefill else "") + f": give {advice}")
     names, found = list(POLICIES) if rate or workers > 1 else ["colocated"], {}
     with (
-        get_context("spawn").Pool(min(len(names), os.cpu_count() or 1), _follow_parent) as pool,
+        get_context("spawn").Pool(min(len(names), os.cpu_count() or 1), follow_parent) as pool,
         showing_progress(f"Simulating {len(workload.arrivals)} requests under each policy", len(names)) as advance,
     ):
         for name, entry in pool.imap_unordered(partial(_search, setting, workload, workers, rate, prefill), names):
@@ -49,18 +48,6 @@ def run_plan(
         "notes": [_verdict(policies), *_cautions(policies, setting)],
     }
     print(json.dumps(result, indent=2)) if as_json else _print(result, setting)
-
-
-def _follow_parent() -> None:
-    """Ctrl-C is the parent's to handle, and its death ends the search."""
-
-    def watch() -> None:
-        if parent := parent_process():
-            parent.join()
-            os._exit(1)
-
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=watch, daemon=True).start()
 
 
 def _search(
@@ -111,7 +98,4 @@ def _print(result: dict[str, Any], setting: Setting) -> None:
     )
     header = ["Policy", "Requests/s", "GPUs", "Prefill", "Decode", "Remote", "p90 first, ms", "p90 between, ms"]
     print_table(header, {name: row(entry) for name, entry in result["policies"].items()})
-    omitted = [
-        f"Left out as {cause.replace('_', ' ')}: {count}" for cause, count in result["left_out"].items() if count
-    ]
-    console.print("\n".join(result["notes"] + omitted))
+    console.print("\n".join(result["notes"] + left_out_lines(result["left_out"])))
