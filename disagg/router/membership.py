@@ -52,11 +52,34 @@ class Member:
     state: str = "starting"  # then ready, draining, down or incompatible
     info: WorkerInfo | None = None
     problem: str | None = None
+    load: Load | None = None  # its last scrape, while it is in use
     listed: bool = True  # once it is not, it gets no more work, and is forgotten when what it has is done
 
     @property
     def url(self) -> str:
         return f"http://{authority(self.host, self.port)}"
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            **{name: getattr(self.info, name, None) for name in ("id", "role", "pid")},
+            "state": self.state,
+            "address": authority(self.host, self.port),
+            "metrics_url": f"{self.url}/metrics",
+            "problem": self.problem,
+            "load": self._describe_load(),
+        }
+
+    def _describe_load(self) -> dict[str, int] | None:
+        if self.load is None or self.info is None:
+            return None
+        blocks, block_size = self.load.blocks, self.info.identity.layouts[0].block_size
+        return {
+            "running": int(self.load.running),
+            "waiting": int(self.load.waiting),
+            "kv_used_tokens": int(blocks["active"] + blocks["leased"]) * block_size,
+            "kv_cached_tokens": int(blocks["cached"]) * block_size,
+            "kv_capacity_tokens": self.info.capacity_tokens,
+        }
 
     def judge(self, problem: str | None) -> None:
         if problem and problem != self.problem:
@@ -128,16 +151,7 @@ class Membership:
         return [view.info for view in self.dispatcher.workers.values() if view.info.role == role and not view.draining]
 
     def describe(self) -> list[dict[str, Any]]:
-        return [
-            {
-                **{name: getattr(member.info, name, None) for name in ("id", "role", "pid")},
-                "state": member.state,
-                "address": authority(member.host, member.port),
-                "metrics_url": f"{member.url}/metrics",
-                "problem": member.problem,
-            }
-            for member in self.members
-        ]
+        return [member.describe() for member in self.members]
 
     async def run(self) -> None:
         session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), timeout=_HTTP_TIMEOUT)
@@ -219,7 +233,7 @@ class Membership:
         finally:
             scraping.cancel()
         logger.log(logging.INFO if view.draining or not member.listed else logging.WARNING, "%s is gone", name)
-        member.state = "down"
+        member.state, member.load = "down", None
         self.dispatcher.remove_worker(name, time.monotonic())
         del self._lines[name]
         self._note_changes()
@@ -230,7 +244,7 @@ class Membership:
             # A failed scrape leaves the old figures. Whether the worker lives is for heartbeats to say.
             with suppress(*_UNANSWERED):
                 async with http.get(member.url + LOAD_PATH, raise_for_status=True) as response:
-                    load = Load.parse(await response.text())
+                    member.load = load = Load.parse(await response.text())
             self.dispatcher.on_scrape(view, load, shown, time.monotonic())
             await asyncio.sleep(scrape_interval_s(len(self._lines)))
 
