@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from disagg.cli import measuring
+from disagg.cli import measuring, watching
 from disagg.cli.components import RouterSpec, WorkerSpec, run_component
 from disagg.cli.options import Model, option, with_settings
 from disagg.protocol.errors import DisaggError
@@ -109,7 +109,7 @@ def _add_worker_command(role: Role, description: str) -> None:
 
 _add_worker_command("prefill", "Run one prefill worker, which computes prompts' KV and ships it.")
 _add_worker_command("decode", "Run one decode worker, which generates, and prefills what nobody else does.")
-for _command in (measuring.bench, measuring.profile, measuring.plan):
+for _command in (watching.chat, watching.status, watching.doctor, measuring.bench, measuring.profile, measuring.plan):
     app.command()(_command)
 
 

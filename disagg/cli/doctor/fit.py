@@ -1,0 +1,166 @@
+"""Whether a model fits, from its config alone.
+
+Its real layers are built from tensors that have no memory, so the weights' size and the KV layout are exact, and what
+a worker would refuse is refused here. The peak of a step, which a worker measures, is estimated.
+"""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from copy import copy
+from dataclasses import dataclass, replace
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from disagg.cli.doctor.cluster import Cluster, Seat, count_gpus
+from disagg.cli.doctor.finding import Finding
+from disagg.engine.forward import Limits
+from disagg.engine.meters import MIB, CpuMeter, GpuMeter, Meter
+from disagg.engine.sizing import Footprint, count_blocks, fit_length, in_units
+from disagg.engine.startup import _dtype, _limits
+from disagg.kernels.interface import kernels_for
+from disagg.kvcache.storage import SPARE_BLOCKS
+from disagg.models.config import ModelConfig
+from disagg.models.families import FAMILIES
+from disagg.models.group import Dimension, Group
+from disagg.models.layers import Builder
+from disagg.models.weights import Weights
+from disagg.protocol.errors import DisaggError
+from disagg.protocol.layout import KVLayout
+from disagg.protocol.settings import EngineSettings
+from disagg.transfer.tcp import STAGING_BYTES
+
+_GRAPH_BYTES = 512 * MIB
+_NCCL_BYTES = 1024 * MIB
+_LOGIT_COPIES = 8  # that the sampler holds at once, in float32
+
+
+class _Shapes(Weights):
+    def __init__(self, dtype: torch.dtype, ranks: int) -> None:
+        super().__init__(dtype, torch.device("meta"))
+        self.group = Group(0, ranks)
+        self.size = 0  # bytes
+
+    def fill(self, out: Tensor, name: str, *shape: Dimension) -> None:
+        self.size += out.nbytes
+
+    def _read(self, name: str, shape: tuple[int, ...], out: Tensor) -> Tensor:
+        return out
+
+    def finish(self) -> str:
+        return "shapes"
+
+
+@dataclass(frozen=True)
+class _Need:
+    """What one rank needs, and what it may have."""
+
+    layout: KVLayout
+    limits: Limits
+    footprint: Footprint
+    meter: Meter
+
+    def fit(self, settings: EngineSettings) -> tuple[int, int]:
+        """The pool's tokens and the longest context. Raises DisaggError where a worker would."""
+        tokens = count_blocks(settings, self.layout, self.footprint, self.meter) * self.layout.block_size
+        return tokens, fit_length(settings.max_model_len, self.limits.max_len, tokens)
+
+
+def check_fit(config: ModelConfig, cluster: Cluster) -> Iterator[Finding]:
+    """A finding for each kind of seat. All workers are alike, unless their ranks or their GPUs differ."""
+    yield from {finding.found: finding for finding in (_check(config, cluster, s) for s in cluster.seats())}.values()
+
+
+def whole_layout(config: ModelConfig, settings: EngineSettings, device: torch.device) -> KVLayout:
+    return _build(config, _dtype(settings.dtype, config, device), 1, settings.block_size)[0]
+
+
+def _check(config: ModelConfig, cluster: Cluster, seat: Seat) -> Finding:
+    try:
+        need = _estimate(config, cluster.engine, seat)
+    except DisaggError as error:
+        return Finding.failure("model", error)
+    layout, footprint, ranks = need.layout, need.footprint, len(seat.devices)
+    token_bytes = layout.block_bytes // layout.block_size
+    figures: dict[str, float] = {"weights_bytes": footprint.weights, "kv_bytes_per_token": token_bytes}
+    who = f"each of a worker's {ranks} ranks" if ranks > 1 else "a worker"
+    found = (
+        f"{who} has {in_units(min(need.meter.budget, need.meter.available))}: {in_units(footprint.weights)} for "
+        f"weights in {layout.dtype}, about {in_units(footprint.total - footprint.weights)} to run them"
+    )
+    try:
+        tokens, longest = need.fit(cluster.engine)
+    except DisaggError as error:
+        if footprint.total + layout.block_bytes <= min(need.meter.budget, need.meter.available):
+            return replace(Finding.failure("model", error), figures=figures)
+        cures = " or ".join(_cures(config, cluster, layout.dtype))
+        advice = f"pass {cures}" if cures else "use a smaller model, or a machine with more memory"
+        return Finding("model", "fail", f"{found}, and nothing is left for KV", advice, figures)
+    found += f", and KV for {tokens:,} tokens, up to {longest:,} a request"
+    return Finding("model", "ok", found, figures=figures | {"kv_capacity_tokens": tokens, "max_model_len": longest})
+
+
+def _cures(config: ModelConfig, cluster: Cluster, dtype: str) -> list[str]:
+    """The changes that make room, each tried. Where no one does, all of them together."""
+
+    def changed(base: Cluster, **engine: object) -> Cluster:
+        return replace(base, engine=base.engine.model_copy(update=engine))
+
+    def fits(other: Cluster) -> bool:
+        with suppress(DisaggError):
+            roomy = changed(other, max_model_len=other.engine.max_model_len or -1)
+            return all(_estimate(config, roomy.engine, seat).fit(roomy.engine) for seat in set(other.seats()))
+        return False
+
+    alone = Cluster(cluster.engine, prefill=0, decode=1, decode_ranks=cluster.decode_ranks)
+    fewer = {"--prefill 0 --decode 1": alone} if len(cluster.ranks) > 1 else {}
+    changes: dict[str, dict[str, object]] = {"--dtype bfloat16": {"dtype": "bfloat16"}} if dtype == "float32" else {}
+    if cluster.seats()[0].devices[0].type == "cuda":
+        if cluster.engine.gpu_memory_utilization < 0.95:
+            changes["--gpu-memory-utilization 0.95"] = {"gpu_memory_utilization": 0.95}
+        for ranks in range(max(cluster.ranks) + 1, count_gpus() + 1):
+            if fits(changed(cluster, tensor_parallel_size=ranks)) or fits(changed(alone, tensor_parallel_size=ranks)):
+                changes[f"--tensor-parallel-size {ranks}"] = {"tensor_parallel_size": ranks}
+                break
+    singly = fewer | {flags: changed(cluster, **change) for flags, change in changes.items()}
+    together = changed(alone, **{name: value for change in changes.values() for name, value in change.items()})
+    return [flags for flags, other in singly.items() if fits(other)] or [" ".join(singly)] * fits(together)
+
+
+def _estimate(config: ModelConfig, settings: EngineSettings, seat: Seat) -> _Need:
+    device, ranks, values = seat.devices[0], len(seat.devices), config.values
+    limits, dtype = _limits(settings, config, device), _dtype(settings.dtype, config, device)
+    on_gpu = device.type == "cuda"
+    layout, weights = _build(config, dtype, ranks, settings.block_size)
+    whole, own_bytes = _measure(device)
+    meter = copy(whole)
+    meter.available //= seat.sharers
+    meter.budget = int(whole.budget * (settings.gpu_memory_utilization if on_gpu else 1)) // seat.sharers
+    inner = getattr(values, "intermediate_size", None) or 4 * values.hidden_size
+    activations = limits.max_tokens * (6 * values.hidden_size + 3 * inner // ranks) * dtype.itemsize
+    logits = limits.max_seqs * limits.vocab_size * 4
+    footprint = Footprint(
+        runtime=own_bytes + meter.headroom + (_NCCL_BYTES if on_gpu and ranks > 1 else 0),
+        weights=weights,
+        step=activations + _LOGIT_COPIES * logits,
+        graphs=_GRAPH_BYTES if on_gpu else 0,
+        buffers=logits + SPARE_BLOCKS * layout.block_bytes + (0 if on_gpu else STAGING_BYTES),
+        transient=0,
+    )
+    return _Need(layout, limits, footprint, meter)
+
+
+@cache
+def _measure(device: torch.device) -> tuple[Meter, int]:
+    """All of a device, and what this process takes of it, which a worker would too. Read once, so figures agree."""
+    meter = GpuMeter(device, utilization=1.0, ranks=1) if device.type == "cuda" else CpuMeter(sharers=1)
+    return meter, meter.used()
+
+
+@cache
+def _build(config: ModelConfig, dtype: torch.dtype, ranks: int, block_size: int) -> tuple[KVLayout, int]:
+    """The first rank's KV layout, and the bytes of its weights."""
+    shapes = _Shapes(dtype, ranks)
+    model = FAMILIES[config.family](config.values, Builder(shapes, kernels_for(shapes.device), block_size, 1))
+    return model.attention.layout, shapes.size

@@ -1,0 +1,84 @@
+"""The two ends of a measured copy. Each runs in a process of its own, with a worker's own transports."""
+
+import random
+import statistics
+import time
+from functools import cache
+
+import msgspec
+import torch
+import xxhash
+
+from disagg.kernels.interface import kernels_for
+from disagg.kvcache.storage import KVStorage
+from disagg.protocol.errors import DisaggError
+from disagg.protocol.layout import KVLayout
+from disagg.protocol.messages import Export
+from disagg.transfer.dock import Connect, Disconnect, Dock, Grant, Open, Order, Pull
+from disagg.transfer.interface import TransferError
+
+_LOOPBACK = "127.0.0.1"
+_POOL_BYTES = {"cpu": 128 * 2**20, "cuda": 512 * 2**20}  # past any cache
+_MOST_BLOCKS = 2**16
+_COPIES = 5
+
+_docks: list[Dock] = []  # a peer reads through one for as long as this process lives
+
+
+def wake() -> None:
+    """A first call, so that both ends import torch at the same time."""
+
+
+def offer(transport: str, layout: KVLayout, device: torch.device) -> tuple[bytes, list[int]]:
+    """Fill the pool with random bytes and export it. Also gives each block's digest."""
+    storage = _storage(layout, device)
+    storage.rows.random_()
+    dock, export = _open(transport, storage, readable=True)
+    _order(dock, Grant("all", list(range(storage.num_blocks))))
+    return export, _digests(storage)
+
+
+def pull(transport: str, layout: KVLayout, device: torch.device, export: bytes, digests: list[int]) -> float:
+    """Bytes a second, for all of the peer's blocks, scattered on both sides as they are in a pool that is in use."""
+    storage = _storage(layout, device)
+    storage.rows.zero_()
+    dock, _ = _open(transport, storage, readable=False)
+    _order(dock, Connect("peer", _LOOPBACK, [msgspec.msgpack.decode(export, type=Export)], siblings=False))
+    theirs, ours = (random.sample(range(storage.num_blocks), storage.num_blocks) for _ in range(2))
+    seconds = []
+    for _ in range(1 + _COPIES):  # the first also maps pages and compiles
+        began = time.perf_counter()
+        _order(dock, Pull("peer", "all", theirs, ours, (0, layout.layers)))
+        seconds.append(time.perf_counter() - began)
+    _order(dock, Disconnect("peer"))
+    received = _digests(storage)
+    if [received[block] for block in ours] != [digests[block] for block in theirs]:
+        raise TransferError("the bytes that arrived are not those that were sent")
+    return storage.num_blocks * layout.block_bytes / statistics.median(seconds[1:])
+
+
+@cache
+def _storage(layout: KVLayout, device: torch.device) -> KVStorage:
+    torch.set_num_threads(1)
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    return KVStorage(layout, min(max(_POOL_BYTES[device.type] // layout.block_bytes, 1), _MOST_BLOCKS), device)
+
+
+def _open(transport: str, storage: KVStorage, readable: bool) -> tuple[Dock, bytes]:
+    if storage.rows.is_cuda:
+        torch.cuda.synchronize()  # transports copy on streams of their own
+    _docks.append(dock := Dock(storage, kernels_for(storage.rows.device)))
+    try:
+        return dock, _order(dock, Open(transport, _LOOPBACK, 0, readable))
+    except DisaggError as error:  # the transport's own reason, without the advice that is meant for a worker
+        raise TransferError(str(error.__context__ or error)) from None
+
+
+def _order(dock: Dock, order: Order) -> bytes:
+    return dock.handle(msgspec.msgpack.encode(order)).result()
+
+
+def _digests(storage: KVStorage) -> list[int]:
+    blocks = storage.rows.cpu().numpy().reshape(len(storage.tensor), -1)[: storage.num_blocks]
+    return [xxhash.xxh3_64_intdigest(block.data) for block in blocks]

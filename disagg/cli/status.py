@@ -1,0 +1,138 @@
+"""Running `disagg status`."""
+
+import json
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+
+import msgspec
+from rich import box
+from rich.console import Group, RenderableType
+from rich.live import Live
+from rich.table import Column, Table
+from rich.text import Text
+
+from disagg.cli.client import Client, ServerError
+from disagg.cli.display import plain_console, printable
+
+_STATE_STYLES = {"ready": "green", "starting": "yellow", "draining": "yellow"}
+_ROLE_ORDER = {"prefill": 0, "decode": 1}
+_ROOM_FOR_ALL = 110  # columns
+_BAR = 10
+
+
+class _Load(msgspec.Struct):
+    running: int
+    waiting: int
+    kv_used_tokens: int
+    kv_cached_tokens: int
+    kv_capacity_tokens: int
+
+
+class _Worker(msgspec.Struct):
+    id: str | None
+    role: str | None
+    pid: int | None
+    state: str
+    address: str
+    metrics_url: str
+    problem: str | None
+    load: _Load | None = None
+
+
+class _Cluster(msgspec.Struct):
+    workers: list[_Worker]
+
+
+class _Status(msgspec.Struct):
+    url: str
+    model: str | None = None
+    ready: bool = False
+    problem: str | None = None  # why it is not
+    workers: list[_Worker] = []
+
+
+def show_status(client: Client, as_json: bool) -> bool:
+    """Whether the cluster can serve."""
+    status, console = _read(client), plain_console()
+    if as_json:
+        print(json.dumps(msgspec.to_builtins(status), indent=2))
+    else:
+        console.print(_render(status, console.width))
+    return status.ready
+
+
+def watch_status(client: Client, interval_s: float, as_json: bool) -> None:
+    """A terminal's table is redrawn in place. A pipe gets one after another, and JSON is a line for each."""
+    console = plain_console()
+    with suppress(KeyboardInterrupt):
+        if console.is_terminal and not console.is_dumb_terminal and not as_json:
+            with Live(console=console, auto_refresh=False) as live:
+                for status in _follow(client, interval_s):
+                    footer = Text(f"{time.strftime('%X')}. Ctrl-C ends.", "dim")
+                    live.update(Group(_render(status, console.width), footer), refresh=True)
+        else:
+            for status in _follow(client, interval_s):
+                if as_json:
+                    print(json.dumps(msgspec.to_builtins(status)), flush=True)
+                else:
+                    console.print(time.strftime("%X"), _render(status, console.width))
+
+
+def _follow(client: Client, interval_s: float) -> Iterator[_Status]:
+    """A router that is gone may come back, but a wrong key or path will stay wrong."""
+    while True:
+        try:
+            yield _read(client)
+        except ServerError as error:
+            if 400 <= error.status < 500:
+                raise
+            yield _Status(client.url, problem=str(error))
+        time.sleep(interval_s)
+
+
+def _read(client: Client) -> _Status:
+    status = _Status(client.url, workers=client.get("/cluster", _Cluster).workers)
+    try:
+        status.model = client.first_model()
+    except ServerError as error:
+        if error.status != 503:
+            raise
+    if not any(worker.role == "decode" and worker.state == "ready" for worker in status.workers):
+        status.problem = "no decode worker is ready" if status.workers else "the router has found no workers"
+    elif status.model is None:
+        status.problem = "the model is still loading"
+    status.ready = status.problem is None
+    return status
+
+
+def _render(status: _Status, width: int) -> RenderableType:
+    verdict = ("ready", "green") if status.ready else (f"not ready: {status.problem}", "red")
+    title = Text.assemble((printable(status.model or "The cluster"), "bold"), f" at {status.url} is ", verdict)
+    if not status.workers:
+        return title
+    wide = width >= _ROOM_FOR_ALL
+    figures = [Column(name, justify="right") for name in ("Running", "Waiting", "KV in use", "Cached", "KV tokens")]
+    names = ["Worker", *["Address"] * wide, "State"]
+    table = Table(*names, *figures, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=not wide)
+    problems = []
+    for worker in sorted(status.workers, key=lambda worker: _ROLE_ORDER.get(worker.role or "", 2)):
+        name, address = printable(worker.id or worker.address), printable(worker.address)
+        state = Text(printable(worker.state), _STATE_STYLES.get(worker.state, "red"))
+        table.add_row(name, *[address] * wide, state, *_figures(worker.load, wide))
+        if worker.problem:
+            problems.append(Text(f"The worker at {address} {printable(worker.problem)}.", "red"))
+    return Group(title, "", table, "", *problems)
+
+
+def _figures(load: _Load | None, with_bar: bool) -> list[str]:
+    if load is None:
+        return ["-"] * 5
+    used, cached = (tokens / max(load.kv_capacity_tokens, 1) for tokens in (load.kv_used_tokens, load.kv_cached_tokens))
+    bar = ("█" * round(_BAR * used)).ljust(round(_BAR * (used + cached)), "░").ljust(_BAR, "·")
+    in_use = f"{bar} {_percent(used):>4}" if with_bar else _percent(used)
+    return [f"{load.running:,}", f"{load.waiting:,}", in_use, _percent(cached), f"{load.kv_capacity_tokens:,}"]
+
+
+def _percent(share: float) -> str:
+    return "<1%" if 0 < share < 0.01 else f"{share:.0%}"
