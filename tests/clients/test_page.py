@@ -1,0 +1,230 @@
+"""The page at `/`, driven by headless Chromium against a real cluster."""
+
+import re
+import shutil
+import signal
+import socket
+from contextlib import contextmanager
+
+import httpx
+import psutil
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from tests.clients.test_terminal import CAPACITY, FLAGS, KEY, answer_to, delta, events, talkative_model
+from tests.support.checkpoints import byte_tokenizer
+from tests.support.cluster import Process, serve, wait_for
+
+CHROMIUM = shutil.which("chromium")
+HTML = "<img src=x onerror=alert(1)><b>&amp;"
+SECRET = {"DISAGG_CLUSTER_SECRET": "shared by this file's routers"}
+
+pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="there is no chromium on PATH: .ci/tools installs Debian's")
+expect.set_options(timeout=60_000)
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    model = talkative_model(tmp_path_factory.mktemp("model"), HTML)
+    with serve(model, *FLAGS, "--served-model-name", f"tiny{HTML}", env=SECRET) as endpoint:
+        yield endpoint
+
+
+@pytest.fixture(scope="module")
+def browser():
+    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=CHROMIUM, args=quiet) as browser:
+        yield browser
+
+
+@pytest.fixture
+def page(browser):
+    """Any uncaught error, or any breach of the page's policy, fails the test."""
+    faults = []
+    with browser.new_context() as context:
+        page = context.new_page()
+        page.on("pageerror", faults.append)
+        page.on("console", lambda line: "Content Security Policy" in line.text and faults.append(line.text))
+        yield page
+    assert not faults
+
+
+@contextmanager
+def another_router(cluster, *flags, port=0):
+    workers = [word for worker in cluster.workers() for word in ("--worker", worker["address"])]
+    with Process("router", *workers, "--port", port, *flags, env=SECRET) as router:
+        yield router, int(router.wait_for_log(r"listening on port (\d+)")[1])
+
+
+def visit(page, url, max_tokens=40):
+    response = page.goto(url)
+    expect(page.get_by_role("status")).to_have_text("Ready")
+    page.get_by_role("button", name="Options").click()
+    page.get_by_label("Temperature").fill("0")
+    page.get_by_label("Max tokens").fill(str(max_tokens or ""))
+    return response
+
+
+def send(page, text):
+    turn = page.locator(".turn").nth(page.locator(".turn").count())
+    page.get_by_label("Message").fill(text)
+    page.get_by_label("Message").press("Enter")
+    return turn
+
+
+def ask(page, text):
+    expect(turn := send(page, text)).to_have_attribute("aria-busy", "false")
+    return turn
+
+
+def card_of(page, worker):
+    return page.locator(".worker", has_text=worker["address"])
+
+
+def test_a_conversation_is_the_apis_own_and_all_of_its_text_stays_text(cluster, page):
+    visit(page, cluster.url)
+    page.get_by_label("System prompt").fill("Be brief.")
+    question = f"</p><script>alert(1)</script>{HTML}"
+    turns = [ask(page, question), ask(page, "two")]
+    first = answer_to(cluster, question, system="Be brief.")
+    second = answer_to(cluster, question, first, "two", system="Be brief.")
+    assert HTML in first + second and second != answer_to(cluster, "two", system="Be brief.")
+    assert [turn.locator(".answer").text_content() for turn in turns] == [first.lstrip(), second.lstrip()]
+    assert turns[0].locator(".question").text_content() == question
+    assert page.locator("#model").text_content() == f"tiny{HTML}"
+    assert page.locator("img, .question *, .answer *, #model *, #announcer *").count() == 0
+    assert page.locator("[aria-live]").text_content() == f"{second} Cut off at the token limit."
+    page.get_by_role("button", name="New chat").click()
+    assert ask(page, question).locator(".answer").text_content() == first.lstrip()
+    assert page.locator(".turn").count() == 1
+
+
+def test_a_reply_shows_where_it_ran_and_where_its_time_went(cluster, page):
+    visit(page, cluster.url)
+    with page.expect_response("**/chat/completions") as response:
+        turn = ask(page, "where?")
+    prefill, decode = (cluster.workers(role)[0]["id"] for role in ("prefill", "decode"))
+    expect(turn.locator(".route")).to_have_text(f"Prefilled on {prefill}, decoded on {decode}")
+    expect(turn.locator(".usage")).to_contain_text("24 in · 40 out")
+    assert turn.locator("dt").all_inner_texts() == ["Queue", "Prefill", "Hand-off", "Decode"]
+    times = [float(n) * {"ms": 1, "s": 1e3}[unit] for n, unit in map(str.split, turn.locator("dd").all_inner_texts())]
+    sent = [float(ms) for ms in re.findall(r"dur=([\d.]+)", response.value.headers["server-timing"])]
+    assert times[:3] == pytest.approx(sent, rel=0.05)
+    widths = [part.bounding_box()["width"] for part in turn.locator(".bar i").all()]
+    assert [width / sum(widths) for width in widths] == pytest.approx([ms / sum(times) for ms in times], abs=0.04)
+
+
+@pytest.mark.parametrize("by", ["button", "key"])
+def test_a_reply_streams_shows_on_its_worker_and_can_be_stopped(by, cluster, page):
+    visit(page, cluster.url, max_tokens=None)
+    cancelled = cluster.metrics().get("disagg_requests_total{cancelled}", 0)
+    card, turn = card_of(page, cluster.workers("decode")[0]), send(page, "go on")
+    expect(turn.locator(".answer")).to_contain_text(HTML)
+    expect(card).to_contain_text("1 running")
+    expect(card.get_by_role("meter")).to_have_attribute("aria-valuenow", re.compile("^[1-9]"))
+    page.get_by_role("button", name="Stop").click() if by == "button" else page.keyboard.press("Escape")
+    expect(turn.locator(".ending")).to_have_text("Stopped.")
+    expect(card).to_contain_text("0 running")
+    expect(card.get_by_role("meter")).to_have_attribute("aria-valuetext", re.compile(f"^0 of {CAPACITY:,} tokens"))
+    assert cluster.metrics()["disagg_requests_total{cancelled}"] == cancelled + 1
+    expect(page.get_by_role("button", name="Send")).to_be_enabled()
+
+
+def test_it_works_under_a_prefix_and_fetches_nothing_else(cluster, page):
+    asked = []
+
+    def strip_prefix(route):
+        asked.append(route.request.url)
+        route.continue_(url=route.request.url.replace("/team/llm", "", 1))
+
+    page.route("**/*", strip_prefix)
+    for prefix in ("/team/llm/", "/team/llm"):
+        policy = visit(page, cluster.url + prefix).headers["content-security-policy"]
+        expect(ask(page, "hi").locator(".usage")).to_contain_text("40 out")
+    paths = {url.removeprefix(f"{cluster.url}/team/llm") for url in asked}
+    assert paths == {"", "/", "/cluster", "/v1/models", "/v1/chat/completions"}
+    assert policy.startswith("default-src 'none'") and "unsafe" not in policy
+
+
+def test_the_keyboard_reaches_everything_and_a_narrow_screen_holds_it(cluster, page):
+    page.set_viewport_size({"width": 320, "height": 640})
+    page.goto(cluster.url)
+    expect(page.get_by_label("Message")).to_be_focused()
+    for key in ("Enter", "Tab", "Enter", "Shift+Tab", "Shift+Tab", "0", "Tab", "a", "Shift+Enter", "b", "Enter"):
+        page.keyboard.press(key)
+    expect(page.get_by_label("Max tokens")).to_be_focused()  # for 0 is too few, and nothing was sent
+    assert page.locator(".turn").count() == 0
+    for key in ("Backspace", "9", "Tab", "Enter"):
+        page.keyboard.press(key)
+    expect(page.locator(".usage")).to_contain_text("9 out")
+    assert page.locator(".question").text_content() == "a\nb"
+    ask(page, "x" * 300)
+    assert page.locator("html, #scroller").evaluate_all("all => all.every(one => one.scrollWidth <= one.clientWidth)")
+    expect(page.get_by_role("button", name="Send")).to_be_in_viewport(ratio=1)
+
+
+def test_reasoning_stands_apart_and_a_stream_that_fails_can_be_tried_again(cluster, page):
+    visit(page, cluster.url)
+    body = events(delta(reasoning=HTML), delta(content="\n\nHalf"), {"error": {"message": f"lost {HTML}"}}, "[DONE]")
+    page.route("**/chat/completions", lambda route: route.fulfill(body=body), times=1)
+    turn = ask(page, "hi")
+    expect(turn.locator(".reasoning p")).to_be_visible()
+    assert turn.locator(".reasoning p, .answer, [role=alert]").all_text_contents() == [HTML, "Half", f"Lost {HTML}"]
+    page.get_by_role("button", name="Try again").click()
+    expect(turn.locator(".usage")).to_contain_text("40 out")
+    assert page.locator(".answer").all_text_contents() == [answer_to(cluster, "hi").lstrip()]
+
+
+def test_it_asks_for_the_key_and_says_that_a_model_has_no_chat_template(cluster, page, tmp_path):
+    tokenizer = byte_tokenizer()
+    tokenizer.chat_template = None
+    tokenizer.save_pretrained(tmp_path)
+    with another_router(cluster, "--api-key", KEY, "--tokenizer", tmp_path) as (_, port):
+        page.goto(url := f"http://127.0.0.1:{port}")
+        key = page.get_by_label("API key", exact=True)
+        expect(key).to_be_focused()
+        expect(page.get_by_label("Message")).to_be_hidden()
+        key.fill("wrong")
+        key.press("Enter")
+        expect(page.get_by_role("alert")).to_have_text("The router refused that key.")
+        key.fill(KEY)
+        key.press("Enter")
+        expect(page.locator("#count")).to_have_text("2 of 2 ready")
+        visit(page, url)  # a reload keeps the key
+        expect(ask(page, "hi").get_by_role("alert")).to_contain_text("no chat template")
+        assert httpx.get(f"{url}/cluster").status_code == 401
+
+
+def test_it_says_when_the_router_is_gone_and_carries_on_when_one_is_back(cluster, page):
+    with another_router(cluster, "--remote-prefill", "never") as (router, port):
+        visit(page, f"http://127.0.0.1:{port}", max_tokens=None)
+        turn = send(page, "go on")
+        expect(turn.locator(".route")).to_have_text(f"Prefilled and decoded on {cluster.workers('decode')[0]['id']}")
+        expect(turn.locator(".handoff dd")).to_have_text("none")
+        router.popen.send_signal(signal.SIGKILL)
+        expect(turn.get_by_role("alert")).to_contain_text("connection to the router was lost")
+        expect(page.get_by_role("status")).to_have_text("Offline")
+        expect(page.locator("#count")).to_have_text("as last seen")
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{silent.getsockname()[1]}"
+        with Process("router", "--worker", address, "--port", port):
+            expect(page.get_by_role("status")).to_have_text("Loading")
+            expect(page.locator(".worker")).to_have_text([re.compile(rf"Starting\s+{address}")])
+
+
+def test_a_worker_that_dies_shows_as_down_until_it_is_replaced(cluster, page):
+    visit(page, cluster.url)
+    card = card_of(page, old := cluster.workers("decode")[0])
+    launcher = psutil.Process(cluster.process.popen.pid)
+    launcher.suspend()  # so that the replacement waits for us
+    try:
+        psutil.Process(old["pid"]).kill()
+        expect(card.locator(".state")).to_have_text("Down")
+        expect(card.get_by_role("meter")).to_be_hidden()
+        expect(page.get_by_role("alert")).to_contain_text("No decode worker is ready")
+    finally:
+        launcher.resume()
+    (new,) = wait_for(lambda: cluster.workers("decode"), timeout=200)
+    expect(card.get_by_role("heading")).to_have_text(new["id"])
+    expect(ask(page, "hi").locator(".route")).to_contain_text(new["id"])
