@@ -101,8 +101,8 @@ def doctor(
 ) -> None:
     """Check that this machine can serve, and say what to change.
 
-    It checks the device, the model's fit, the ports and each transport's bandwidth. Give it the model and the flags
-    that you would give `serve`. The exit status is 1 if a check fails.
+    It checks the device, the model's fit, the ports and each transport's bandwidth. Its flags mean what they do for
+    `serve`. The exit status is 1 if a check fails.
     """
     from disagg.cli.doctor.cluster import Cluster
     from disagg.cli.doctor.report import run_doctor

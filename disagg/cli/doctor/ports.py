@@ -1,5 +1,6 @@
 """Whether the ports are free, and enough connections may be open."""
 
+import errno
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 
@@ -27,7 +28,7 @@ def check_ports(host: str, ports: list[tuple[str, int]]) -> Iterator[Finding]:
             try:
                 held.enter_context(listen(host, port, flag))
             except DisaggError as error:
-                if holder := _holder(port):
+                if getattr(error.__context__, "errno", None) == errno.EADDRINUSE and (holder := _holder(port)):
                     found = f"port {port} on {host} is already in use, by {holder}"
                     yield Finding("ports", "fail", found, f"stop it, or change {flag}")
                 else:
