@@ -2,18 +2,23 @@ PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+CLIENTS := .venv/clients
 
-.PHONY: run test test-faults test-helm test-k8s lint parity chaos
+.PHONY: run test test-faults test-clients test-helm test-k8s lint parity chaos
 
 run: $(INSTALLED)
 	$(BIN)/disagg serve $(MODEL) $(FLAGS)
 
 # On a GPU the tests run one at a time, since each measures the card's free memory.
 test: $(INSTALLED)
-	$(BIN)/pytest --dist loadfile -n $$($(BIN)/python -c 'import torch; print(0 if torch.cuda.is_available() else 2)') --ignore tests/faults --ignore tests/helm --ignore tests/k8s
+	$(BIN)/pytest --dist loadfile -n $$($(BIN)/python -c 'import torch; print(0 if torch.cuda.is_available() else 2)') --ignore tests/faults --ignore tests/clients --ignore tests/helm --ignore tests/k8s
 
 test-faults: $(INSTALLED)
 	$(BIN)/pytest --dist loadfile -n 2 tests/faults
+
+# It needs Chromium on PATH, which .ci/tools sees to.
+test-clients: $(CLIENTS)/.installed
+	PATH="$(CURDIR)/$(CLIENTS)/bin:$$PATH" $(BIN)/pytest --dist loadfile -n 2 tests/clients
 
 # It needs helm, promtool and prometheus, on PATH or in .tools/bin, where .ci/tools puts them.
 test-helm: $(INSTALLED)
@@ -40,4 +45,11 @@ $(INSTALLED): pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: set PYTHON=")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+# Apart, since transformers would import some of their dependencies in every worker. They share torch with .venv.
+$(CLIENTS)/.installed: $(INSTALLED)
+	$(BIN)/python -m venv $(CLIENTS)
+	echo $(CURDIR)/.venv/lib/python*/site-packages > $$(echo $(CLIENTS)/lib/python*/site-packages)/base.pth
+	$(CLIENTS)/bin/pip install --quiet accelerate 'guidellm==0.8.*' 'lm-eval[api]==0.4.*'
 	touch $@

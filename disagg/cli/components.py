@@ -49,6 +49,7 @@ class WorkerSpec(BaseModel):
     settings: WorkerSettings
     cluster: ClusterSettings
     ports: PortSettings = PortSettings()
+    tokenizer: str | None = None
     sharers: int = 1  # the ranks, of all workers, on its device
 
     def run(self, http: socket.socket, stopping: asyncio.Event) -> Coroutine[Any, Any, None]:
@@ -57,7 +58,7 @@ class WorkerSpec(BaseModel):
         from disagg.worker.worker import Worker
 
         duties = PrefillRole if self.role == "prefill" else DecodeRole
-        worker = Worker(self.role, duties, self.settings, self.ports, self.cluster)
+        worker = Worker(self.role, duties, self.settings, self.ports, self.cluster, self.tokenizer)
         return worker.run(http, stopping, self.model, self.engine, self.sharers)
 
 

@@ -56,7 +56,9 @@ def serve(
 
     def spec(role: Role, ranks: int | None) -> WorkerSpec:
         own = engine.model_copy(update={"tensor_parallel_size": ranks or engine.tensor_parallel_size})
-        return WorkerSpec(role=role, model=model, engine=own, settings=worker, cluster=cluster)
+        return WorkerSpec(
+            role=role, model=model, engine=own, settings=worker, cluster=cluster, tokenizer=routing.tokenizer
+        )
 
     prefillers = [spec("prefill", prefill_tensor_parallel_size)] * prefill
     launch(prefillers + [spec("decode", decode_tensor_parallel_size)] * decode, address, routing, cluster)
@@ -95,16 +97,17 @@ def _add_worker_command(role: Role, description: str) -> None:
     def command(
         model: Model,
         *,
+        tokenizer: Annotated[str | None, option("tokenizer", "The router's, if it has its own. For grammars.")] = None,
         address: ListenSettings,
         ports: PortSettings,
         engine: EngineSettings,
         worker: WorkerSettings,
         cluster: ClusterSettings,
     ) -> None:
-        run_component(
-            WorkerSpec(role=role, model=model, engine=engine, settings=worker, cluster=cluster, ports=ports),
-            listen(address.host, address.port),
+        spec = WorkerSpec(
+            role=role, model=model, engine=engine, settings=worker, cluster=cluster, ports=ports, tokenizer=tokenizer
         )
+        run_component(spec, listen(address.host, address.port))
 
 
 _add_worker_command("prefill", "Run one prefill worker, which computes prompts' KV and ships it.")

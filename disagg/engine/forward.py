@@ -20,6 +20,7 @@ from disagg.models.layers import Model
 from disagg.protocol.layout import blocks_for
 
 OnLayers = Callable[[int], None]  # told for how many layers the KV's writes have been launched
+OnScores = Callable[[Tensor], None]  # given the logits of a batch's `scored`, some rows at a time
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,6 +38,7 @@ class Batch(msgspec.Struct, tag=True):
     tokens: list[int] = []
     unread: dict[int, int] = {}  # a token that the host has not seen: its row in the latest sampling
     sampled: list[int] = []  # the tokens whose logits are wanted
+    scored: list[int] = []  # those whose logits judge the prompt's next token
     new_blocks: list[tuple[int, int, int]] = []  # seat, index, block
 
 
@@ -82,7 +84,7 @@ class Forward:
             self.graphs.capture(size, with_prompts, forward, rehearse)
 
     @torch.inference_mode()
-    def run(self, batch: Batch, on_layers: OnLayers | None = None) -> Tensor | None:
+    def run(self, batch: Batch, on_layers: OnLayers | None = None, on_scores: OnScores | None = None) -> Tensor | None:
         """The wanted logits, if any are. `on_layers` hears nothing of a step that is small enough for a graph."""
         if batch.new_blocks:
             update = np.array(batch.new_blocks, np.int32).T.copy()
@@ -102,6 +104,12 @@ class Forward:
             hidden = self.graphs.replay(size, with_prompts)
         else:
             hidden = self._forward(len(batch.tokens), plan, on_layers)
+        # No more rows than a step may sample, for that is what the memory was measured with.
+        for rows in upload(np.array(batch.scored), self._device).split(self._limits.max_seqs) if batch.scored else ():
+            logits = self._model.head(hidden[rows])
+            if on_scores:
+                on_scores(logits)
+            del logits
         if (count := len(batch.sampled)) < len(batch.tokens):
             hidden = hidden.index_select(0, self._inputs.device["sampled"][:count])
         return self._model.head(hidden[:count]) if count else None

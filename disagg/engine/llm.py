@@ -15,8 +15,9 @@ from disagg.engine.startup import start_engine
 from disagg.protocol.errors import DisaggError, InvalidRequest
 from disagg.protocol.sampling import Job, SamplingParams
 from disagg.protocol.settings import EngineSettings
+from disagg.text.chat import ChatTemplate
 from disagg.text.stream import TextStream
-from disagg.text.tokenizer import Tokenizer
+from disagg.text.tokenizer import Tokenizer, load_tokenizer
 
 Prompt = str | Many[int] | Mapping[str, Any]
 Conversation = Many[Mapping[str, Any]]
@@ -49,13 +50,9 @@ class LLM:
     def __init__(self, model: str | os.PathLike[str], *, tokenizer: str | None = None, **settings: Any) -> None:
         self._engine = start_engine(os.fspath(model), EngineSettings.parse(**settings))
         self._card = card = self._engine.card
-        self._tokenizer: Tokenizer | None = None
-        try:
-            self._tokenizer = Tokenizer(tokenizer or card.source, None if tokenizer else card.revision)
+        self._tokenizer = load_tokenizer(tokenizer, card.source, card.revision)  # without, it takes token ids alone
+        if self._tokenizer:
             self._card = card.with_eos(self._tokenizer.eos_token_id)
-        except DisaggError:
-            if tokenizer:  # a model that came without one can still be given token ids
-                raise
 
     def generate(
         self,
@@ -86,7 +83,8 @@ class LLM:
     ) -> list[RequestOutput]:
         """The assistant's next turn in one conversation, or in each of several."""
         batch: list[Any] = [messages] if messages and isinstance(messages[0], Mapping) else list(messages)
-        prompts = [self._require_tokenizer().encode_chat(conversation) for conversation in batch]
+        tokenizer = self._require_tokenizer()
+        prompts = [tokenizer.encode(ChatTemplate(tokenizer).render(turns), add_special_tokens=False) for turns in batch]
         return self.generate(prompts, sampling_params, use_tqdm=use_tqdm)
 
     def _require_tokenizer(self) -> Tokenizer:

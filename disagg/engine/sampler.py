@@ -9,10 +9,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from disagg.engine.logprobs import Scores, score
 from disagg.engine.sequence import Chunk, Sequence
 from disagg.kernels.interface import Ints, Kernels, Knobs
-from disagg.kernels.upload import InputBuffer, upload
-from disagg.protocol.sampling import Logprobs, Sample
+from disagg.kernels.upload import InputBuffer, download, upload
+from disagg.protocol.sampling import Sample
+
+Masks = tuple[Ints, NDArray[np.uint8]]  # some rows, and a bit for each token that they allow
 
 _COLDEST = 1e-5  # a lower temperature is greedy
 
@@ -30,14 +33,13 @@ class Drawn:
     """A step's samples on their way to the host. Read them only once the step has completed."""
 
     tokens: Tensor
-    wanted: dict[int, int]  # row: how many top logprobs
-    logprobs: tuple[Tensor, Tensor, Tensor] | None  # for those rows: the token's, the top ids, the top values
+    rows: list[int]  # that want logprobs
+    scores: Scores | None  # of those
 
     def read(self) -> list[Sample]:
         samples = [Sample(token) for token in self.tokens.tolist()]
-        columns = [tensor.tolist() for tensor in self.logprobs or ()]
-        for (row, count), chosen, ids, values in zip(self.wanted.items(), *columns, strict=True):
-            samples[row] = Sample(samples[row].token, Logprobs(chosen, list(zip(ids[:count], values, strict=False))))
+        for row, logprobs in zip(self.rows, self.scores.read() if self.scores else (), strict=True):
+            samples[row] = Sample(samples[row].token, logprobs)
         return samples
 
 
@@ -52,6 +54,7 @@ class Sampler:
         self._top_k = np.zeros(max_seqs, np.int32)
         self._streams = np.zeros(max_seqs, np.uint64)
         self._plain = np.ones(max_seqs, bool)  # the kernel's knobs are all that it asks for
+        self._bits = 2 ** torch.arange(8, dtype=torch.uint8, device=device)
         rows = (max_seqs,)
         self._buffer = InputBuffer(device, temperature=rows, top_p=rows, min_p=rows, top_k=rows, keys=(max_seqs, 2))
         on_device = self._buffer.device
@@ -72,7 +75,7 @@ class Sampler:
             seen[tokens[: sequence.prompt_len]] |= 1
             self._seen[seat] = upload(seen, self._device)
 
-    def sample(self, logits: Tensor, chunks: list[Chunk], seats: Ints, positions: Ints) -> Drawn:
+    def sample(self, logits: Tensor, chunks: list[Chunk], seats: Ints, positions: Ints, masks: Masks | None) -> Drawn:
         """`positions` are those of the tokens to be drawn."""
         count, host = len(chunks), self._buffer.host
         floats = self._floats[:, seats].view(np.int32)
@@ -87,12 +90,18 @@ class Sampler:
             scores = scores.to(torch.float32, copy=scores is logits)
             rows, their_seats = upload(np.array([list(penalised), seats[list(penalised)]]), self._device)
             scores[rows] = self._penalise(scores[rows], their_seats, list(penalised.values()))
+        if masks:
+            scores = scores.clone() if scores is logits else scores
+            self._forbid(scores, masks)
         tokens = self._out[:count]
         self._kernels.sample(scores, Knobs(*(knob[:count] for knob in self._knobs)), tokens)
         if penalised:
             self._seen[their_seats, tokens[rows].clamp(min=0)] += 2
         wanted = {row: s.params.logprobs for row, s in special.items() if s.params.logprobs is not None}
-        return Drawn(_download(tokens), wanted, self._logprobs(logits, tokens, wanted) if wanted else None)
+        if not wanted:
+            return Drawn(download(tokens), [], None)
+        rows = upload(np.array(list(wanted)), self._device)
+        return Drawn(download(tokens), list(wanted), score(logits[rows], tokens[rows], list(wanted.values())))
 
     def _bias(self, logits: Tensor, sequences: dict[int, Sequence], positions: Ints) -> Tensor:
         places: list[int] = []
@@ -119,18 +128,12 @@ class Sampler:
         seen >>= 1
         return scores.addcmul_(seen, frequency, value=-1).addcmul_(seen > 0, presence, value=-1)
 
-    def _logprobs(self, logits: Tensor, tokens: Tensor, wanted: dict[int, int]) -> tuple[Tensor, Tensor, Tensor]:
-        rows = upload(np.array(list(wanted)), self._device)
-        logprobs = logits[rows].log_softmax(dim=-1, dtype=torch.float32)
-        chosen = logprobs.gather(1, tokens[rows, None].clamp(min=0).long())[:, 0]
-        top = logprobs.topk(min(max(wanted.values()), logits.shape[1]), dim=-1)
-        return _download(chosen), _download(top.indices), _download(top.values)
+    def _forbid(self, scores: Tensor, masks: Masks) -> None:
+        rows, allowed = (upload(array, self._device) for array in masks)
+        forbidden = ((allowed[..., None] & self._bits) == 0).flatten(1)[:, : scores.shape[1]]
+        scores[rows] = scores[rows].masked_fill_(forbidden, -torch.inf)
 
 
 def _is_penalised(sequence: Sequence) -> bool:
     params = sequence.params
     return bool(params.repetition_penalty != 1 or params.frequency_penalty or params.presence_penalty)
-
-
-def _download(tensor: Tensor) -> Tensor:
-    return tensor.to("cpu", non_blocking=True, copy=True)

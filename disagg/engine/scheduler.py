@@ -1,7 +1,7 @@
 """Continuous batching over a paged pool. Plain Python, with no tensors, I/O or clock."""
 
 from collections import Counter, deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from disagg.engine.sequence import Chunk, Output, Sequence, State, Step, work_of
 from disagg.kvcache.blocks import BlockPool
@@ -30,6 +30,7 @@ class Scheduler:
         self.token_budget = token_budget
         self.step_time: StepTime | None = None
         self.step_target_s = 0.0  # with both, a step that has streams in it takes only as much prompt as fits
+        self.compile: Callable[[Sequence], None] = lambda sequence: None  # is to give it its constraint, in time
         self.prompt_tokens: Counter[str] = Counter()  # by where their KV came from
         self.preemptions = 0
         self._num_blocks, self.max_num_seqs = num_blocks, max_num_seqs
@@ -180,6 +181,8 @@ class Scheduler:
         return max(self.step_time.chunk_within(target_s, work, start, most), owed)
 
     def _prefix_hit(self, sequence: Sequence) -> list[int]:
+        if sequence.prompt_top is not None:  # which needs the logits of every position
+            return []
         # The last token must be computed even on a full hit: its logits give the next output.
         return self.pool.longest_prefix(self.hashes(sequence)[: (len(sequence.tokens) - 1) // self.block_size])
 
@@ -194,7 +197,11 @@ class Scheduler:
         sequence.state, sequence.seat, sequence.fresh = State.RESERVED, self._seats.pop(), True
         sequence.blocks, sequence.published, self._seated[sequence] = blocks, len(hit), None
         sequence.scheduled = sequence.cached_tokens = len(hit) * self.block_size
+        if sequence.choice and known == sequence.prompt_len and known - sequence.scheduled <= self.block_size:
+            sequence.counted = known  # by the request's first choice, whose blocks these are
         self._advance(sequence, sequence.scheduled, "cached")
+        if sequence.grammar and not sequence.constraint:
+            self.compile(sequence)
         return True
 
     def _grow_running(self) -> bool:
@@ -250,8 +257,8 @@ class Scheduler:
         return Output(sequence, position, sample, finish_reason)
 
     def hashes(self, sequence: Sequence) -> list[bytes]:
-        if self._prefix_caching:
-            root = chain_root(self._fingerprint, sequence.cache_salt)
+        if self._prefix_caching or sequence.family:
+            root = chain_root(self._fingerprint, sequence.cache_salt if self._prefix_caching else sequence.family)
             extend_chain(sequence.hashes, root, sequence.tokens, self.block_size)
         return sequence.hashes
 

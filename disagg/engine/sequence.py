@@ -2,9 +2,13 @@
 
 from dataclasses import dataclass
 from enum import Enum, auto
+from typing import TYPE_CHECKING
 
-from disagg.protocol.sampling import NO_TOKEN, FinishReason, Job, Sample
+from disagg.protocol.sampling import NO_TOKEN, FinishReason, Job, Logprobs, Sample
 from disagg.protocol.steptime import Work
+
+if TYPE_CHECKING:  # the simulator needs no tokenizer
+    from disagg.text.constraint import Constraint
 
 
 class State(Enum):
@@ -26,7 +30,11 @@ class Sequence:
         self.id = sequence_id
         self.params = job.params
         self.choice = job.choice
-        self.cache_salt = job.cache_salt
+        self.cache_salt, self.family = job.cache_salt, job.family
+        self.grammar = job.grammar
+        self.constraint: Constraint | None = None  # with a grammar, it waits until this is compiled
+        self.prompt_top = None if job.output else job.prompt_logprobs  # None once the first token has taken them
+        self.prompt_logprobs: list[Logprobs] = []
         self.tokens = job.prompt + job.output
         self.prompt_len = len(job.prompt)
         self.max_len = self.prompt_len + job.params.max_tokens
@@ -49,12 +57,13 @@ class Sequence:
     def gap(self) -> int:
         known = len(self.tokens) + self.unread
         # The last token of all is never fed back.
-        return known - self.scheduled if known < self.max_len else 0
+        return known - self.scheduled if known < self.max_len and (self.constraint or not self.grammar) else 0
 
     def append(self, token: int) -> FinishReason | None:
         if token == NO_TOKEN:
             return "error"
         self.tokens.append(token)
+        self.prompt_top = None
         if token in self.stop_tokens:
             return "stop"
         return "length" if len(self.tokens) >= self.max_len else None

@@ -1,4 +1,4 @@
-"""Getting a step's small arrays to the device without waiting for it."""
+"""Getting a step's small arrays to and from the device without waiting for it."""
 
 from typing import Any
 
@@ -11,6 +11,10 @@ _ALIGNMENT = 4  # elements; Triton would compile a kernel again for a pointer th
 
 def upload(array: NDArray[Any], device: torch.device) -> torch.Tensor:
     return _staged(array, device).to(device, non_blocking=True)
+
+
+def download(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.to("cpu", non_blocking=True, copy=True)
 
 
 def _staged(array: NDArray[Any], device: torch.device) -> torch.Tensor:

@@ -80,3 +80,4 @@ class WorkerInfo(msgspec.Struct, frozen=True, kw_only=True):
     max_num_seqs: int
     capacity_tokens: int
     step_time: StepTime  # as it was at warm-up
+    vocabulary: str | None = None  # the digest of the tokenizer with which it follows grammars

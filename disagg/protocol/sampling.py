@@ -88,6 +88,7 @@ class Logprobs(msgspec.Struct, frozen=True, array_like=True):
 
     chosen: float
     top: list[tuple[int, float]]
+    rank: int = 0  # of the chosen token, from 1
 
 
 NO_TOKEN = -1  # what the sampler gives for logits that are not finite
@@ -96,6 +97,12 @@ NO_TOKEN = -1  # what the sampler gives for logits that are not finite
 class Sample(msgspec.Struct, frozen=True, array_like=True, gc=False):
     token: Annotated[int, msgspec.Meta(ge=NO_TOKEN, lt=2**31)]
     logprobs: Logprobs | None = None
+    prompt_logprobs: list[Logprobs] | None = None  # with the first token: of each of the prompt's but its first
+
+
+class Grammar(msgspec.Struct, frozen=True):
+    text: str  # in llguidance's JSON
+    vocabulary: str  # the digest of the tokenizer that it was written for
 
 
 class Job(msgspec.Struct, frozen=True, kw_only=True):
@@ -109,3 +116,6 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
     params: SamplingParams
     choice: Annotated[int, msgspec.Meta(ge=0, lt=2**31)] = 0
     cache_salt: str | None = None
+    family: str | None = None  # of a request's choices, which share their prompt's blocks even with no prefix cache
+    grammar: Grammar | None = None
+    prompt_logprobs: Annotated[int, msgspec.Meta(ge=0, le=MAX_LOGPROBS)] | None = None

@@ -1,5 +1,6 @@
 """Every setting, once. The command line, its `DISAGG_*` variables and `LLM`'s arguments are made from these."""
 
+import json
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
@@ -110,6 +111,17 @@ class RouterSettings(Settings):
     tokenizer: str | None = Field(
         default=None, description="A tokenizer on the hub or in a folder. Unset: the model's."
     )
+    chat_template: str | None = Field(default=None, description="A Jinja file, or its text. Unset: the tokenizer's.")
+    tool_call_parser: Literal[
+        "auto", "hermes", "qwen3_coder", "qwen3_xml", "llama3_json", "llama4_json", "deepseek_v3", "deepseek_v31"
+    ] = Field(default="auto", description="How the model writes tool calls. auto goes by the chat template.")
+    reasoning_parser: Literal["auto", "none", "qwen3", "deepseek_r1", "deepseek_v3"] = Field(
+        default="auto", description="Any name splits <think> out of replies. auto goes by the chat template."
+    )
+    enable_auto_tool_choice: bool = Field(default=False, description="Changes nothing: it is always enabled.")
+    allowed_origins: str | None = Field(
+        default=None, description="Pages that may call the API (CORS): a JSON list, or with commas. * is any."
+    )
     remote_prefill: Literal["auto", "always", "never"] = Field(
         default="auto", description="Whether prompts go to a prefill worker. auto decides for each request."
     )
@@ -123,3 +135,16 @@ class RouterSettings(Settings):
     no_worker_timeout: float = Field(
         default=60.0, gt=0, description="Seconds that a request waits when no decode worker is left."
     )
+
+    @field_validator("allowed_origins")
+    @classmethod
+    def _with_commas(cls, text: str | None) -> str | None:
+        origins = json.loads(text) if text and text.lstrip().startswith("[") else (text or "").split(",")
+        origins = [origin for each in origins if (origin := str(each).strip().rstrip("/").lower())]
+        if not all(origin in ("*", "null") or (origin.count("/") == 2 and "://" in origin) for origin in origins):
+            raise ValueError("give origins such as https://example.com, or *")
+        return ",".join(origins) or None
+
+    @property
+    def origins(self) -> list[str]:
+        return self.allowed_origins.split(",") if self.allowed_origins else []

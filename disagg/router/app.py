@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 
+import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
@@ -17,14 +18,19 @@ from disagg.protocol.errors import InvalidRequest
 from disagg.protocol.serving import exposition, serve_http, until_first
 from disagg.protocol.settings import ClusterSettings, RouterSettings
 from disagg.router.bodies import ChatBody, CompletionBody
+from disagg.router.cors import allow_origins
 from disagg.router.discovery import PodWatch
 from disagg.router.dispatch import Failure
-from disagg.router.generation import ApiError, Generation, ServedModel
+from disagg.router.errors import ApiError
+from disagg.router.generation import Generation, read_body
 from disagg.router.membership import Membership
 from disagg.router.metrics import RouterMetrics
+from disagg.router.model import ServedModel
 from disagg.router.page import PAGE_PATHS, add_page
-from disagg.router.replies import ChatReply, CompletionReply, Reply
+from disagg.text.calls import Json
+from disagg.text.chat import ChatTemplate, read_template
 from disagg.text.tokenizer import Tokenizer
+from disagg.text.trial import Trials
 
 logger = logging.getLogger(__name__)
 
@@ -51,6 +57,7 @@ class Router:
         self._workers = workers
         self._metrics.watch(self._membership.dispatcher)
         self._model: ServedModel | None = None
+        self._chat_template = read_template(settings.chat_template) if settings.chat_template else None
         self._active: set[Generation] = set()
         self._preparing: set[Generation] = set()  # those that are not yet in the dispatcher's hands
         self._drain_timeout_s, self._draining = cluster.drain_timeout, False
@@ -58,18 +65,25 @@ class Router:
 
     async def run(self, http: socket.socket, stopping: asyncio.Event, model: str | None, revision: str | None) -> None:
         app = web.Application(middlewares=[self._guard], client_max_size=MAX_BODY_BYTES)
-        app.router.add_post("/v1/completions", partial(self._generate, CompletionBody, CompletionReply))
-        app.router.add_post("/v1/chat/completions", partial(self._generate, ChatBody, ChatReply))
+        app.router.add_post("/v1/completions", partial(self._generate, CompletionBody))
+        app.router.add_post("/v1/chat/completions", partial(self._generate, ChatBody))
+        app.router.add_post("/tokenize", partial(self._convert, ServedModel.tokenize))
+        app.router.add_post("/detokenize", partial(self._convert, ServedModel.detokenize))
         app.router.add_get("/v1/models", self._models)
+        app.router.add_get("/v1/models/{name:.+}", self._models)
         app.router.add_get("/cluster", self._cluster)
         app.router.add_get("/health", self._health)
         app.router.add_get("/ready", self._ready)
         app.router.add_get("/metrics", self._scrape)
         add_page(app)
+        if self._settings.origins:
+            allow_origins(app, self._settings.origins)
         async with serve_http(app, http) as hang_up:
             logger.info("listening on port %d", http.getsockname()[1])
             duties = self._find_workers(), self._membership.run(), self._follow_model(model, revision)
             await until_first(*duties, self._drain(stopping, hang_up))
+        if self._model:
+            await self._trials.close()
 
     async def _find_workers(self) -> None:
         if isinstance(self._workers, PodWatch):
@@ -95,15 +109,24 @@ class Router:
             await self._changed.wait()
             self._changed.clear()
             awaited = self._wait_for_all and any(member.info is None for member in self._membership.members)
-            if awaited or not (cards := [info.card for info in self._membership.ready("decode")]):
+            if awaited or not (decoders := self._membership.ready("decode")):
                 continue
-            card = max(cards, key=lambda card: card.max_model_len)
+            card = max((info.card for info in decoders), key=lambda card: card.max_model_len)
             tokenizer = tokenizer or await asyncio.to_thread(Tokenizer, card.source, card.revision)
             if self._model is None:
+                self._trials = Trials(tokenizer.describe)
                 gc.freeze()  # or a full collection would walk all of transformers between two tokens
             name = self._settings.served_model_name or name or card.source
             caches = {(view.fingerprint, view.block_size) for view in self._membership.dispatcher.workers.values()}
-            self._model = ServedModel(name, card.with_eos(tokenizer.eos_token_id), tokenizer, frozenset(caches))
+            parsers = self._settings.tool_call_parser, self._settings.reasoning_parser
+            self._model = ServedModel(
+                name,
+                card.with_eos(tokenizer.eos_token_id),
+                tokenizer,
+                ChatTemplate(tokenizer, self._chat_template, *parsers),
+                frozenset(caches),
+                follows_grammars=any(info.vocabulary == tokenizer.digest for info in decoders),
+            )
 
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -145,9 +168,7 @@ class Router:
             raise ApiError(503, "the model is still loading: wait until /ready answers 200")
         return self._model
 
-    async def _generate(
-        self, kind: type[CompletionBody | ChatBody], shape: type[Reply], request: web.Request
-    ) -> web.StreamResponse:
+    async def _generate(self, kind: type[CompletionBody | ChatBody], request: web.Request) -> web.StreamResponse:
         generation = None
         try:
             dispatcher = self._membership.dispatcher
@@ -156,19 +177,26 @@ class Router:
             if len(self._preparing) + len(dispatcher.queue) >= self._settings.max_queued_requests:
                 dispatcher.scaling.on_offered()
                 raise ApiError(429, "the queue is full: try again shortly")
-            generation = Generation(self._served(), dispatcher, self._metrics)
+            generation = Generation(self._served(), self._trials, dispatcher, self._metrics)
             self._active.add(generation)
             self._preparing.add(generation)
-            return await generation.respond(request, kind, shape, partial(self._preparing.remove, generation))
+            return await generation.respond(request, kind, partial(self._preparing.remove, generation))
         finally:
             self._active.discard(generation)
             self._preparing.discard(generation)
             self._metrics.requests.labels(generation.outcome if generation else "rejected").inc()
 
+    async def _convert(self, convert: Callable[[ServedModel, bytes], Json], request: web.Request) -> web.Response:
+        model, raw = self._served(), await read_body(request)
+        content = await asyncio.to_thread(lambda: msgspec.json.encode(convert(model, raw)))
+        return web.Response(body=content, content_type="application/json")
+
     async def _models(self, request: web.Request) -> web.Response:
-        model = self._served()
+        model, name = self._served(), request.match_info.get("name")
+        model.check_name(name)
         entry = {"id": model.name, "object": "model", "created": self._started, "owned_by": "disagg"}
-        return web.json_response({"object": "list", "data": [entry | {"max_model_len": model.card.max_model_len}]})
+        entry["max_model_len"] = model.card.max_model_len
+        return web.json_response(entry if name else {"object": "list", "data": [entry]})
 
     async def _cluster(self, request: web.Request) -> web.Response:
         return web.json_response({"workers": self._membership.describe()})

@@ -1,36 +1,41 @@
 """The bodies of OpenAI's requests, with vLLM's additions."""
 
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Self
 
 import msgspec
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import Field, ValidationError, field_validator
 
 from disagg.protocol.errors import InvalidRequest
 from disagg.protocol.sampling import MAX_LOGPROBS, SamplingParams
-from disagg.text.tokenizer import Tokenizer
+from disagg.router.fields import Message, ResponseFormat, StreamOptions, Strict, StructuredOutputs, Tool, ToolChoice
+from disagg.text.calls import Json
 
 # Fields whose meaning is not honoured, each with the values that ask for nothing. Unknown fields are ignored.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    **dict.fromkeys(("n", "best_of"), (1,)),
-    **dict.fromkeys(("echo", "use_beam_search", "continue_final_message"), (False,)),
-    **dict.fromkeys(("tools", "functions", "bad_words"), ([],)),
-    **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
-    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs"), ()),
-    **dict.fromkeys(("prompt_logprobs", "truncate_prompt_tokens", "allowed_token_ids", "chat_template", "audio"), ()),
+    **dict.fromkeys(("functions", "bad_words"), ([],)),
+    **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structural_tag"), ()),
+    **dict.fromkeys(("truncate_prompt_tokens", "allowed_token_ids", "logprob_token_ids", "thinking_token_budget"), ()),
+    **dict.fromkeys(("chat_template", "prompt_embeds", "kv_transfer_params", "logits_processors"), ()),
+    **dict.fromkeys(("audio", "web_search_options", "moderation"), ()),
+    "function_call": ("none", "auto"),
+    "use_beam_search": (False,),
+    "length_penalty": (1,),
+    "priority": (0,),
     "suffix": ("",),
-    "chat_template_kwargs": ({},),
-    "add_generation_prompt": (True,),
-    "response_format": ({"type": "text"},),
     "modalities": (["text"],),
 }
+_SUCCESSORS = {"guided": "structured_outputs", "functions": "tools", "function": "tool_choice"}  # by first word
 
 MAX_MESSAGES = 8192
+MAX_TOOLS = 512
 MAX_JSON_DEPTH = 64
+MAX_N, MAX_CHOICES = 128, 1024  # for each prompt; for all
 
 StopString = Annotated[str, Field(max_length=4096)]
+Top = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 
 
-def _is_too_deep(fields: dict[str, Any]) -> bool:
+def _is_too_deep(fields: Json) -> bool:
     level: list[Any] = [fields]
     for _ in range(MAX_JSON_DEPTH):
         members = (parent.values() if type(parent) is dict else parent for parent in level)
@@ -39,30 +44,66 @@ def _is_too_deep(fields: dict[str, Any]) -> bool:
     return True
 
 
-class _Strict(BaseModel):
-    model_config = ConfigDict(strict=True)
+def read_fields(raw: bytes) -> Json:
+    try:
+        fields = msgspec.json.decode(raw)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+        raise InvalidRequest(f"the body is not valid JSON: {error}") from None
+    if not isinstance(fields, dict):
+        raise InvalidRequest("the body must be a JSON object")
+    if _is_too_deep(fields):
+        raise InvalidRequest(f"the body is nested more than {MAX_JSON_DEPTH} deep")
+    for name, harmless in _UNSUPPORTED.items():
+        if fields.get(name) is not None and fields[name] not in harmless:
+            allowed = f", other than {msgspec.json.encode(harmless[0]).decode()}" if harmless else ""
+            successor = _SUCCESSORS.get(name.partition("_")[0])
+            advice = f"use {successor}" if successor else "leave it out"
+            raise InvalidRequest(f"{name} is not supported{allowed}: {advice}", name)
+    return fields
 
-    @model_validator(mode="before")
+
+class Body(Strict):
+    model: str | None = None
+
     @classmethod
-    def _null_means_unset(cls, fields: Any) -> Any:
-        return (
-            {name: value for name, value in fields.items() if value is not None} if isinstance(fields, dict) else fields
-        )
+    def parse(cls, fields: Json) -> Self:
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            # A union's members show in the path as type names, which mean nothing to a client.
+            path = [str(part) for part in problem["loc"] if part != "str" and not {*"[-"} & {*str(part)}]
+            reason = problem["msg"].removeprefix("Value error, ")
+            raise InvalidRequest(f"{'.'.join(path)}: {reason}", path[0]) from None
 
 
-class StreamOptions(_Strict):
-    include_usage: bool = False
+class Conversation(Body):
+    """What a chat's prompt is made from."""
+
+    messages: Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
+    tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS, fail_fast=True)] = []
+    tool_choice: ToolChoice = ToolChoice.model_validate("auto")
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    add_special_tokens: bool = False  # the template has written them
+    chat_template_kwargs: Json = {}
+    documents: list[Json] | None = None
+    reasoning_effort: str | None = None
 
 
-class Body(_Strict):
+class Sampled(Body):
     """What completions and chat share."""
 
     default_max_tokens: ClassVar[int | None]
 
-    model: str | None = None
+    n: Annotated[int, Field(ge=1, le=MAX_N)] = 1
+    best_of: int | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
+    echo: bool = False
+    prompt_logprobs: Top | None = None
     max_tokens: int | None = None
+    max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     min_tokens: int = 0
     temperature: float | None = None
     top_k: int | None = None
@@ -76,121 +117,111 @@ class Body(_Strict):
     stop: StopString | Annotated[list[StopString], Field(max_length=64)] = []
     stop_token_ids: Annotated[list[int], Field(fail_fast=True)] = []
     ignore_eos: bool = False
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    structured_outputs: StructuredOutputs | None = None
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
     cache_salt: Annotated[str, Field(max_length=1024)] | None = None
 
-    @classmethod
-    def parse(cls, raw: bytes) -> Self:
-        try:
-            fields = msgspec.json.decode(raw)
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-            raise InvalidRequest(f"the body is not valid JSON: {error}") from None
-        if not isinstance(fields, dict):
-            raise InvalidRequest("the body must be a JSON object")
-        if _is_too_deep(fields):
-            raise InvalidRequest(f"the body is nested more than {MAX_JSON_DEPTH} deep")
-        for name, harmless in _UNSUPPORTED.items():
-            if fields.get(name) is not None and fields[name] not in harmless:
-                allowed = f", other than {msgspec.json.encode(harmless[0]).decode()}" if harmless else ""
-                raise InvalidRequest(f"{name} is not supported{allowed}: leave it out", name)
-        try:
-            return cls.model_validate(fields)
-        except ValidationError as error:
-            problem = error.errors()[0]
-            # A union's members show in the path as type names, which mean nothing to a client.
-            path = [str(part) for part in problem["loc"] if part != "str" and not {*"[-"} & {*str(part)}]
-            reason = problem["msg"].removeprefix("Value error, ")
-            raise InvalidRequest(f"{'.'.join(path)}: {reason}", path[0]) from None
+    def check(self) -> None:
+        """That its fields go together."""
+        if self.best_of not in (None, self.n):
+            raise InvalidRequest("best_of is not supported, other than equal to n: leave it out", "best_of")
+        if self.stream and self.prompt_logprobs is not None:
+            raise InvalidRequest("prompt_logprobs cannot be streamed: use echo with logprobs", "prompt_logprobs")
+        if self.structured_outputs and self.response_format.type != "text":
+            raise InvalidRequest("give response_format or structured_outputs, not both", "structured_outputs")
 
-    def sampling(self, room: int, logprobs: int | None) -> SamplingParams:
+    @property
+    def only_echoes(self) -> bool:
+        """It asks for no token. One is drawn all the same, and dropped."""
+        return self.echo and self.max_tokens == 0 and self.max_completion_tokens is None
+
+    @property
+    def top(self) -> int | None:
+        """How many of the likeliest tokens it wants beside each one drawn."""
+        raise NotImplementedError
+
+    @property
+    def prompt_top(self) -> int | None:
+        return self.prompt_logprobs
+
+    def sampling(self, room: int) -> SamplingParams:
         """`room` is the number of tokens that the context has left after the prompt."""
-        fields = {name: getattr(self, name) for name in SamplingParams.__struct_fields__ if name != "logprobs"}
-        fields |= {
+        fields: Json = {name: getattr(self, name) for name in SamplingParams.__struct_fields__} | {
             "logit_bias": {int(token): bias for token, bias in self.logit_bias.items()},
             "stop": self.stop or None,
+            "logprobs": self.top,
+            "max_tokens": 1 if self.only_echoes else self.max_completion_tokens or self.max_tokens,
         }
-        if self.max_tokens is None and self.default_max_tokens:
+        if fields["max_tokens"] is None and self.default_max_tokens:
             fields["max_tokens"] = max(min(self.default_max_tokens, room), self.min_tokens, 1)
-        return SamplingParams(**fields, logprobs=logprobs)
+        return SamplingParams(**fields)
 
 
-class CompletionBody(Body):
+class CompletionBody(Sampled):
     default_max_tokens = 16
 
-    prompt: str | list[int]
-    logprobs: int | None = None
+    prompt: list[str | list[int]]
+    logprobs: Top | None = None
     add_special_tokens: bool = True
 
-    @field_validator("prompt", mode="before")
+    @field_validator("prompt", mode="plain")
     @classmethod
-    def _one_prompt(cls, prompt: Any) -> Any:
-        if isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list):
-            if len(prompt) > 1:
-                raise ValueError("several prompts in one request are not supported: send a request for each")
-            prompt = prompt[0]
-        if not isinstance(prompt, str) and not (isinstance(prompt, list) and all(type(t) is int for t in prompt)):
-            raise ValueError("give a string or a list of token ids")
-        return prompt
+    def _as_batch(cls, prompt: Any) -> Any:
+        def is_one(prompt: Any) -> bool:
+            return isinstance(prompt, str) or (isinstance(prompt, list) and all(type(t) is int for t in prompt))
+
+        if is_one(prompt):
+            return [prompt]
+        if isinstance(prompt, list) and all(map(is_one, prompt)):
+            return prompt
+        raise ValueError("give a string or a list of token ids, or a list of such prompts")
+
+    def check(self) -> None:
+        super().check()
+        if len(self.prompt) * self.n > MAX_CHOICES:
+            raise InvalidRequest(f"the number of prompts, times n, may be at most {MAX_CHOICES}", "prompt")
 
     @property
-    def logprob_count(self) -> int | None:
+    def top(self) -> int | None:
         return self.logprobs
 
-    def tokenize(self, tokenizer: Tokenizer, most_tokens: int) -> list[int]:
-        return (
-            tokenizer.encode(self.prompt, self.add_special_tokens, most_tokens)
-            if isinstance(self.prompt, str)
-            else self.prompt
-        )
+    @property
+    def prompt_top(self) -> int | None:
+        wanted = self.prompt_logprobs, self.logprobs if self.echo else None
+        return max([top for top in wanted if top is not None], default=None)
 
 
-class ChatMessage(_Strict):
-    model_config = ConfigDict(extra="allow")  # a template may read more, such as `name`
-
-    role: Literal["system", "user", "assistant", "tool", "developer"]
-    content: str = ""
-
-    @field_validator("role")
-    @classmethod
-    def _known_to_templates(cls, role: str) -> str:
-        return "system" if role == "developer" else role
-
-    @field_validator("content", mode="before")
-    @classmethod
-    def _join_parts(cls, content: Any) -> Any:
-        if not isinstance(content, list):
-            return content
-        if not all(isinstance(p, dict) and p.get("type") == "text" and isinstance(p.get("text"), str) for p in content):
-            raise ValueError('only parts like {"type": "text", "text": "..."} are supported')
-        return "\n".join(part["text"] for part in content)
-
-    @model_validator(mode="after")
-    def _has_content(self) -> Self:
-        if self.role != "assistant" and "content" not in self.model_fields_set:
-            raise ValueError("content is required")
-        return self
-
-
-class ChatBody(Body):
+class ChatBody(Sampled, Conversation):
     default_max_tokens = None
 
-    messages: Annotated[list[ChatMessage], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
-    max_completion_tokens: int | None = None
     logprobs: bool = False
-    top_logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] = 0
+    top_logprobs: Top = 0
+    parallel_tool_calls: bool = True
+    include_reasoning: bool = True
 
-    def model_post_init(self, context: Any) -> None:
-        if self.max_completion_tokens is not None:
-            self.max_tokens = self.max_completion_tokens
-
-    @property
-    def logprob_count(self) -> int | None:
+    def check(self) -> None:
+        super().check()
         if self.top_logprobs and not self.logprobs:
             raise InvalidRequest("top_logprobs needs logprobs to be true", "top_logprobs")
+
+    @property
+    def top(self) -> int | None:
         return self.top_logprobs if self.logprobs else None
 
-    def tokenize(self, tokenizer: Tokenizer, most_tokens: int) -> list[int]:
-        return tokenizer.encode_chat([message.model_dump() for message in self.messages], most_tokens)
+
+class TokenizeText(Body):
+    prompt: str
+    add_special_tokens: bool = True
+    return_token_strs: bool = False
+
+
+class TokenizeChat(Conversation):
+    return_token_strs: bool = False
+
+
+class Detokenize(Body):
+    tokens: Annotated[list[Annotated[int, Field(ge=0)]], Field(fail_fast=True)]

@@ -26,6 +26,7 @@ class Demand:
     waited_s: float = 0.0
     fingerprint: str | None = None  # a stream that has begun stays on the same weights
     failed_on: frozenset[str] = frozenset()  # workers to try last
+    beside: str | None = None  # the decode worker that has just prefilled its prompt, for another choice
 
 
 @dataclass(frozen=True, slots=True)

@@ -38,6 +38,7 @@ class Request:
     deliver: Callable[[Token | Failure], None]  # gets each position once, in order
     arrived_at: float
     chains: Chains = field(default_factory=dict)
+    leader: "Request | None" = None  # another choice from the same prompt, which has prefilled it
     order: int = 0
     output: list[int] = field(default_factory=list)
     attempts: int = 0
@@ -87,19 +88,23 @@ class Dispatcher:
         self._settings, self._send, self._observer, self._policy = settings, send, observer, policy
 
     def submit(self, request: Request, now: float) -> None:
-        request.order, request.servable_at, self._now = next(self._counter), now, now
+        request.order, self._now = next(self._counter), now
         self.scaling.on_offered()
-        self._prompt_lengths.append(len(request.job.prompt))
-        self.queue.append(request)
+        if request.leader:
+            request.order, request.was_accepted = request.leader.order, True
+        else:
+            self._prompt_lengths.append(len(request.job.prompt))
+        self._requeue(request, now)
         self._dispatch()
 
-    def cancel(self, request: Request) -> None:
-        """Forget it, in whatever state it is, any number of times."""
-        if request.placement is not None:
-            self._end_attempt(request, release=True)
-            self._note_length(request)
-        elif request in self.queue:
-            self.queue.remove(request)
+    def cancel(self, *requests: Request) -> None:
+        """Forget them, in whatever state they are, any number of times."""
+        for request in requests:
+            if request.placement is not None:
+                self._end_attempt(request, release=True)
+                self._note_length(request)
+            elif request in self.queue:
+                self.queue.remove(request)
         self._dispatch()
 
     def add_worker(self, worker: WorkerView) -> None:
@@ -218,6 +223,7 @@ class Dispatcher:
             waited_s,
             request.fingerprint,
             request.failed_on,
+            request.leader.decode_worker if request.leader and not request.attempts else None,
         )
 
     def _start(self, request: Request, demand: Demand, placement: Placement, targets: Targets) -> None:

@@ -73,6 +73,11 @@ def can_serve(worker: WorkerView, demand: Demand) -> bool:
 def place(workers: Collection[WorkerView], demand: Demand, situation: Situation) -> Placement | None:
     """None means that the request is to wait."""
     decoders = [worker for worker in workers if can_serve(worker, demand) and not worker.full]
+    for decode in decoders if demand.beside else ():
+        if decode.id == demand.beside and decode.streams < decode.info.max_num_seqs:
+            held = (demand.known_tokens - 1) // decode.block_size * decode.block_size
+            estimate = computed_on(decode, held, demand, situation)
+            return Placement(decode, None, "prefix_held", estimate, demand.known_tokens - held)
     crowd = 1.25 * sum([worker.streams for worker in decoders]) / max(len(decoders), 1) + 1
     partners: dict[bytes, _Option | None] = {}
     best, least = None, (math.inf, 0)

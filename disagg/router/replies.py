@@ -1,20 +1,24 @@
-"""The shapes of OpenAI's replies, whole and streamed."""
+"""The shapes of OpenAI's replies. A whole reply is made as a stream's events are, from all its pieces at once."""
 
+import secrets
 import time
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar
+from itertools import accumulate, groupby
+from operator import attrgetter
 
 import msgspec
 
-from disagg.protocol.sampling import FinishReason, Job, Logprobs, Sample
-from disagg.router.bodies import Body
+from disagg.protocol.sampling import FinishReason, Logprobs, Sample
+from disagg.router.bodies import ChatBody
+from disagg.router.logprobs import Scored, Speller
+from disagg.router.model import Order, Prompt
+from disagg.text.calls import Json
+from disagg.text.parser import Parser
+from disagg.text.stream import Detokenizer
 from disagg.text.tokenizer import Tokenizer
-
-Json = dict[str, Any]
 
 DONE = b"data: [DONE]\n\n"
 
-_LEAST_LOGPROB = -9999.0  # JSON has no minus infinity
 _encode = msgspec.json.Encoder().encode
 
 
@@ -22,142 +26,174 @@ def event(content: Json) -> bytes:
     return b"data: %b\n\n" % _encode(content)
 
 
-def error_body(status: int, message: str, param: str | None = None, code: str | None = None) -> Json:
-    kind = "server_error" if status >= 500 else "rate_limit_error" if status == 429 else "invalid_request_error"
-    return {"error": {"message": message, "type": kind, "param": param, "code": code}}
-
-
 class Piece(msgspec.Struct, gc=False):
-    """One token of a reply, with the text that it made certain."""
+    """One token of a choice, with the text that it made certain."""
 
+    index: int
     sample: Sample
     text: str
     finish_reason: FinishReason | None
 
 
-class Reply(ABC):
-    id_prefix: ClassVar[str]
-    objects: ClassVar[tuple[str, str]]  # whole, streamed
+class _Writer(ABC):
+    """Of one choice."""
 
-    def __init__(self, request_id: str, model: str, body: Body, job: Job, tokenizer: Tokenizer) -> None:
-        self._body, self._prompt, self._tokenizer = body, job.prompt, tokenizer
-        self._with_logprobs = job.params.logprobs is not None
-        self._head = {
-            "id": request_id,
-            "object": self.objects[body.stream],
-            "created": int(time.time()),
-            "model": model,
-        }
-        self._is_plain = not (self._with_logprobs or body.return_token_ids)
-        self._around_text: tuple[bytes, bytes] | None = None
-        self._tokens = 0
-        self.cached_tokens = 0
+    def __init__(self, order: Order, prompt: Prompt, scores: list[Logprobs], tokenizer: Tokenizer) -> None:
+        self._order, self._body, self._prompt, self._scores = order, order.body, prompt, scores
+        self._tokenizer, self._speller = tokenizer, Speller(tokenizer, order.body.return_tokens_as_token_ids)
+        self.has_begun = False
+        self.around_text: tuple[bytes, bytes] | None = None  # of an event that has nothing but text
+
+    def write(self, pieces: list[Piece]) -> Json:
+        index, finish_reason = pieces[0].index, pieces[-1].finish_reason
+        if self._body.only_echoes:
+            pieces, finish_reason = [], "length"
+        choice: Json = {"index": index, "logprobs": None, "finish_reason": finish_reason}
+        choice |= self._fields(pieces, "".join([piece.text for piece in pieces]), finish_reason)
+        if self._body.return_token_ids:
+            choice["token_ids"] = [piece.sample.token for piece in pieces]
+        self.has_begun = True
+        return choice
+
+    def about_prompt(self) -> Json:
+        fields: Json = {"prompt_token_ids": self._prompt.job.prompt} if self._body.return_token_ids else {}
+        if (top := self._body.prompt_logprobs) is not None:
+            fields["prompt_logprobs"] = self._speller.for_prompt(self._scored_prompt(), top)
+        return fields
+
+    def _scored_prompt(self) -> list[Scored]:
+        return list(zip(self._prompt.job.prompt, [None, *self._scores], strict=True))
+
+    @abstractmethod
+    def _fields(self, pieces: list[Piece], text: str, finish_reason: FinishReason | None) -> Json: ...
+
+
+class _CompletionWriter(_Writer):
+    _offset = 0
+
+    def _fields(self, pieces: list[Piece], text: str, finish_reason: FinishReason | None) -> Json:
+        fields: Json = {"text": text} if self.has_begun else {"text": self._prompt.echo + text} | self.about_prompt()
+        if (top := self._body.top) is not None:
+            scored: list[Scored] = [(piece.sample.token, piece.sample.logprobs) for piece in pieces]
+            offsets = []
+            if self._body.echo and not self.has_begun:
+                scored, offsets, self._offset = self._scored_prompt() + scored, self._offsets(), len(self._prompt.echo)
+            lengths = [len(self._tokenizer.spell(p.sample.token) if self._body.stop else p.text) for p in pieces]
+            *starts, self._offset = accumulate(lengths, initial=self._offset)
+            fields["logprobs"] = self._speller.for_completion(scored, offsets + starts, top)
+        return fields
+
+    def _offsets(self) -> list[int]:
+        """Of the prompt's tokens in the echo, which lacks any that the tokenizer put before it."""
+        tokens, echo = self._prompt.job.prompt, self._prompt.echo
+        detokenizer = Detokenizer(self._tokenizer, [], skip_special_tokens=False, spoken=())
+        *starts, end = accumulate([len(detokenizer.push(token)) for token in tokens], initial=0)
+        return [max(start - max(end - len(echo), 0), 0) for start in starts]
+
+
+class _ChatWriter(_Writer):
+    _parser: Parser | None = None
+    _calls = 0
+
+    def _fields(self, pieces: list[Piece], text: str, finish_reason: FinishReason | None) -> Json:
+        echo, fields = "" if self.has_begun else self._prompt.echo, dict[str, object]()
+        said = self._parse(echo, text, finish_reason is not None) if self._order.is_parsed else {"content": echo + text}
+        if self._body.stream:
+            fields["delta"] = said
+        else:
+            fields["message"] = {"role": "assistant", "content": None if said else "", "refusal": None} | said
+        if self._body.top is not None:
+            fields["logprobs"] = self._speller.for_chat((p.sample.token, p.sample.logprobs) for p in pieces)
+        if self._calls and finish_reason == "stop":
+            fields["finish_reason"] = "tool_calls"
+        return fields
+
+    def _parse(self, echo: str, text: str, last: bool) -> Json:
+        assert isinstance(self._body, ChatBody)
+        self._parser = self._parser or Parser(self._order.thinking, self._order.tools)
+        said: Json = {"content": echo} if echo else {}
+        calls: dict[int, Json] = {}
+        for kind, words in self._parser.push(text, last):
+            if kind == "name":
+                function = {"name": words, "arguments": ""}
+                calls[self._calls] = {"id": f"call_{secrets.token_hex(12)}", "type": "function", "function": function}
+                self._calls += 1
+            elif kind == "arguments":
+                calls.setdefault(self._calls - 1, {"function": {"arguments": ""}})["function"]["arguments"] += words
+            elif kind == "content" or self._body.include_reasoning:
+                said[kind] = said.get(kind, "") + words
+        if "reasoning" in said:
+            said["reasoning_content"] = said["reasoning"]  # DeepSeek's name for it, and vLLM's former one
+        if calls:
+            said["tool_calls"] = [{"index": i} | call if self._body.stream else call for i, call in calls.items()]
+        return said
+
+
+class Reply:
+    def __init__(self, model: str, order: Order, tokenizer: Tokenizer) -> None:
+        self._body, self._is_chat = (body := order.body), isinstance(body, ChatBody)
+        self.id = f"{'chatcmpl' if self._is_chat else 'cmpl'}-{secrets.token_hex(12)}"
+        kind = "chat.completion" + ".chunk" * body.stream if self._is_chat else "text_completion"
+        self._head = {"id": self.id, "object": kind, "created": int(time.time()), "model": model}
+        self._scores: list[list[Logprobs]] = [[] for _ in order.prompts]
+        self._writers = [
+            (_ChatWriter if self._is_chat else _CompletionWriter)(order, prompt, scores, tokenizer)
+            for prompt, scores in zip(order.prompts, self._scores, strict=True)
+            for _ in range(body.n)
+        ]
+        self._counts_along = body.stream_options.include_usage and body.stream_options.continuous_usage_stats
+        self._is_plain = not (body.top is not None or body.return_token_ids or order.is_parsed or self._counts_along)
+        self._is_parsed = order.is_parsed
+        self.prompt_tokens = sum(len(prompt.job.prompt) for prompt in order.prompts)
+        self._tokens = self._cached_tokens = 0
+
+    def on_prefilled(self, prompt: int, cached_tokens: int, scores: list[Logprobs] | None) -> None:
+        self._cached_tokens += cached_tokens
+        self._scores[prompt] += scores or []
 
     def whole(self, pieces: list[Piece]) -> bytes:
-        return _encode(self._envelope(pieces) | {"usage": self._usage()})
+        self._tokens = len(pieces)
+        by_choice = groupby(sorted(pieces, key=attrgetter("index")), key=attrgetter("index"))
+        choices = [self._writers[index].write(list(own)) for index, own in by_choice]
+        about_prompt = self._writers[0].about_prompt() if self._is_chat else {}
+        return _encode(self._head | {"choices": choices, "usage": self._usage()} | about_prompt)
+
+    def opening(self) -> bytes:
+        """Clients that join a chat's events expect its choices to appear in order."""
+        delta = {"role": "assistant"} if self._is_parsed else {"role": "assistant", "content": ""}
+        return b"".join(
+            self._event(
+                {"index": index, "delta": delta, "logprobs": None, "finish_reason": None},
+                **({} if index else writer.about_prompt()),
+            )
+            for index, writer in enumerate(self._writers if self._is_chat else ())
+        )
 
     def chunk(self, piece: Piece) -> bytes:
-        if not self._tokens or piece.finish_reason or not self._is_plain:
-            return self._event(piece)
+        self._tokens += 1
+        writer = self._writers[piece.index]
+        if not (self._is_plain and writer.has_begun) or piece.finish_reason:
+            return self._event(writer.write([piece]))
         # Between the first and the last, events differ in their text alone.
-        if self._around_text is None:
-            self._around_text = self._event(Piece(piece.sample, "\0", None)).rpartition(_encode("\0"))[::2]
-        else:
-            self._tokens += 1
-        return _encode(piece.text).join(self._around_text)
-
-    def _event(self, piece: Piece) -> bytes:
-        content = self._envelope([piece])
-        if self._body.stream_options.include_usage:
-            content["usage"] = None
-        return event(content)
+        if writer.around_text is None:
+            blank = self._event(writer.write([Piece(piece.index, piece.sample, "\0", None)]))
+            writer.around_text = blank.rpartition(_encode("\0"))[::2]
+        return _encode(piece.text).join(writer.around_text)
 
     def ending(self) -> bytes:
         usage = event(self._head | {"choices": [], "usage": self._usage()})
         return usage + DONE if self._body.stream_options.include_usage else DONE
 
-    @abstractmethod
-    def _text(self, text: str) -> Json: ...
-
-    @abstractmethod
-    def _logprobs(self, pieces: list[tuple[Piece, Logprobs]]) -> Json: ...
-
-    @abstractmethod
-    def _place_prompt_ids(self, envelope: Json) -> None: ...
-
-    def _envelope(self, pieces: list[Piece]) -> Json:
-        choice = {"index": 0, **self._text("".join([piece.text for piece in pieces])), "logprobs": None}
-        choice["finish_reason"] = pieces[-1].finish_reason
-        if self._with_logprobs:
-            choice["logprobs"] = self._logprobs([(p, p.sample.logprobs) for p in pieces if p.sample.logprobs])
-        envelope = self._head | {"choices": [choice]}
-        if self._body.return_token_ids:
-            choice["token_ids"] = [piece.sample.token for piece in pieces]
-            if not self._tokens:
-                self._place_prompt_ids(envelope)
-        self._tokens += len(pieces)
-        return envelope
+    def _event(self, choice: Json, **more: object) -> bytes:
+        if self._body.stream_options.include_usage:
+            more["usage"] = self._usage() if self._counts_along else None
+        return event(self._head | {"choices": [choice]} | more)
 
     def _usage(self) -> Json:
+        tokens = 0 if self._body.only_echoes else self._tokens
         return {
-            "prompt_tokens": len(self._prompt),
-            "completion_tokens": self._tokens,
-            "total_tokens": len(self._prompt) + self._tokens,
-            "prompt_tokens_details": {"cached_tokens": self.cached_tokens},
+            "prompt_tokens": self.prompt_tokens,
+            "completion_tokens": tokens,
+            "total_tokens": self.prompt_tokens + tokens,
+            "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
         }
-
-    def _spell(self, token: int) -> str:
-        return f"token_id:{token}" if self._body.return_tokens_as_token_ids else self._tokenizer.spell(token)
-
-
-class CompletionReply(Reply):
-    id_prefix = "cmpl"
-    objects = ("text_completion", "text_completion")
-    _offset = 0
-
-    def _text(self, text: str) -> Json:
-        return {"text": text}
-
-    def _place_prompt_ids(self, envelope: Json) -> None:
-        envelope["choices"][0]["prompt_token_ids"] = self._prompt
-
-    def _logprobs(self, pieces: list[tuple[Piece, Logprobs]]) -> Json:
-        result: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
-        for piece, logprobs in pieces:
-            spelling, chosen = self._spell(piece.sample.token), max(logprobs.chosen, _LEAST_LOGPROB)
-            top: dict[str, float] = {}
-            for token, value in logprobs.top:  # two tokens may read the same; the likelier stands
-                top.setdefault(self._spell(token), max(value, _LEAST_LOGPROB))
-            result["tokens"].append(spelling)
-            result["token_logprobs"].append(chosen)
-            result["top_logprobs"].append(top | {spelling: chosen})
-            result["text_offset"].append(self._offset)
-            self._offset += len(self._tokenizer.spell(piece.sample.token))
-        return result
-
-
-class ChatReply(Reply):
-    id_prefix = "chatcmpl"
-    objects = ("chat.completion", "chat.completion.chunk")
-
-    def _text(self, text: str) -> Json:
-        if not self._body.stream:
-            return {"message": {"role": "assistant", "content": text, "refusal": None}}
-        return {"delta": {"content": text} if self._tokens else {"role": "assistant", "content": text}}
-
-    def _place_prompt_ids(self, envelope: Json) -> None:
-        envelope["prompt_token_ids"] = self._prompt
-
-    def _logprobs(self, pieces: list[tuple[Piece, Logprobs]]) -> Json:
-        content = [
-            self._entry(piece.sample.token, logprobs.chosen) | {"top_logprobs": [self._entry(*t) for t in logprobs.top]}
-            for piece, logprobs in pieces
-        ]
-        return {"content": content, "refusal": None}
-
-    def _entry(self, token: int, logprob: float) -> Json:
-        text = self._tokenizer.spell(token)
-        spelling = f"token_id:{token}" if self._body.return_tokens_as_token_ids else text
-        # A token that is part of a character has no text to take its bytes from.
-        raw = None if "\ufffd" in text else list(text.encode())
-        return {"token": spelling, "logprob": max(logprob, _LEAST_LOGPROB), "bytes": raw}

@@ -1,1 +1,1 @@
-"""Chat templates, tokenising, streaming detokenising and stop strings."""
+"""Chat templates, tokenising, streaming detokenising, stop strings, tool calls and grammars."""

@@ -1,8 +1,10 @@
 """A reply's text, a token at a time."""
 
-from collections.abc import Sequence
+import codecs
+from collections.abc import Container, Sequence
 
 from disagg.protocol.sampling import FinishReason, Job
+from disagg.text.reader import possible_start
 from disagg.text.tokenizer import Tokenizer
 
 _BROKEN = "\ufffd"  # what bytes that are not a whole character decode to
@@ -13,37 +15,51 @@ _MOST_HELD_TOKENS = 64  # so many without a whole character at their end are noi
 class Detokenizer:
     """A token's text depends on its neighbours, so each is decoded after those before it, and the growth is new."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: list[int], skip_special_tokens: bool) -> None:
-        self._tokenizer, self._skip = tokenizer, skip_special_tokens
+    def __init__(
+        self, tokenizer: Tokenizer, prompt: list[int], skip_special_tokens: bool, spoken: Container[int]
+    ) -> None:
+        """Tokens in `spoken` have their text even if they are special."""
+        self._tokenizer, self._skip, self._spoken = tokenizer, skip_special_tokens, spoken
         self._held: list[int] = []
         self._context_text: str | None = None  # until it is needed
         self._follows_whole_text = False  # so that most tokens need no decoding
         # A character is at most four bytes, so one of these tails starts on a whole one.
         for length in range(_CONTEXT_TOKENS, _CONTEXT_TOKENS + 4):
-            self._context = prompt[-length:]
-            if not tokenizer.decode(self._context, self._skip).startswith(_BROKEN):
+            self._context = [token for token in prompt[-length:] if not self._is_silent(token)]
+            if not tokenizer.decode(self._context).startswith(_BROKEN):
                 break
 
     def push(self, token: int) -> str:
         if self._follows_whole_text and (text := self._tokenizer.own_text(token)):
             self._context, self._context_text = [token], None
             return text
-        if self._tokenizer.is_silent(token, self._skip):
+        if self._is_silent(token):
             return ""
         self._held.append(token)
         self._follows_whole_text = False
-        text = self.peek()
-        if text.endswith(_BROKEN) and len(self._held) < _MOST_HELD_TOKENS:
+        text = self._peek()
+        if (text or self._context_text or "").endswith(_BROKEN) and len(self._held) < _MOST_HELD_TOKENS:
             return ""
         self._context, self._context_text = self._held, None
         self._held, self._follows_whole_text = [], bool(text) and self._tokenizer.own_text(token) == text
         return text
 
-    def peek(self) -> str:
-        """The text of the tokens that are held back."""
+    def flush(self) -> str:
+        """What is held back, less a character that the reply's end has cut short."""
+        decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        whole = decoder.decode(b"".join(map(self._tokenizer.bytes_of, self._held)))
+        return whole if decoder.getstate()[0] else self._peek()
+
+    def _peek(self) -> str:
         if self._context_text is None:
-            self._context_text = self._tokenizer.decode(self._context, self._skip)
-        return self._tokenizer.decode(self._context + self._held, self._skip)[len(self._context_text) :]
+            self._context_text = self._tokenizer.decode(self._context)
+        before, text = self._context_text, self._tokenizer.decode(self._context + self._held)
+        if before.endswith(_BROKEN) and not text.startswith(before):  # a prompt ended in the middle of a character
+            before = before.rstrip(_BROKEN)
+        return text[len(before) :]
+
+    def _is_silent(self, token: int) -> bool:
+        return self._tokenizer.is_silent(token, self._skip and token not in self._spoken)
 
 
 class StopStrings:
@@ -65,22 +81,16 @@ class StopStrings:
         if found:
             end, start = min(found)
             return text[: end if self._include_stop else start], True
-        cut = len(text) if last else min(_possible_start(text, stop) for stop in self._stops)
+        cut = len(text) if last else min(possible_start(text, stop) for stop in self._stops)
         self._held = text[cut:]
         return text[:cut], False
 
 
-def _possible_start(text: str, stop: str) -> int:
-    start = text.find(stop[0], max(len(text) - len(stop) + 1, 0))
-    while start >= 0 and not stop.startswith(text[start:]):
-        start = text.find(stop[0], start + 1)
-    return start if start >= 0 else len(text)
-
-
 class TextStream:
-    def __init__(self, tokenizer: Tokenizer, job: Job) -> None:
+    def __init__(self, tokenizer: Tokenizer, job: Job, with_markers: bool = False) -> None:
         self._params = params = job.params
-        self._detokenizer = Detokenizer(tokenizer, job.prompt, params.skip_special_tokens)
+        spoken = set(tokenizer.marker_ids.values()) if with_markers else ()
+        self._detokenizer = Detokenizer(tokenizer, job.prompt, params.skip_special_tokens, spoken)
         self._stops = StopStrings(params.stop_strings, params.include_stop_str_in_output) if params.stop else None
         self._count = 0
 
@@ -90,7 +100,7 @@ class TextStream:
         unspoken = finish_reason == "stop" and not self._params.include_stop_str_in_output
         text = "" if unspoken else self._detokenizer.push(token)
         if finish_reason:
-            text += self._detokenizer.peek()
+            text += self._detokenizer.flush()
         if self._stops is None:
             return text, finish_reason
         text, stopped = self._stops.push(text, self._count > self._params.min_tokens, finish_reason is not None)

@@ -1,15 +1,23 @@
-"""Text and conversations to tokens, and tokens back."""
+"""Text to tokens, and tokens back."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable
+from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
+from llguidance import LLTokenizer
 from transformers import AutoTokenizer
 
 from disagg.protocol.errors import DisaggError, InvalidRequest
+from disagg.text.calls import MARKERS
 
 _PIECEWISE_STEPS = {"ByteLevel", "Metaspace", "Replace", "ByteFallback"}
+# In a byte-level vocabulary, a printable byte is itself, and the others are the characters from 256 on.
+_PRINTABLE = {*range(33, 127), *range(161, 173), *range(174, 256)}
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(256 + index): byte for index, byte in enumerate(sorted(set(range(256)) - _PRINTABLE))
+}
 
 
 class Tokenizer:
@@ -32,11 +40,40 @@ class Tokenizer:
             raise DisaggError(f"{source!r} has no tokenizer files: {advice}")
         self._backend.no_truncation()
         self._backend.no_padding()
-        self._longest_token = max(map(len, self._backend.get_vocab()))
+        vocabulary = self._backend.get_vocab()
+        self._longest_token, self.size = max(map(len, vocabulary)), max(vocabulary.values()) + 1
+        self.digest = sha256(json.dumps(vocabulary, sort_keys=True).encode()).hexdigest()[:16]
+        self.marker_ids = {entry.content: token for token, entry in added.items() if entry.content in MARKERS}
         self.eos_token_id: int | None = self._full.eos_token_id
         self._special_ids = frozenset(token for token, entry in added.items() if entry.special)
+        self._adds_start = self._backend.encode("a").ids[:1] == [self._full.bos_token_id]
         self._is_piecewise = _is_piecewise(self._backend.decoder)
-        self._own_texts: list[str | None] = [None] * self._backend.get_vocab_size()
+        self._own_texts: list[str | None] = [None] * self.size
+        self._spellings: dict[int, str] = {}
+
+    @property
+    def chat_templates(self) -> tuple[str | None, str | None]:
+        """The usual one, and that for requests with tools."""
+        found = self._full.chat_template
+        return (
+            (found.get("default"), found.get("tool_use", found.get("default")))
+            if type(found) is dict
+            else (found, found)
+        )
+
+    def apply_template(self, source: str, messages: list[dict[str, Any]], **options: Any) -> str:
+        return self._full.apply_chat_template(messages, chat_template=source, tokenize=False, **options)
+
+    def describe(self) -> str:
+        return self._backend.to_str()
+
+    def guide(self, vocab_size: int, eos_token_ids: Iterable[int]) -> LLTokenizer | None:
+        """llguidance's view of it, for a model with so many rows. None if there can be none."""
+        ends = [token for token in dict.fromkeys(eos_token_ids) if token < self.size]
+        try:
+            return LLTokenizer(self.describe(), n_vocab=max(vocab_size, self.size), eos_token=ends) if ends else None
+        except ValueError:
+            return None
 
     def encode(self, text: str, add_special_tokens: bool = True, most_tokens: int | None = None) -> list[int]:
         """Text that cannot possibly fit in `most_tokens` is refused without the work of tokenising it."""
@@ -51,19 +88,20 @@ class Tokenizer:
         except UnicodeEncodeError:
             raise InvalidRequest("the prompt holds half of a surrogate pair, which is not text", "prompt") from None
         # Only the batch call lets other threads run meanwhile.
-        return self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        tokens = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+        # A client that has applied the template itself has written the start token too.
+        doubled = add_special_tokens and self._adds_start and tokens[:2] == [self._full.bos_token_id] * 2
+        return tokens[1:] if doubled else tokens
 
-    def encode_chat(self, messages: Sequence[Mapping[str, Any]], most_tokens: int | None = None) -> list[int]:
-        if not self._full.chat_template:
-            raise InvalidRequest("this model has no chat template: use completions with a plain prompt", "messages")
-        try:
-            text = self._full.apply_chat_template(list(messages), tokenize=False, add_generation_prompt=True)
-        except Exception as error:  # a template may raise anything
-            raise InvalidRequest(f"the model's chat template refused the messages: {error}", "messages") from None
-        return self.encode(text, add_special_tokens=False, most_tokens=most_tokens)  # the template has written them
+    def decode(self, tokens: list[int]) -> str:
+        """Only the batch call lets other threads run, and it is slower for a few tokens."""
+        return (
+            self._backend.decode_batch([tokens], False)[0] if len(tokens) > 256 else self._backend.decode(tokens, False)
+        )
 
-    def decode(self, tokens: list[int], skip_special_tokens: bool = False) -> str:
-        return self._backend.decode(tokens, skip_special_tokens=skip_special_tokens)
+    def piece(self, token: int) -> str:
+        """As the vocabulary has it."""
+        return self._backend.id_to_token(token) or ""
 
     def is_silent(self, token: int, skip_special_tokens: bool) -> bool:
         """Models often have more rows than their tokenizer has tokens."""
@@ -80,7 +118,29 @@ class Tokenizer:
 
     def spell(self, token: int) -> str:
         """One token as it reads in the middle of a text, where no leading space is dropped."""
-        return self.decode([token, token])[len(self.decode([token])) :]
+        if token not in self._spellings:
+            alone, twice = self.decode([token]), self.decode([token, token])
+            self._spellings[token] = alone if "\ufffd" in alone else twice[len(alone) :]
+        return self._spellings[token]
+
+    def bytes_of(self, token: int) -> bytes:
+        """They may be part of a character."""
+        if "\ufffd" not in (text := self.spell(token)):
+            return text.encode()
+        piece = self.piece(token)
+        if piece.startswith("<0x") and len(piece) == 6:
+            return bytes.fromhex(piece[3:5])
+        return bytes(map(_BYTE_OF.__getitem__, piece)) if set(piece) <= _BYTE_OF.keys() else text.encode()
+
+
+def load_tokenizer(named: str | None, model: str, revision: str | None) -> Tokenizer | None:
+    """The named one, or else the model's own if it has any."""
+    try:
+        return Tokenizer(named or model, None if named else revision)
+    except DisaggError:
+        if named:
+            raise
+        return None
 
 
 def _is_piecewise(decoder: Any) -> bool:

@@ -18,6 +18,7 @@ from disagg.engine.forward import OnLayers
 from disagg.engine.sequence import Output, Sequence, Step, work_of
 from disagg.engine.timing import StepFit
 from disagg.protocol.sampling import SamplingParams
+from disagg.text.constraint import Compiler, Constraint
 from disagg.worker.feed import BlockFeed
 
 logger = logging.getLogger(__name__)
@@ -25,6 +26,7 @@ logger = logging.getLogger(__name__)
 _LEAST_STEP_TIMEOUT_S = 20.0
 _REHEARSALS_A_TIMEOUT = 20
 _FAILED_SELF_TESTS = 3
+_COMPILERS = 8
 
 
 class StepObserver(Protocol):
@@ -35,12 +37,16 @@ class StepObserver(Protocol):
 
 
 class Driver:
-    def __init__(self, engine: Engine, thread: ThreadPoolExecutor, fit: StepFit, step_timeout_s: float | None) -> None:
+    def __init__(
+        self, engine: Engine, thread: ThreadPoolExecutor, fit: StepFit, compiler: Compiler, step_timeout_s: float | None
+    ) -> None:
         self._fit, engine.scheduler.step_time = fit, fit.first
         self.step_began_at = 0.0  # of the oldest in flight
         self._engine, self._scheduler, self._thread = engine, engine.scheduler, thread
         self._timeout_s = step_timeout_s or max(_LEAST_STEP_TIMEOUT_S, _REHEARSALS_A_TIMEOUT * engine.rehearsal_s)
         self._watcher = ThreadPoolExecutor(1, thread_name_prefix="layers")
+        self._compiler, self._compiling = compiler, ThreadPoolExecutor(_COMPILERS, thread_name_prefix="grammars")
+        engine.scheduler.compile = self._compile
         self._work = asyncio.Event()
         self._waited_s: float | None = None  # for the step under way
         self._self_test: Sequence | None = None
@@ -96,6 +102,18 @@ class Driver:
                 self.step_began_at = ended_at
             feed.on_step(outputs, ended_at)
             observer.on_step(done, self._examine(outputs), ended_at)
+
+    def _compile(self, sequence: Sequence) -> None:
+        assert sequence.grammar is not None
+
+        def on_compiled(compiling: asyncio.Future[Constraint]) -> None:
+            sequence.constraint = sequence.constraint or (
+                Constraint(None) if compiling.exception() else compiling.result()
+            )
+            self.wake()
+
+        arguments = sequence.grammar, sequence.tokens[sequence.prompt_len :]
+        asyncio.wrap_future(self._compiling.submit(self._compiler.compile, *arguments)).add_done_callback(on_compiled)
 
     def _examine(self, outputs: list[Output]) -> list[Output]:
         """After a failure, see whether the engine is at fault, so that no request can condemn a worker."""

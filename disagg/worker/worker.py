@@ -42,6 +42,8 @@ from disagg.protocol.messages import (
 )
 from disagg.protocol.serving import exposition, serve_http, until_first
 from disagg.protocol.settings import ClusterSettings, EngineSettings, PortSettings, WorkerSettings
+from disagg.text.constraint import Compiler
+from disagg.text.tokenizer import load_tokenizer
 from disagg.transfer.tcp import STAGING_BYTES
 from disagg.worker.driver import Driver, StepObserver
 from disagg.worker.feed import BlockFeed
@@ -99,8 +101,9 @@ class Worker:
         settings: WorkerSettings,
         ports: PortSettings,
         cluster: ClusterSettings,
+        tokenizer: str | None = None,
     ) -> None:
-        self._role, self._make_duties = role, make_duties
+        self._role, self._make_duties, self._tokenizer = role, make_duties, tokenizer
         self._settings, self._ports, self._cluster = settings, ports, cluster
         self._registry = CollectorRegistry()
         self._loaded: _Loaded | None = None
@@ -129,7 +132,10 @@ class Worker:
     ) -> None:
         # The engine is built on the thread that will run it: the GPU's libraries keep workspaces for each thread.
         thread = ThreadPoolExecutor(1, thread_name_prefix="engine")
+        tokenizer = await asyncio.to_thread(load_tokenizer, self._tokenizer, model, settings.revision)
         engine = await asyncio.wrap_future(thread.submit(_start, model, settings, sharers))
+        card = engine.card.with_eos(tokenizer.eos_token_id) if tokenizer else engine.card
+        compiler = await asyncio.to_thread(Compiler, tokenizer, card.vocab_size, card.eos_token_ids)
         ranks_lost = [asyncio.wrap_future(engine.followers.lost)] if engine.followers else []
         fit = StepFit(await asyncio.wrap_future(thread.submit(calibrate, engine)))
         transfers = Transfers(engine)
@@ -146,8 +152,9 @@ class Worker:
             max_num_seqs=engine.scheduler.max_num_seqs,
             capacity_tokens=engine.scheduler.pool.num_blocks * engine.scheduler.block_size,
             step_time=fit.first,
+            vocabulary=compiler.vocabulary,
         )
-        driver = Driver(engine, thread, fit, self._settings.step_timeout)
+        driver = Driver(engine, thread, fit, compiler, self._settings.step_timeout)
         metrics = WorkerMetrics(engine, self._registry)
         facilities = Facilities(info, engine, transfers, metrics, wire, control.send, driver.wake)
         feed = BlockFeed(engine.scheduler.pool, control.send)

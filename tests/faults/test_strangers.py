@@ -28,7 +28,9 @@ from disagg.protocol.messages import (
 )
 from disagg.protocol.sampling import SamplingParams
 from disagg.router.bodies import ChatBody, CompletionBody
-from disagg.router.generation import ApiError, ServedModel
+from disagg.router.errors import ApiError
+from disagg.router.model import ServedModel
+from disagg.text.chat import ChatTemplate
 from disagg.text.tokenizer import Tokenizer
 from tests.support.checkpoints import byte_tokenizer, random_prompt
 from tests.support.cluster import SMALL, Process, wait_for
@@ -192,9 +194,10 @@ def served(folder, template=None):
     tokenizer.chat_template = template or tokenizer.chat_template
     tokenizer.save_pretrained(folder)
     card = ModelCard(
-        source="m", revision=None, vocab_size=320, max_model_len=99, eos_token_ids=(256,), sampling_defaults={}
+        source="m", revision=None, vocab_size=320, max_model_len=999, eos_token_ids=(256,), sampling_defaults={}
     )
-    return ServedModel("m", card, Tokenizer(str(folder)), frozenset({("fingerprint", 4)}))
+    ours = Tokenizer(str(folder))
+    return ServedModel("m", card, ours, ChatTemplate(ours), frozenset({("fingerprint", 4)}), follows_grammars=True)
 
 
 def test_request_bodies_survive_a_fuzz_and_give_jobs_that_a_worker_takes(tmp_path):
@@ -207,18 +210,28 @@ def test_request_bodies_survive_a_fuzz_and_give_jobs_that_a_worker_takes(tmp_pat
         "cache_salt": "s",
     }
     messages = [{"role": "user", "content": [{"type": "text", "text": "x"}], "name": "n"}]
-    bodies = {
-        CompletionBody: {"prompt": [1, 2], "logprobs": 1},
-        ChatBody: {"messages": messages, "logprobs": True, "n": 1},
-    }
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
+    called = [{"role": "assistant", "tool_calls": [call], "reasoning": "r"}, {"role": "tool", "content": "y"}]
+    schema = {"type": "object", "properties": {"a": {"type": "string"}}}
+    tools = [{"type": "function", "function": {"name": "f", "parameters": schema, "strict": True}}]
+    allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": tools}}
+    formatted = {"type": "json_schema", "json_schema": {"name": "s", "schema": schema}}
+    bodies = [
+        (CompletionBody, common | {"prompt": [1, 2], "logprobs": 1}),
+        (CompletionBody, {"prompt": ["a", [2]], "echo": True, "structured_outputs": {"grammar": 'root ::= "a"'}}),
+        (ChatBody, common | {"messages": messages, "logprobs": True, "n": 2}),
+        (ChatBody, {"messages": messages + called, "tools": tools, "tool_choice": allowed}),
+        (ChatBody, {"messages": messages, "response_format": formatted, "chat_template_kwargs": {"a": 1}}),
+    ]
     for index in range(8000):
-        kind, body = rng.choice(list(bodies.items()))
-        raw = json.dumps(mutate(rng, common | body)).encode()
+        kind, body = rng.choice(bodies)
+        raw = json.dumps(mutate(rng, body)).encode()
         try:
-            _, job, _ = model.prepare(kind, raw if index % 4 else garble(rng, raw))
+            order = model.prepare(kind, raw if index % 4 else garble(rng, raw))
         except (InvalidRequest, ApiError):
             continue
-        model.card.check(decode(encode(Start("a", job, None))).job)
+        for prompt in order.prompts:
+            model.card.check(decode(encode(Start("a", prompt.job, None))).job)
         accepted += 1
     assert 500 < accepted < 4000
 
@@ -244,7 +257,7 @@ def test_past_a_limit_the_refusal_names_it(tmp_path, fields, message):
 def test_a_chat_template_cannot_leave_its_sandbox(tmp_path):
     template = "{{ cycler.__init__.__globals__.os.mkdir('" + str(tmp_path / "escaped") + "') }}"
     with pytest.raises(InvalidRequest, match="unsafe"):
-        served(tmp_path, template).tokenizer.encode_chat([{"role": "user", "content": "x"}])
+        served(tmp_path, template).template.render([{"role": "user", "content": "x"}])
     assert not (tmp_path / "escaped").exists()
 
 

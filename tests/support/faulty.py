@@ -31,7 +31,7 @@ if __name__ == "__main__":
         }
         return replace(read_load(*arguments), **lies.get(order(), {}))
 
-    def faulty_run(self, batch, on_layers=None):
+    def faulty_run(self, batch, *listeners):
         if POISON in batch.tokens[:-1] or order() == "raise":
             raise ValueError(PRIVATE_TEXT)
         while order() == "hang":
@@ -41,7 +41,7 @@ if __name__ == "__main__":
             time.sleep(8)
         if order() == "sluggish":
             time.sleep(0.25)
-        return run(self, batch, on_layers)
+        return run(self, batch, *listeners)
 
     def calibrate_first(engine, calibrate=worker.calibrate):
         """Its made-up prompts may hold any token."""

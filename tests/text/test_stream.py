@@ -6,6 +6,7 @@ from tokenizers import decoders, models, pre_tokenizers, processors
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from disagg.protocol.sampling import Job, SamplingParams
+from disagg.text.chat import ChatTemplate
 from disagg.text.stream import StopStrings, TextStream
 from disagg.text.tokenizer import Tokenizer
 from tests.support.checkpoints import SMOL
@@ -58,7 +59,19 @@ def test_tokens_with_no_text_cost_the_next_word_no_space(sentencepiece):
 
 
 def test_a_chat_has_one_start_token(sentencepiece):
-    assert Tokenizer(sentencepiece).encode_chat([{"role": "user", "content": "a"}]).count(0) == 1
+    tokenizer = Tokenizer(sentencepiece)
+    text = ChatTemplate(tokenizer).render([{"role": "user", "content": "a"}])
+    assert text == "<s>a" and [tokenizer.encode(text, add).count(0) for add in (False, True)] == [1, 1]
+
+
+@pytest.mark.parametrize("cut", range(1, 4))
+def test_a_character_cut_by_the_replys_end_is_dropped_and_one_begun_in_the_prompt_is_finished(pair, cut):
+    ours, theirs = pair
+    start, tokens = theirs.encode("a"), theirs.encode("a\U0001d11eb")[len(theirs.encode("a")) :]
+    cut = min(cut, len(tokens) - 2)
+    assert b"".join(map(ours.bytes_of, tokens)) == "\U0001d11eb".encode()
+    assert "".join(stream(ours, start, tokens[:cut])) == ""
+    assert "".join(stream(ours, start + tokens[:cut], tokens[cut:])) == "\U0001d11eb"
 
 
 @quick

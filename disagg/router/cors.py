@@ -1,0 +1,29 @@
+"""Letting pages from other origins call the router."""
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+_EXPOSED = "x-request-id, x-disagg-prefill, x-disagg-decode, Server-Timing, Retry-After"
+
+
+def allow_origins(app: web.Application, origins: list[str]) -> None:
+    def is_allowed(request: web.Request) -> bool:
+        return "Origin" in request.headers and ("*" in origins or request.headers["Origin"] in origins)
+
+    @web.middleware
+    async def answer_preflight(request: web.Request, handler: Handler) -> web.StreamResponse:
+        """It comes with no API key."""
+        if request.method != "OPTIONS" or not is_allowed(request):
+            return await handler(request)
+        asked = request.headers.get("Access-Control-Request-Headers", "")
+        headers = {"Allow-Methods": "GET, POST", "Allow-Headers": asked if asked.isascii() else "", "Max-Age": "600"}
+        return web.Response(status=204, headers={f"Access-Control-{name}": value for name, value in headers.items()})
+
+    async def add_headers(request: web.Request, response: web.StreamResponse) -> None:
+        response.headers.add("Vary", "Origin")
+        if is_allowed(request):
+            response.headers["Access-Control-Allow-Origin"] = "*" if "*" in origins else request.headers["Origin"]
+            response.headers["Access-Control-Expose-Headers"] = _EXPOSED
+
+    app.middlewares.insert(0, answer_preflight)
+    app.on_response_prepare.append(add_headers)

@@ -1,0 +1,179 @@
+"""The objects within a request's body: messages, tools and formats."""
+
+import json
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+
+from disagg.text.calls import Json
+from disagg.text.grammar import from_choices, from_regex, from_rules, from_schema
+
+_ANY_OBJECT = {"type": "object"}
+
+
+class Strict(BaseModel):
+    model_config = ConfigDict(strict=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_means_unset(cls, fields: Any) -> Any:
+        return (
+            {name: value for name, value in fields.items() if value is not None} if isinstance(fields, dict) else fields
+        )
+
+
+class StreamOptions(Strict):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class _Called(Strict):
+    name: str
+    arguments: str = "{}"
+
+    @field_validator("arguments", mode="before")
+    @classmethod
+    def _as_text(cls, arguments: Any) -> Any:
+        return json.dumps(arguments, ensure_ascii=False) if isinstance(arguments, dict) else arguments
+
+
+class _Call(Strict):
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: _Called
+
+
+class Message(Strict):
+    model_config = ConfigDict(extra="allow")  # a template may read more, such as `name`
+
+    role: Literal["system", "user", "assistant", "tool", "developer"]
+    content: str = ""
+    tool_calls: list[_Call] = []
+
+    @field_validator("role")
+    @classmethod
+    def _known_to_templates(cls, role: str) -> str:
+        return "system" if role == "developer" else role
+
+    @field_validator("content", mode="before")
+    @classmethod
+    def _join_parts(cls, content: Any) -> Any:
+        if not isinstance(content, list):
+            return content
+        # A part's text is under its type's name.
+        texts = [
+            p.get(p["type"]) if type(p) is dict and p.get("type") in ("text", "refusal") else None for p in content
+        ]
+        if not all(isinstance(text, str) for text in texts):
+            raise ValueError('only parts like {"type": "text", "text": "..."} are supported')
+        return "\n".join(map(str, texts))
+
+    @model_validator(mode="after")
+    def _has_content(self) -> Self:
+        if self.role != "assistant" and "content" not in self.model_fields_set:
+            raise ValueError("content is required")
+        return self
+
+    def for_template(self) -> Json:
+        fields = self.model_dump(exclude=None if self.tool_calls else {"tool_calls"})
+        if thought := fields.get("reasoning") or fields.get("reasoning_content"):
+            fields["reasoning"] = fields["reasoning_content"] = thought
+        return fields
+
+
+class _Function(Strict):
+    name: Annotated[str, Field(pattern=r"^[\w.:/-]{1,128}$")]
+    description: str | None = None
+    parameters: Json = {}
+    strict: bool = False
+
+    @field_validator("parameters")
+    @classmethod
+    def _of_an_object(cls, schema: Json) -> Json:
+        if schema.get("type", "object") != "object":
+            raise ValueError('its type must be "object"')
+        return schema
+
+
+class Tool(Strict):
+    type: Literal["function"] = "function"
+    function: _Function
+
+    def for_template(self) -> Json:
+        return {"type": self.type, "function": self.function.model_dump(exclude={"strict"}, exclude_none=True)}
+
+
+class ToolChoice(BaseModel):
+    """Each of OpenAI's forms is a mode, and the tools that it is limited to."""
+
+    mode: Literal["none", "auto", "required", "named"] = "auto"
+    names: list[str] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_any_form(cls, choice: Any) -> Any:
+        match choice:
+            case "none" | "auto" | "required":
+                return {"mode": choice}
+            case {"function": {"name": str(name)}}:
+                return {"mode": "named", "names": [name]}
+            case {"allowed_tools": {"mode": "auto" | "required" as mode, "tools": [_, *_] as tools}}:
+                return {"mode": mode, "names": [Tool.model_validate(tool).function.name for tool in tools]}
+        raise ValueError('give "none", "auto", "required" or {"type": "function", "function": {"name": "..."}}')
+
+
+class _Schema(Strict):
+    content: Json = Field(alias="schema")
+
+
+class ResponseFormat(Strict):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: _Schema | None = None
+
+    @model_validator(mode="after")
+    def _has_schema(self) -> Self:
+        if self.type == "json_schema" and self.json_schema is None:
+            raise ValueError('json_schema is required, as {"name": "...", "schema": {...}}')
+        return self
+
+    def answer(self) -> Json | None:
+        if self.type == "text":
+            return None
+        return from_schema(self.json_schema.content if self.type == "json_schema" and self.json_schema else _ANY_OBJECT)
+
+
+class StructuredOutputs(Strict):
+    model_config = ConfigDict(extra="forbid")
+
+    json_schema: Json | None = Field(default=None, alias="json")
+    json_object: bool = False
+    regex: str | None = None
+    choice: Annotated[list[str], Field(min_length=1)] | None = None
+    grammar: str | None = None
+    whitespace_pattern: str | None = None
+    disable_any_whitespace: bool = False  # which is so without a pattern
+    disable_additional_properties: Literal[False] = False
+
+    @field_validator("json_schema", mode="before")
+    @classmethod
+    def _from_text(cls, schema: Any) -> Any:
+        try:
+            return json.loads(schema) if isinstance(schema, str) else schema
+        except RecursionError:
+            raise ValueError("it is nested too deeply") from None
+
+    @model_validator(mode="after")
+    def _is_one(self) -> Self:
+        given = self.json_schema, self.json_object or None, self.regex, self.choice, self.grammar
+        if sum(each is not None for each in given) != 1:
+            raise ValueError("give exactly one of json, json_object, regex, choice and grammar")
+        return self
+
+    def answer(self) -> Json:
+        if self.regex is not None:
+            return from_regex(self.regex)
+        if self.choice is not None:
+            return from_choices(self.choice)
+        if self.grammar is not None:
+            return from_rules(self.grammar)
+        return from_schema(_ANY_OBJECT if self.json_schema is None else self.json_schema, self.whitespace_pattern)

@@ -1,0 +1,89 @@
+"""One llguidance grammar for all that a reply may say: its thoughts, then an answer or tool calls."""
+
+import json
+import re
+from collections.abc import Sequence
+
+from llguidance import LLMatcher, grammar_from
+
+from disagg.text.calls import END_THINK, MARKERS, THINK, Json, Thinking, Toolset
+from disagg.text.tokenizer import Tokenizer
+
+_ANY_TEXT = r"/(.|\n)*/"
+_AT_MARKERS = re.compile(f"({'|'.join(MARKERS)})")
+
+
+def from_schema(schema: Json, whitespace: str | None = None, lenient: bool = False) -> Json:
+    """Given free rein with white space, a model may write nothing else until its tokens run out."""
+    spacing = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+    options = {"whitespace_pattern": whitespace} if whitespace else spacing
+    return {"json_schema": schema | {"x-guidance": options | {"lenient": lenient, "coerce_one_of": lenient}}}
+
+
+def from_regex(pattern: str) -> Json:
+    return {"lark_grammar": json.loads(LLMatcher.grammar_from_regex(pattern))["grammars"][0]["lark_grammar"]}
+
+
+def from_choices(choices: Sequence[str]) -> Json:
+    return {"lark_grammar": "start: " + " | ".join(map(json.dumps, choices))}
+
+
+def from_rules(text: str) -> Json:
+    """Lark or GBNF. Raises ValueError for GBNF that makes no sense."""
+    return {"lark_grammar": grammar_from("grammar", text)}
+
+
+def compose(tokenizer: Tokenizer, answer: Json | None, tools: Toolset | None, thinking: Thinking) -> str | None:
+    """None if the reply is free, as it is for tools that need not be called and are not strict."""
+    if answer is None and not (tools and (tools.required or tools.strict or tools.exclusive)):
+        return None
+    rules, parts, ways = _Rules(tokenizer), [], []
+    if tools:
+        ways.append(rules.calls(tools, after_text=answer is None and not tools.required))
+        for index, (name, schema) in enumerate(tools.parameters.items()):
+            closed = {"type": "object", "additionalProperties": False} if "properties" in schema or not schema else {}
+            arguments = from_schema({"type": "object"} | closed | schema, lenient=name not in tools.strict)
+            parts.append(arguments | {"name": f"arguments{index}"})
+    if answer and not (tools and tools.required):
+        ways.append("@answer")
+        parts.append(answer | {"name": "answer"})
+    thought = "" if thinking == "never" else rules.text_through(END_THINK, "thought") + r" /\s{1,4}/?"
+    if thinking == "may_begin":
+        thought = f"({rules.literal(THINK)} {thought})?"
+    start = "\n".join([f"start: {thought} ({' | '.join(ways)})", *rules.lines])
+    return json.dumps({"grammars": [{"lark_grammar": start}, *parts]})
+
+
+class _Rules:
+    """No pattern matches a special token, so markers that are such go by their ids."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._ids, self.lines = tokenizer.marker_ids, list[str]()
+
+    def literal(self, text: str) -> str:
+        pieces = filter(None, _AT_MARKERS.split(text))
+        return " ".join(f"<[{self._ids[piece]}]>" if piece in self._ids else json.dumps(piece) for piece in pieces)
+
+    def text_through(self, marker: str, rule: str) -> str:
+        if marker in self._ids:
+            return f"{_ANY_TEXT} {self.literal(marker)}"
+        self.lines.append(f"{rule}[lazy]: {_ANY_TEXT} {self.literal(marker)}")
+        return rule
+
+    def calls(self, tools: Toolset, after_text: bool) -> str:
+        """With `after_text`, the reply is free until it begins a call, and need not."""
+        form = tools.format
+
+        def call(lead: str) -> str:
+            heads = [self.literal(lead + name + form.before_arguments) for name in tools.parameters]
+            options = " | ".join(f"{head} @arguments{index}" for index, head in enumerate(heads))
+            return f"({options}) {self.literal(form.after_arguments)}"
+
+        lead = form.opening + form.before_name
+        more = f"({call(form.between + form.before_name)})*" if tools.parallel else ""
+        rest = f"{more} {self.literal(form.closing)}"
+        if not after_text:
+            return f"{call(lead)} {rest}"
+        if not form.trigger:
+            return rf"{call(lead)} {rest} | /\s*[^{{\s](.|\n)*/"
+        return f"{self.text_through(form.trigger, 'preamble')} {call(lead[len(form.trigger) :])} {rest} | {_ANY_TEXT}"

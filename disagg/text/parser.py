@@ -1,0 +1,213 @@
+"""A reply's text, split as it comes into reasoning, content and tool calls."""
+
+import ast
+import json
+from contextlib import suppress
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+from disagg.text import calls
+from disagg.text.calls import Thinking, Toolset
+from disagg.text.reader import Reader, Reading
+
+_ARGUMENT_KEYS = ("arguments", "parameters")
+_END_VALUE = ("\n</parameter>", "</parameter>", "\n<parameter=", "\n</function>")  # models forget the first at times
+
+
+class Part(NamedTuple):
+    kind: Literal["reasoning", "content", "name", "arguments"]  # a name begins a call
+    text: str
+
+
+class Parser:
+    """What looks like a call is content after all if it gives no name. From its name on, it is passed on as it is."""
+
+    def __init__(self, thinking: Thinking, tools: Toolset | None) -> None:
+        self._reader, self._parts = Reader(), list[Part]()
+        self._calls = 0
+        self._tools, self._is_unwanted = tools, False
+        self._content, self._arguments = partial(self._say, "content"), partial(self._say, "arguments")
+        self._reading = self._read(thinking)
+
+    def push(self, text: str, last: bool) -> list[Part]:
+        self._reader.feed(text, last)
+        next(self._reading, None)
+        parts, self._parts = self._parts, []
+        return parts
+
+    def _say(self, kind: Literal["reasoning", "content", "name", "arguments"], text: str) -> None:
+        if text and not (self._is_unwanted and kind in ("name", "arguments")):
+            self._parts.append(Part(kind, text))
+
+    def _begin_call(self, name: str) -> None:
+        assert self._tools is not None
+        self._is_unwanted = bool(self._calls) and not self._tools.parallel
+        self._calls += 1
+        self._say("name", name)
+
+    def _read(self, thinking: Thinking) -> Reading[None]:
+        reader = self._reader
+        if thinking != "never" and not (yield from reader.word(calls.THINK)) and thinking == "may_begin":
+            reader.rewind()
+        elif thinking != "never":
+            yield from reader.space()
+            yield from reader.until([calls.END_THINK], partial(self._say, "reasoning"), trim=True)
+            yield from reader.word(calls.END_THINK)
+            yield from reader.space()
+        if self._tools and (trigger := self._tools.format.trigger):
+            while (yield from reader.until([trigger], self._content, trim=True)):
+                reader.mark()
+                opening, before = (yield from reader.space()) + trigger, self._calls
+                yield from reader.accept(trigger)
+                yield from (self._tagged_call() if trigger == calls.CALL else self._deepseek_calls())
+                if self._calls == before:
+                    reader.rewind()
+                    yield from reader.accept(opening)
+                    self._content(opening)
+                else:
+                    yield from reader.space()
+        elif self._tools:
+            yield from self._bare_calls()
+        yield from reader.until([], self._content)
+
+    def _tagged_call(self) -> Reading[None]:
+        before = self._calls
+        yield from (self._xml_call() if (yield from self._reader.word("<function=")) else self._json_call())
+        if self._calls > before:
+            yield from self._reader.until([calls.END_CALL, calls.CALL], _drop)
+            yield from self._reader.accept(calls.END_CALL)
+
+    def _bare_calls(self) -> Reading[None]:
+        reader, before = self._reader, -1
+        while self._calls > before:
+            before = self._calls
+            reader.mark()
+            yield from reader.word(calls.PYTHON_TAG)
+            yield from self._json_call()
+            if self._calls > before:
+                yield from reader.word(";")
+                yield from reader.space()
+        reader.rewind()
+
+    def _json_call(self) -> Reading[None]:
+        """An object with a name and arguments, in either order."""
+        assert self._tools is not None
+        reader, named, early, said = self._reader, False, list[str](), False
+        separator = "{"
+        while (yield from reader.word(separator)):
+            separator, key = ",", (yield from self._json_string())
+            if not (yield from reader.word(":")) or not (named or key in ("name", "type", *_ARGUMENT_KEYS)):
+                break
+            yield from reader.space()
+            if key == "name" and not named:
+                name = yield from self._json_string()
+                # With no tag around it, an answer in JSON looks just like a call.
+                if not name or not (self._tools.format.trigger or name in self._tools.parameters):
+                    return
+                self._begin_call(name)
+                self._arguments("".join(early))
+                named = True
+            elif key in _ARGUMENT_KEYS and not said and (first := (yield from reader.peek())) in ("{", '"'):
+                sink, said = self._arguments if named else early.append, True
+                if first == "{":
+                    yield from reader.json_value(sink)
+                else:
+                    sink((yield from self._json_string()) or "{}")
+            else:
+                yield from reader.json_value(_drop)
+        if named and (yield from reader.word("}")) and not said:
+            self._arguments("{}")
+
+    def _json_string(self) -> Reading[str]:
+        """Nothing, if what follows is not one."""
+        yield from self._reader.space()
+        if (yield from self._reader.peek()) == '"':
+            pieces: list[str] = []
+            yield from self._reader.json_value(pieces.append)
+            with suppress(ValueError):
+                return _whole(json.loads("".join(pieces), strict=False))
+        return ""
+
+    def _up_to(self, marker: str) -> Reading[str]:
+        """A name, which the marker must follow on the same line."""
+        pieces: list[str] = []
+        yield from self._reader.until([marker, "\n"], pieces.append)
+        return "".join(pieces).strip() if (yield from self._reader.accept(marker)) else ""
+
+    def _xml_call(self) -> Reading[None]:
+        """Values are bare text, so the tool's schema says which of them are strings."""
+        assert self._tools is not None
+        reader, separator = self._reader, ""
+        if not (name := (yield from self._up_to(">"))):
+            return
+        self._begin_call(name)
+        self._arguments("{")
+        properties = self._tools.parameters.get(name, {}).get("properties")
+        while (yield from reader.word("<parameter=")) and (key := (yield from self._up_to(">"))):
+            self._arguments(f"{separator}{_dump(key)}: ")
+            separator, types = ", ", _types(properties.get(key) if isinstance(properties, dict) else None)
+            yield from reader.accept("\n")
+            if types == {"string"}:
+                self._arguments('"')
+                yield from reader.until(_END_VALUE, lambda text: self._arguments(_dump(text)[1:-1]))
+                self._arguments('"')
+            else:
+                pieces: list[str] = []
+                yield from reader.until(_END_VALUE, pieces.append)
+                self._arguments(_as_json("".join(pieces), types))
+            yield from reader.word("</parameter>")
+        self._arguments("}")
+
+    def _deepseek_calls(self) -> Reading[None]:
+        """V3 has the type before the separator and fenced JSON after the name. V3.1 has only a name and JSON."""
+        reader = self._reader
+        while (yield from reader.word(calls.DEEP_CALL)) and (name := (yield from self._up_to(calls.DEEP_SEP))):
+            yield from reader.space()
+            if name == "function" and (yield from reader.peek()) != "{":
+                if not (name := (yield from self._up_to("\n"))):
+                    return
+                yield from reader.word("```json")
+                yield from reader.space()
+            self._begin_call(name)
+            if (yield from reader.peek()) == "{":
+                yield from reader.json_value(self._arguments)
+            else:
+                self._arguments("{}")
+            yield from reader.until([calls.END_DEEP_CALL], _drop)
+            yield from reader.accept(calls.END_DEEP_CALL)
+        yield from reader.accept(calls.END_DEEP_CALLS)
+
+
+def _drop(text: str) -> None:
+    pass
+
+
+def _whole(text: str) -> str:
+    """An escape may name half of a surrogate pair, which could not be sent."""
+    return text.encode(errors="replace").decode()
+
+
+def _dump(value: Any) -> str:
+    return _whole(json.dumps(value, ensure_ascii=False, allow_nan=False))
+
+
+def _types(schema: Any) -> set[str]:
+    """Those that a schema allows. None, if it does not say."""
+    if not isinstance(schema, dict):
+        return set()
+    if isinstance(branches := schema.get("anyOf") or schema.get("oneOf"), list):
+        return {name for branch in branches for name in _types(branch) or {"any"}}
+    named = schema.get("type", [])
+    if not named and isinstance(values := schema.get("enum"), list) and all(type(value) is str for value in values):
+        return {"string"}
+    return {name for name in (named if isinstance(named, list) else [named]) if isinstance(name, str)}
+
+
+def _as_json(text: str, types: set[str]) -> str:
+    """Templates write scalars as Python does, so models say `True` and `None` too."""
+    for read in (json.loads, ast.literal_eval):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            value = read(text.strip())
+            if value is None or types != {"string", "null"}:
+                return _dump(value)
+    return _dump(text)

@@ -1,0 +1,94 @@
+"""Trying a client's grammar in a process that may be lost over it.
+
+Some overflow llguidance's stack, and some take minutes. This file is also that process's program, so it imports
+nothing of the package. It reads a tokenizer, and then answers each grammar with its error. All is JSON, a line each.
+"""
+
+import asyncio
+import json
+import re
+import signal
+import sys
+import threading
+from collections import OrderedDict
+from collections.abc import Callable
+from contextlib import suppress
+from hashlib import sha256
+
+CPU_LIMIT_S = 5.0
+_STACK_BYTES = 2**20  # less than any thread of a worker has
+_PROCESSES, _REMEMBERED = 4, 4096
+
+
+class Trials:
+    def __init__(self, describe_tokenizer: Callable[[], str]) -> None:
+        self._setup = lambda: _line(describe_tokenizer())
+        self._idle: list[asyncio.subprocess.Process] = []
+        self._places = asyncio.Semaphore(_PROCESSES)
+        self._passed: OrderedDict[bytes, None] = OrderedDict()
+
+    async def problem(self, grammar: str) -> str | None:
+        if (key := sha256(grammar.encode()).digest()) not in self._passed:
+            async with self._places:
+                if key not in self._passed and (problem := await self._try(grammar)):
+                    return problem
+        self._passed[key] = None
+        self._passed.move_to_end(key)
+        if len(self._passed) > _REMEMBERED:
+            self._passed.popitem(last=False)
+        return None
+
+    async def close(self) -> None:
+        while self._idle:
+            await self._idle.pop().communicate(b"")
+
+    async def _try(self, grammar: str) -> str:
+        self._idle = [process for process in self._idle if process.returncode is None]
+        process, answer = self._idle.pop() if self._idle else await self._start(), b""
+        assert process.stdin and process.stdout
+        try:
+            process.stdin.write(_line(grammar))
+            answer = await process.stdout.readline()
+        finally:
+            if answer:
+                self._idle.append(process)
+            else:
+                with suppress(ProcessLookupError):
+                    process.kill()
+        return (
+            json.loads(answer) if answer else f"it is nested too deeply, or takes over {CPU_LIMIT_S:.0f} s to compile"
+        )
+
+    async def _start(self) -> asyncio.subprocess.Process:
+        setup, pipe = await asyncio.to_thread(self._setup), asyncio.subprocess.PIPE
+        process = await asyncio.create_subprocess_exec(sys.executable, "-P", __file__, stdin=pipe, stdout=pipe)
+        assert process.stdin
+        process.stdin.write(setup)
+        return process
+
+
+def _line(value: object) -> bytes:
+    return json.dumps(value).encode() + b"\n"
+
+
+def _answer_all() -> None:
+    from llguidance import LLMatcher, LLTokenizer
+
+    tokenizer = LLTokenizer(json.loads(sys.stdin.readline()))
+    for line in sys.stdin:
+        signal.setitimer(signal.ITIMER_PROF, CPU_LIMIT_S)  # whose signal ends the process
+        matcher = LLMatcher(tokenizer, json.loads(line), log_level=0)
+        matcher.compute_bitmask()
+        error = matcher.get_error().partition("\n<state>")[0].replace("NoExtensionBias", "no text matches it")
+        del matcher
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        print(json.dumps(re.sub(r"\s+", " ", error[:400])), flush=True)
+
+
+if __name__ == "__main__":
+    import resource
+
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    threading.stack_size(_STACK_BYTES)
+    threading.Thread(target=_answer_all).start()

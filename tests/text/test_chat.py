@@ -1,0 +1,77 @@
+import pytest
+
+from disagg.protocol.errors import DisaggError
+from disagg.text.calls import DEEP_CALLS, FORMATS
+from disagg.text.chat import ChatTemplate, read_template
+from disagg.text.tokenizer import Tokenizer
+
+TOOLS = [{"type": "function", "function": {"name": "now", "parameters": {}}}]
+CALL = {"id": "1", "type": "function", "function": {"name": "now", "arguments": '{"zone": "é"}'}}
+TURNS = [
+    {"role": "user", "content": "When?"},
+    {"role": "assistant", "content": "", "tool_calls": [CALL]},
+    {"role": "tool", "content": "noon"},
+]
+EACH_CALL = "{%% for m in messages %%}{%% for c in m.tool_calls %%}%s{%% endfor %%}{%% endfor %%}"
+
+
+@pytest.fixture(scope="module")
+def tokenizer(checkpoints):
+    return Tokenizer(checkpoints("llama"))
+
+
+@pytest.mark.parametrize(
+    ("source", "family"),
+    [
+        ("{{ messages }}", "hermes"),
+        ("{{ tools }} <tool_call>", "hermes"),
+        ("{{ tools }} <tool_call><function=", "qwen3_coder"),
+        ("{{ tools }} <|start_header_id|>ipython", "llama3_json"),
+        (f"{DEEP_CALLS} ```json", "deepseek_v3"),
+        (DEEP_CALLS, "deepseek_v31"),
+        ("{%- if tools %}[TOOL_CALLS]{% endif %}", None),
+        ("{{ tools }} <tool_call><arg_key>", None),
+    ],
+)
+def test_the_parser_is_chosen_from_the_template_unless_it_is_named(tokenizer, source, family):
+    assert ChatTemplate(tokenizer, source).call_format == FORMATS.get(family)
+    assert ChatTemplate(tokenizer, source, "llama3_json").call_format == FORMATS["llama3_json"]
+
+
+def test_a_template_that_knows_no_tools_is_told_of_them_in_words(tokenizer):
+    system, user, assistant, result, _ = ChatTemplate(tokenizer).render(TURNS, TOOLS).split("<|endoftext|>")
+    assert system.startswith("system: ") and '{"name": "now", "parameters": {}}' in system and "<tool_call>" in system
+    assert assistant == 'assistant: <tool_call>\n{"name": "now", "arguments": {"zone": "é"}}\n</tool_call>'
+    assert (user, result) == ("user: When?", "user: <tool_response>\nnoon\n</tool_response>")
+
+
+@pytest.mark.parametrize(
+    ("expression", "expected"),
+    [
+        ("{{ c.function.arguments | tojson }}", '{"zone": "é"}'),
+        ("{{ '>' + c.function.arguments }}", '>{"zone": "é"}'),
+        ("{% for k, v in c.function.arguments | items %}{{ k }}={{ v }}{% endfor %}", "zone=é"),
+    ],
+)
+def test_earlier_arguments_reach_a_template_in_the_form_that_it_takes(tokenizer, expression, expected):
+    assert ChatTemplate(tokenizer, EACH_CALL % expression).render(TURNS) == expected
+
+
+def test_whether_a_reply_begins_in_thought_follows_from_the_prompts_end(tokenizer):
+    template = ChatTemplate(tokenizer, "{{ messages }}</think>")
+    prompts = "say <think> assistant:", "assistant:<think>\n", "<think>\n\n</think>\n\n"
+    assert [template.thinking(prompt, None) for prompt in prompts] == ["may_begin", "has_begun", "never"]
+    assert [template.thinking(text, text) for text in ("<think>so", "Well")] == ["has_begun", "never"]
+    assert ChatTemplate(tokenizer).thinking("<think>", None) == "never"
+    assert ChatTemplate(tokenizer, reasoning_parser="qwen3").thinking("<think>", None) == "has_begun"
+
+
+def test_a_template_is_a_file_or_text_and_a_bad_one_is_refused_at_start(tmp_path):
+    (path := tmp_path / "chat.jinja").write_bytes(b"\xef\xbb\xbf{{ messages }}\r\n")
+    assert read_template(str(path)) == read_template("{{ messages }}\n") == "{{ messages }}\n"
+    for content, message in ((b"a\n{% if %}", "line 2"), ("{{ messages }}".encode("utf-16"), "UTF-8"), (b"", "no use")):
+        path.write_bytes(content)
+        with pytest.raises(DisaggError, match=message):
+            read_template(str(path))
+    with pytest.raises(DisaggError, match="No such file"):
+        read_template(str(tmp_path / "missing"))
