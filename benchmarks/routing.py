@@ -37,6 +37,14 @@ def goodput(traces: dict[str, Workload]) -> None:
             print_row(name, f"{itl_s * 1e3:.0f} ms", *cells, f"{ratio:.2f}", f"{auto.report['remote_share']:.0%}")
 
 
+def uncut(traces: dict[str, Workload]) -> None:
+    """All of Azure's, at 25 ms, on the splits that are best for its start."""
+    print_header("Policy", "Prefill workers", "Goodput", "Remote share")
+    for policy, prefill in zip(POLICIES, (3, 5, 0, 5), strict=True):
+        found = search(traces["Azure"], Targets(TTFT_S["Azure"], 0.025), policy, prefill)
+        print_row(policy, str(prefill), f"{found.rate:.0f}", f"{found.report['remote_share']:.0%}")
+
+
 def shift(traces: dict[str, Workload]) -> None:
     """Azure's load and then Mooncake's, on 4 + 4 workers."""
     before, after = traces["Azure"].at_rate(130), traces["Mooncake"].at_rate(16)
@@ -52,12 +60,12 @@ def shift(traces: dict[str, Workload]) -> None:
 
 
 def main() -> None:
-    tables = {"goodput": goodput, "shift": shift}
+    tables = {"goodput": goodput, "uncut": uncut, "shift": shift}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("table", choices=tables)
     parser.add_argument("traces", nargs=2, type=Path)
     arguments = parser.parse_args()
-    limits = (1500, 5000 if arguments.table == "shift" else 1500)
+    limits = (1500, {"shift": 5000, "uncut": None}.get(arguments.table, 1500))
     traces = zip(TTFT_S, arguments.traces, limits, strict=True)
     tables[arguments.table]({name: Workload.select(read_trace(path), limit, 32768) for name, path, limit in traces})
 

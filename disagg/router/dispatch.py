@@ -194,20 +194,29 @@ class Dispatcher:
         return any(can_serve(worker, demand) for worker in self.workers.values())
 
     def _dispatch(self) -> None:
-        """In order of arrival, but one that will be late anyway lets those pass that need not be, for a while."""
-        index, all_busy = 0, False
-        while index < len(self.queue) and self._barrier is None and self.workers:
+        """In order of arrival, but one that will be late anyway lets those pass that need not be.
+
+        Once it is overdue, or has been refused, the worker with the most room is kept for it.
+        """
+        if not self.queue or not self.workers:
+            return
+        index, all_busy, situation, workers = 0, False, self._situation(), list(self.workers.values())
+        while index < len(self.queue) and self._barrier is None:
             request = self.queue[index]
-            if not (all_busy and request.was_passed):
-                demand, situation = self._demand(request), self._situation()
-                if placement := self._policy(self.workers.values(), demand, situation):
+            is_owed = request.was_refused or self._now - request.arrived_at > PATIENCE * situation.targets.ttft_s
+            if is_owed or not (all_busy and request.was_passed):
+                demand = self._demand(request)
+                if placement := self._policy(workers, demand, situation):
                     self._start(self.queue.pop(index), demand, placement, situation.targets)
                     continue
                 # If it waits for a worker that is gone, that is no reason to hold up the others.
-                if able := [worker for worker in self.workers.values() if can_serve(worker, demand)]:
-                    overdue = demand.waited_s > PATIENCE * situation.targets.ttft_s
-                    if overdue or request.was_refused or all(worker.full for worker in able):
+                if able := [worker for worker in workers if can_serve(worker, demand)]:
+                    if request.output or all(worker.full for worker in able):
                         return
+                    if is_owed:
+                        workers.remove(max(able, key=lambda worker: worker.room_tokens))
+                        if not any(worker.role == "decode" for worker in workers):
+                            return
                     all_busy = request.was_passed = True
             index += 1
 

@@ -163,9 +163,12 @@ def _option(worker: WorkerView, estimate: Estimate, demand: Demand, situation: S
 def _seat_cost(decode: WorkerView, held: int, crowd: float, demand: Demand, situation: Situation) -> float:
     known, streams = demand.known_tokens, decode.streams
     cost = decoding_cost(decode, demand, situation) - _HOME * held / known + _CROWDED * (streams > crowd)
-    if decode.room_tokens < known - held + demand.output_tokens or streams >= decode.info.max_num_seqs:
-        # One that is overdue asks all the same: figures may be wrong, and nothing passes a request that was refused.
-        cost += _LAST_RESORT if demand.waited_s > PATIENCE * situation.targets.ttft_s else math.inf
+    needed, lateness = known - held + demand.output_tokens, demand.waited_s / situation.targets.ttft_s
+    if streams and 1 < lateness <= PATIENCE:  # it leaves room for one that can still be on time
+        needed += min(situation.long_prompt_tokens, decode.info.capacity_tokens / 10)
+    if decode.room_tokens < needed or streams >= decode.info.max_num_seqs:
+        # Figures may be wrong, so one that is overdue asks all the same when nothing of this router's is left to end.
+        cost += _LAST_RESORT if lateness > PATIENCE and not decode.has_claims else math.inf
     return cost + _LAST_RESORT * (decode.id in demand.failed_on)
 
 

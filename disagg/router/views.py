@@ -43,6 +43,10 @@ class WorkerView:
         self._claims: dict[str, Claim] = {}  # by attempt
         self._unseen: dict[str, Claim] = {}  # those of them that no scrape has shown
 
+    @property
+    def has_claims(self) -> bool:
+        return bool(self._claims)
+
     def behind_s(self, now: float) -> float:
         """By how much its prompts in hand outlast one full step. While they do not, it counts as *free*."""
         return self.busy_until - now - self.step_time.seconds(self.info.max_num_batched_tokens)

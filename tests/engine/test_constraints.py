@@ -71,7 +71,10 @@ def test_a_grammar_for_another_tokenizer_fails_alone(setup):
 @pytest.mark.parametrize("way", [(False,), (True,), (True, 2)])
 def test_prompt_logprobs_are_transformers_in_any_chunks(setup, checkpoints, way):
     engine, prompts = setup[0], [random_prompt(length) for length in (1, 2, 25, 70, 70, 48)]
-    jobs = [replace(engine.card.job(prompt, SamplingParams(max_tokens=2, seed=0, ignore_eos=True)), prompt_logprobs=2) for prompt in prompts]
+    jobs = [
+        replace(engine.card.job(prompt, SamplingParams(max_tokens=2, seed=0, ignore_eos=True)), prompt_logprobs=2)
+        for prompt in prompts
+    ]
     for prompt, (first, second) in zip(prompts, run(engine, jobs, *way), strict=True):
         expected = reference_logprobs(checkpoints("llama"), prompt[:1], [*prompt[1:], 0])[:-1]
         scores = first.sample.prompt_logprobs

@@ -46,6 +46,22 @@ def test_nothing_passes_a_request_that_was_refused():
     assert bench.attempts[-1] == "short/1"
 
 
+def test_the_roomiest_worker_is_kept_for_an_overdue_request_and_others_pass_on_the_rest():
+    bench = Bench(worker_view("roomy", "decode"), worker_view("tight", "decode"))
+    bench.submit("a", "b")
+    bench.hear(*map(Accepted, bench.attempts))
+    for name, free in (("roomy", 3), ("tight", 2)):
+        bench.scrape(name, running=1, free=free)
+    bench.submit("long", length=40)
+    bench.now = 5.1
+    bench.submit("short")
+    bench.scrape("roomy", running=1, free=4)
+    assert [(worker, start.attempt) for worker, _, start in bench.starts[2:]] == [
+        ("tight", "short/1"),
+        ("roomy", "long/1"),
+    ]
+
+
 def test_a_stream_resumes_only_on_the_same_weights_and_gives_up_in_the_end():
     bench = Bench(worker_view("first", "decode"), worker_view("upgraded", "decode", "other"))
     bench.submit("r")

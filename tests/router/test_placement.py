@@ -76,6 +76,16 @@ def test_with_no_room_it_waits_and_asks_all_the_same_once_it_is_overdue():
     assert decide(worker("d", free=2)) is None and decide(worker("d", free=2), waited_s=11)
 
 
+def test_one_that_is_late_leaves_room_for_one_that_is_not():
+    snug = worker("d", running=1, free=30)
+    assert [bool(decide(snug, waited_s=waited_s)) for waited_s in (0, 3, 11)] == [True, False, True]
+
+
+def test_a_further_choice_joins_the_first_while_there_is_a_seat():
+    assert decide(worker("d1", running=9), worker("d2"), worker("p"), mode="always", beside="d1")[:2] == ("d1", None)
+    assert decide(worker("d1", running=64), worker("d2"), worker("p"), beside="d1")[:2] == ("d2", "p")
+
+
 def test_a_short_reply_is_not_made_to_wait_for_a_seat():
     workers = worker("d", running=10, backlog_s=0.2), worker("p")
     assert (decide(*workers, output=100)[1], decide(*workers, output=3)[1]) == ("p", None)
