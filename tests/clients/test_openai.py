@@ -20,6 +20,9 @@ class Weather(pydantic.BaseModel):
     days: int = pydantic.Field(ge=1, le=7)
 
 
+NO_TAGS = {"44": -100}  # "<", after which a grammar would have this model think, or make a call
+
+
 def ask(text, **fields):
     return {
         "model": SMOL,
@@ -32,7 +35,7 @@ def ask(text, **fields):
 
 def scripted(text):
     """Where it may choose between a call and this text, it takes the text."""
-    return {"extra_body": {"structured_outputs": {"choice": [text]}}, "logit_bias": {"44": -100}}  # "<"
+    return {"extra_body": {"structured_outputs": {"choice": [text]}}, "logit_bias": NO_TAGS}
 
 
 TOOLS = [openai.pydantic_function_tool(Weather), {"type": "function", "function": {"name": "now"}}]
@@ -117,7 +120,7 @@ def test_the_async_client(cluster):
             messages = [{"role": "developer", "content": "Be brief."}, {"role": "user", "content": parts}]
             chat, parsed, completion, model = await asyncio.gather(
                 client.chat.completions.create(**ask("", messages=messages), max_completion_tokens=9),
-                client.chat.completions.parse(**ask("Lima, two days.", response_format=Weather)),
+                client.chat.completions.parse(**ask("Lima, two days.", response_format=Weather, logit_bias=NO_TAGS)),
                 client.completions.create(model=SMOL, prompt=["1, 2, 3,", "a, b, c,"], max_tokens=2, temperature=0),
                 client.models.retrieve(SMOL),
             )
@@ -160,6 +163,6 @@ def test_replies_chunks_and_errors_keep_to_openais_schema(cluster, path, body):
     assert done == "[DONE]" and len(events) > 3
     for event in events:
         chunk.validate(json.loads(event))
-    for wrong in ({"n": 0}, {"model": "other"}, {"structured_outputs": {"regex": "("}}):
+    for wrong in ({"n": 0}, {"model": "other"}, {"structured_outputs": {"regex": "("}, "tool_choice": "none"}):
         validator("ErrorResponse").validate(cluster.http.post(f"/v1/{path}", json=body | wrong).json())
     validator("ListModelsResponse").validate(cluster.http.get("/v1/models").json())
