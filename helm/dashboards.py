@@ -33,8 +33,8 @@ def by(label: str, counter: str) -> dict[str, str]:
     return {f"{{{{{label}}}}}": rate(counter, label)}
 
 
-def by_pod(expression: str) -> dict[str, str]:
-    return {"{{pod}}": f"sum by (pod) ({expression})"}
+def by_worker(expression: str) -> dict[str, str]:
+    return {"{{instance}}": f"sum by (instance) ({expression})"}
 
 
 def target(latency: str) -> dict[str, str]:
@@ -42,7 +42,7 @@ def target(latency: str) -> dict[str, str]:
 
 
 _MET = rate('replies_total{targets="met"}')
-_HELD = 'sum by (pod) (disagg_kv_blocks{state=~"active|leased"}) / sum by (pod) (disagg_kv_blocks)'
+_HELD = 'sum by (instance) (disagg_kv_blocks{state=~"active|leased"}) / sum by (instance) (disagg_kv_blocks)'
 _HITS = rate('prompt_tokens_total{source="cached"}', "component") + " / " + rate("prompt_tokens_total", "component")
 _FAILED = rate('requests_total{outcome="failed"}') + " / " + rate("requests_total")
 _REPLICAS = {
@@ -68,14 +68,14 @@ DASHBOARDS = {
     ("workers", "Workers"): [
         Panel("Replicas", "short", "What the load calls for, and what routers can use.", _REPLICAS),
         Panel("Queues", "short", "Requests that wait in routers, and on workers for room or for their KV.",
-              {"routers": "sum(disagg_requests_queued)"} | by_pod("disagg_requests_waiting")),
-        Panel("Running", "short", "Sequences in each worker's batch.", by_pod("disagg_requests_running")),
-        Panel("Backlog", "s", "Predicted time for the prompts in hand.", by_pod("disagg_backlog_seconds")),
-        Panel("KV use", "percentunit", "The share of each pool that requests hold.", {"{{pod}}": _HELD}),
+              {"routers": "sum(disagg_requests_queued)"} | by_worker("disagg_requests_waiting")),
+        Panel("Running", "short", "Sequences in each worker's batch.", by_worker("disagg_requests_running")),
+        Panel("Backlog", "s", "Predicted time for the prompts in hand.", by_worker("disagg_backlog_seconds")),
+        Panel("KV use", "percentunit", "The share of each pool that requests hold.", {"{{instance}}": _HELD}),
         Panel("Cache hits", "percentunit", "Prompt tokens found in a worker's own cache.", {"{{component}}": _HITS}),
-        Panel("Preemptions", "ops", "Streams dropped for want of KV.", by("pod", "preemptions_total")),
+        Panel("Preemptions", "ops", "Streams dropped for want of KV.", by("instance", "preemptions_total")),
         Panel("Shortest step", "s", "The fitted cost of any step. A slow worker stands out.",
-              by_pod('disagg_step_model_seconds{term="base"}')),
+              by_worker('disagg_step_model_seconds{term="base"}')),
     ],
     ("handoff", "Hand-off and routing"): [
         Panel("KV moved", "Bps", "Into decode workers' pools.", by("transport", "kv_received_bytes_total")),

@@ -73,7 +73,7 @@ class Child:
     def keep_alive(self) -> None:
         now = time.monotonic()
         if self.spec.role != "router" and self._restart_at is None and now - self._probed_at > _PROBE_S:
-            unhealthy = _status(_LOOPBACK, self.http.getsockname()[1], "/health") == 503
+            unhealthy = _status(*_reach(self.http), "/health") == 503
             self._probed_at, self._failed_probes = now, self._failed_probes + 1 if unhealthy else 0
             if self._failed_probes >= _FAILED_PROBES:
                 self.kill()
@@ -86,9 +86,16 @@ class Child:
             self._spawn()
 
 
-def launch(specs: list[WorkerSpec], address: ListenSettings, routing: RouterSettings, cluster: ClusterSettings) -> None:
+def launch(
+    specs: list[WorkerSpec],
+    address: ListenSettings,
+    worker_port: int | None,
+    routing: RouterSettings,
+    cluster: ClusterSettings,
+) -> None:
     start_logging("launcher", cluster)
     front, model, device = listen(address.host, address.port), specs[0].model, specs[0].engine.device
+    doors = _listen_for_workers(address.host, worker_port, len(specs))
     seats = assign_devices(device, [spec.engine.tensor_parallel_size for spec in specs], _count_gpus(device))
     if specs[0].role == "prefill" and any(sharers > 1 and name != "cpu" for name, sharers in seats):
         logger.warning("there are too few GPUs, so workers split them: --prefill 0 is the faster choice here")
@@ -97,12 +104,10 @@ def launch(specs: list[WorkerSpec], address: ListenSettings, routing: RouterSett
         signal.signal(stop, lambda number, _: signals.append(number))
     children: list[Child] = []
     try:
-        for spec, (name, sharers) in zip(specs, seats, strict=True):
+        for spec, (name, sharers), door in zip(specs, seats, doors, strict=True):
             settings = spec.engine.model_copy(update={"device": name})
-            children.append(
-                Child(spec.model_copy(update={"engine": settings, "sharers": sharers}), listen(_LOOPBACK, 0))
-            )
-        workers = [child.http.getsockname() for child in children]
+            children.append(Child(spec.model_copy(update={"engine": settings, "sharers": sharers}), door))
+        workers = [_reach(door) for door in doors]
         # Told no model, the router takes the workers': a wrong name then has one message, which is theirs.
         router = RouterSpec(
             model=None, revision=None, workers=workers, settings=routing, cluster=cluster, wait_for_all=True
@@ -116,6 +121,20 @@ def launch(specs: list[WorkerSpec], address: ListenSettings, routing: RouterSett
                 time.sleep(_POLL_S)
     finally:
         _stop(children)
+
+
+def _listen_for_workers(host: str, first_port: int | None, count: int) -> list[socket.socket]:
+    if first_port is None:
+        return [listen(_LOOPBACK, 0) for _ in range(count)]
+    if first_port + count > 2**16:
+        raise DisaggError(f"--worker-port {first_port} leaves too few ports for {count} workers: give a lower one")
+    return [listen(host, first_port and first_port + number, "--worker-port") for number in range(count)]
+
+
+def _reach(listener: socket.socket) -> tuple[str, int]:
+    """Where a process on this machine finds it."""
+    host, port = listener.getsockname()[:2]
+    return {"0.0.0.0": _LOOPBACK, "::": "::1"}.get(host, host), port
 
 
 def assign_devices(device: str, ranks: list[int], gpus: int) -> list[tuple[str, int]]:
@@ -140,8 +159,7 @@ def _count_gpus(device: str) -> int:
 
 
 def _supervise(children: list[Child], front: socket.socket, signals: list[int], name: str, keyed: bool) -> None:
-    host, port = front.getsockname()[:2]
-    host = {"0.0.0.0": _LOOPBACK, "::": "::1"}.get(host, host)
+    host, port = _reach(front)
     while _status(host, port, "/ready") != 200:
         for child in children:
             if child.process.poll() is not None:  # it would only fail the same way again

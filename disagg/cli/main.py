@@ -43,6 +43,14 @@ def serve(
     decode_tensor_parallel_size: Annotated[
         int | None, option("decode_tensor_parallel_size", "For decode workers alone.", min=1)
     ] = None,
+    worker_port: Annotated[
+        int | None,
+        option(
+            "worker_port",
+            "For scraping: workers listen on --host, from this port up, prefill first. Unset: on loopback alone.",
+            min=0,
+        ),
+    ] = None,
     address: ListenSettings,
     routing: RouterSettings,
     engine: EngineSettings,
@@ -61,7 +69,7 @@ def serve(
         )
 
     prefillers = [spec("prefill", prefill_tensor_parallel_size)] * prefill
-    launch(prefillers + [spec("decode", decode_tensor_parallel_size)] * decode, address, routing, cluster)
+    launch(prefillers + [spec("decode", decode_tensor_parallel_size)] * decode, address, worker_port, routing, cluster)
 
 
 @app.command()

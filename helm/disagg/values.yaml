@@ -78,7 +78,7 @@ ingress:
 networkPolicy:
   enabled: true
   clientsFrom: [] # NetworkPolicy peers that may reach the router. Unset: anyone
-  metricsFrom: [] # those that may reach workers' HTTP port. Unset: anyone
+  metricsFrom: [] # those that may scrape: workers, and routers despite clientsFrom. Unset: anyone may scrape workers
 
 monitoring:
   podMonitor: false

@@ -3,10 +3,11 @@ rule_files: [../../helm/disagg/rules/alerts.yaml]
 tests:
   - interval: 1m
     input_series:
-      - {series: 'disagg_workers_ready{release="bad",role="decode",pod="r1"}', values: 0x30}
-      - {series: 'disagg_workers_ready{release="fine",role="decode",pod="r1"}', values: 0x30}
-      - {series: 'disagg_workers_ready{release="fine",role="decode",pod="r2"}', values: 1x30}
-      - {series: 'disagg_workers_ready{release="fine",role="prefill",pod="r2"}', values: 0x30}
+      - {series: 'disagg_workers_ready{release="bad",role="decode",instance="r1"}', values: 0x30}
+      - {series: 'disagg_workers_ready{release="fine",role="decode",instance="r1"}', values: 0x30}
+      - {series: 'disagg_workers_ready{release="fine",role="decode",instance="r2"}', values: 1x30}
+      - {series: 'disagg_workers_ready{release="fine",role="prefill",instance="r2"}', values: 0x30}
+      - {series: 'disagg_workers_ready{release="routers-gone",role="decode",instance="r1"}', values: 1x5 stale}
 
       - {series: 'disagg_replies_total{release="bad",targets="met"}', values: 0+80x30}
       - {series: 'disagg_replies_total{release="bad",targets="missed"}', values: 0+20x30}
@@ -23,17 +24,17 @@ tests:
       - {series: 'disagg_handoff_failures_total{release="fine"}', values: 0+1x30}
       - {series: 'disagg_placements_total{release="fine",prefill="remote"}', values: 0+100x30}
 
-      - {series: 'disagg_kv_blocks{release="bad",pod="d",state="active"}', values: 95x30}
-      - {series: 'disagg_kv_blocks{release="bad",pod="d",state="free"}', values: 5x30}
-      - {series: 'disagg_requests_running{release="bad",pod="d"}', values: 0x30}
-      - {series: 'disagg_requests_waiting{release="bad",pod="d"}', values: 0x30}
-      - {series: 'disagg_kv_blocks{release="fine",pod="d",state="active"}', values: 50x30}
-      - {series: 'disagg_kv_blocks{release="fine",pod="d",state="cached"}', values: 50x30}
-      - {series: 'disagg_requests_running{release="fine",pod="d"}', values: 1x30}
-      - {series: 'disagg_requests_waiting{release="fine",pod="d"}', values: 0x30}
+      - {series: 'disagg_kv_blocks{release="bad",instance="d",state="active"}', values: 95x30}
+      - {series: 'disagg_kv_blocks{release="bad",instance="d",state="free"}', values: 5x30}
+      - {series: 'disagg_requests_running{release="bad",instance="d"}', values: 0x30}
+      - {series: 'disagg_requests_waiting{release="bad",instance="d"}', values: 0x30}
+      - {series: 'disagg_kv_blocks{release="fine",instance="d",state="active"}', values: 50x30}
+      - {series: 'disagg_kv_blocks{release="fine",instance="d",state="cached"}', values: 50x30}
+      - {series: 'disagg_requests_running{release="fine",instance="d"}', values: 1x30}
+      - {series: 'disagg_requests_waiting{release="fine",instance="d"}', values: 0x30}
       # A prefill worker that is always caught between a prompt's end and its hand-off.
-      - {series: 'disagg_kv_blocks{release="fine",pod="p",state="leased"}', values: 5x30}
-      - {series: 'disagg_prompt_tokens_total{release="fine",pod="p"}', values: 0+100x30}
+      - {series: 'disagg_kv_blocks{release="fine",instance="p",state="leased"}', values: 5x30}
+      - {series: 'disagg_prompt_tokens_total{release="fine",instance="p"}', values: 0+100x30}
     promql_expr_test:
       - expr: count by (alertname, release) (ALERTS{alertstate="firing"})
         eval_time: 1m
@@ -42,6 +43,7 @@ tests:
         eval_time: 20m
         exp_samples:
           - {labels: '{alertname="DisaggNoReadyWorker",release="bad"}', value: 1}
+          - {labels: '{alertname="DisaggNoReadyWorker",release="routers-gone"}', value: 1}
           - {labels: '{alertname="DisaggTargetsMissed",release="bad"}', value: 1}
           - {labels: '{alertname="DisaggErrors",release="bad"}', value: 1}
           - {labels: '{alertname="DisaggKVNearlyFull",release="bad"}', value: 1}

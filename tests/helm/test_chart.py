@@ -1,5 +1,6 @@
 """The chart, as real Helm renders it."""
 
+import json
 import shutil
 import subprocess
 from pathlib import Path
@@ -101,3 +102,72 @@ def test_gpu_roles_ask_for_their_gpus_and_roll_without_a_spare():
     assert router["spec"]["template"]["spec"]["terminationGracePeriodSeconds"] > 120 + 5
     single = render("--set", EVERYTHING[0])
     assert container(single["Deployment", "llm-router"])["resources"]["limits"] == {"nvidia.com/gpu": 6}
+
+
+def test_a_tag_that_is_a_number_stays_as_it_was_written(tmp_path):
+    (tmp_path / "values.yaml").write_text("image: {tag: 20250131}")
+    assert (
+        container(render("--values", tmp_path / "values.yaml")["Deployment", "llm-router"])["image"] == "image:20250131"
+    )
+
+
+def test_a_single_pods_workers_are_open_to_scrapers_and_not_to_clients():
+    clients, scrapers = ({"podSelector": {"matchLabels": {"is": name}}} for name in ("client", "scraper"))
+    policy = json.dumps({"enabled": True, "clientsFrom": [clients], "metricsFrom": [scrapers]})
+    manifests = render("--set", f"{EVERYTHING[0]},monitoring.podMonitor=true", "--set-json", f"networkPolicy={policy}")
+    ports = {port["name"]: port["containerPort"] for port in container(manifests["Deployment", "llm-router"])["ports"]}
+    assert ports == {"http": 8000, "prefill-0": 8001, "prefill-1": 8002, "decode-0": 8003}
+    assert [each["port"] for each in manifests["PodMonitor", "llm"]["spec"]["podMetricsEndpoints"]] == list(ports)
+    _, *rules = manifests["NetworkPolicy", "llm-router"]["spec"]["ingress"]
+    allowed = {port["port"]: rule["from"] for rule in rules for port in rule["ports"]}
+    assert allowed == {name: [scrapers] for name in ports} | {"http": [clients, scrapers]}
+
+
+def test_each_roles_own_settings_reach_its_pods_alone(tmp_path):
+    def pod(role):
+        return {
+            "nodeSelector": {"pool": role},
+            "tolerations": [{"key": role, "operator": "Exists"}],
+            "affinity": {"podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [{"topologyKey": role}]}},
+            "imagePullSecrets": [{"name": role}],
+        }
+
+    def lists(role):
+        return {"env": [{"name": "OWN", "value": role}], "volumeMounts": [{"name": role, "mountPath": f"/{role}"}]}
+
+    def rest(role):
+        return {
+            "extraArgs": [f"--of={role}"],
+            "volumes": [{"name": role, "emptyDir": {}}],
+            "annotations": {"of": role},
+            "resources": {"requests": {f"example.com/{role}": 1}},
+            "podSecurityContext": {"seLinuxOptions": {"role": role}},
+            "securityContext": {"capabilities": {"add": [role]}},
+        }
+
+    roles = "router", "prefill", "decode"
+    (tmp_path / "values.json").write_text(json.dumps({role: pod(role) | lists(role) | rest(role) for role in roles}))
+    manifests = render("--values", tmp_path / "values.json")
+    for role in roles:
+        deployment = manifests["Deployment", f"llm-{role}"]
+        template, own, wanted = deployment["spec"]["template"], container(deployment), rest(role)
+        assert template["spec"].items() >= pod(role).items()
+        assert {name: own[name][-1:] for name in lists(role)} == lists(role)
+        assert [own["args"][-1:], template["spec"]["volumes"][-1:]] == [wanted["extraArgs"], wanted["volumes"]]
+        assert template["metadata"]["annotations"] == wanted["annotations"]
+        assert own["resources"]["requests"] == wanted["resources"]["requests"]
+        assert template["spec"]["securityContext"]["seLinuxOptions"] == {"role": role}
+        assert own["securityContext"]["capabilities"] == {"add": [role], "drop": ["ALL"]}
+        assert own["securityContext"]["readOnlyRootFilesystem"] and template["spec"]["securityContext"]["runAsNonRoot"]
+
+
+def test_a_releases_rules_and_dashboards_are_the_plain_files_for_it_alone():
+    manifests = render("--namespace", "ns", "--set", "monitoring.prometheusRule=true,monitoring.dashboards=true")
+    (plain,) = yaml.safe_load((CHART / "rules" / "alerts.yaml").read_text())["groups"]
+    (own,) = manifests["PrometheusRule", "llm"]["spec"]["groups"]
+    assert [rule["alert"] for rule in own["rules"]] == [rule["alert"] for rule in plain["rules"]]
+    assert all('namespace="ns",release="llm"' in rule["expr"] and "!=" not in rule["expr"] for rule in own["rules"])
+    files = {path.name: json.loads(path.read_text()) for path in (CHART / "dashboards").iterdir()}
+    shipped = manifests["ConfigMap", "llm-grafana"]
+    assert {name: json.loads(text) for name, text in shipped["data"].items()} == files and len(files) == 3
+    assert shipped["metadata"]["labels"]["grafana_dashboard"] == "1"

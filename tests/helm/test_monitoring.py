@@ -38,10 +38,8 @@ def urls(cluster):
 @pytest.fixture(scope="module")
 def ask(urls, tmp_path_factory):
     folder = tmp_path_factory.mktemp("prometheus")
-    labels = {
-        pod: {"namespace": "ns", "release": "llm", "pod": pod, "component": pod.partition("-")[0]} for pod in urls
-    }
-    targets = [{"targets": [urlsplit(url).netloc], "labels": labels[pod]} for pod, url in urls.items()]
+    labels = {name: {"namespace": "ns", "release": "llm", "component": name.partition("-")[0]} for name in urls}
+    targets = [{"targets": [urlsplit(url).netloc], "labels": labels[name]} for name, url in urls.items()]
     job = {"job_name": "disagg", "scrape_interval": "500ms", "static_configs": targets}
     (folder / "config").write_text(json.dumps({"scrape_configs": [job]}))
     flags = f"--config.file={folder}/config", f"--storage.tsdb.path={folder}/data", "--web.listen-address=127.0.0.1:0"
@@ -104,7 +102,7 @@ def test_alerts_fire_when_they_should_and_rest_on_series_that_exist(ask, sent):
 
 def test_metrics_are_clean_and_the_manual_lists_just_them(urls, sent):
     sections = (ROOT / "docs/metrics.md").read_text().split("\n## ")[1:]
-    for pod, url in urls.items():
+    for name, url in urls.items():
         text, found = httpx.get(url).text, set()
         check = subprocess.run(["promtool", "check", "metrics"], input=text, capture_output=True, text=True)
         assert not check.returncode, check.stderr
@@ -112,4 +110,13 @@ def test_metrics_are_clean_and_the_manual_lists_just_them(urls, sent):
             if family.name.startswith("disagg_") and not family.name.endswith("_created"):
                 labels = ",".join(label for label in family.samples[0].labels if label != "le")
                 found.add(family.name + "_total" * (family.type == "counter") + f"{{{labels}}}" * bool(labels))
-        assert found == set(re.findall(r"^\| `(\S+)`", sections[pod != "router"], re.MULTILINE))
+        assert found == set(re.findall(r"^\| `(\S+)`", sections[name != "router"], re.MULTILINE))
+
+
+def test_workers_of_one_launcher_can_be_scraped_on_its_host(checkpoints):
+    with serve(checkpoints("llama"), "--host", "127.0.0.2", "--worker-port", 0, *SMALL) as cluster:
+        assert len(cluster.tokens([1, 2, 3], max_tokens=2)) == 2
+        assert {urlsplit(worker["metrics_url"]).hostname for worker in cluster.workers()} == {"127.0.0.2"}
+        assert cluster.metrics("decode")["disagg_kv_capacity_tokens"] == 256 * 16
+    done = subprocess.run([*COMMAND, "serve", "m", "--port=0", "--worker-port=65535"], capture_output=True, text=True)
+    assert done.returncode == 1 and "too few ports for 2 workers" in done.stderr

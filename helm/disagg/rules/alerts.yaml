@@ -2,13 +2,16 @@ groups:
   - name: disagg
     rules:
       - alert: DisaggNoReadyWorker
-        expr: max by (namespace, release) (disagg_workers_ready{release!="",role="decode"}) == 0
+        # Routers that are gone report nothing, not 0, so it looks back an hour for the release.
+        expr: >-
+          count by (namespace, release) (last_over_time(disagg_workers_ready{release!="",role="decode"}[1h]))
+          unless on (namespace, release) disagg_workers_ready{release!="",role="decode"} > 0
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: No router has a decode worker.
+          summary: No router has a decode worker, or no router is left.
           runbook: >-
-            Requests wait, and new connections are refused. List the decode Pods. Pending means that no GPU is free. A
+            Requests wait, and new connections are refused. List the release's Pods. Pending means that no GPU is free. A
             Pod that keeps restarting says why in the last line of its log. If they run, a router's /cluster gives each
             one's problem, such as another secret or protocol. If an upgrade came just before, roll it back.
       - alert: DisaggTargetsMissed
@@ -62,9 +65,9 @@ groups:
             stalls copies.
       - alert: DisaggBlocksHeldAtRest
         expr: >-
-          sum by (namespace, release, pod) (disagg_kv_blocks{release!="",state=~"active|leased"}) > 0
-          unless on (namespace, release, pod) (disagg_requests_running + disagg_requests_waiting > 0)
-          unless on (namespace, release, pod) (rate(disagg_prompt_tokens_total[2m]) > 0)
+          sum by (namespace, release, instance) (disagg_kv_blocks{release!="",state=~"active|leased"}) > 0
+          unless on (namespace, release, instance) (disagg_requests_running + disagg_requests_waiting > 0)
+          unless on (namespace, release, instance) (rate(disagg_prompt_tokens_total[2m]) > 0)
         for: 5m
         labels: {severity: warning}
         annotations:

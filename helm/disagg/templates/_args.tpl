@@ -17,7 +17,7 @@
     {{- $args = append $args (printf "--%s=%d" $role (int $own.replicas)) }}
     {{- $args = append $args (printf "--%s-tensor-parallel-size=%d" $role (int $own.tensorParallelSize)) }}
   {{- end }}
-  {{- $args = concat $args (list (print "--device=" $values.device)) $values.engineArgs $values.decode.extraArgs }}
+  {{- $args = concat $args (list "--worker-port=8001" (print "--device=" $values.device)) $values.engineArgs $values.decode.extraArgs }}
 {{- else if eq .component "router" }}
   {{- $labels := printf "app.kubernetes.io/instance=%s,disagg/worker-of=%s" .root.Release.Name (include "disagg.modelLabel" .root) }}
   {{- $args = append $args (print "--worker-selector=" $labels) }}
@@ -27,8 +27,7 @@
   {{- $args = concat $args (list (print "--device=" $values.device)) $values.engineArgs }}
 {{- end }}
 {{- range concat $args (index $values .component).extraArgs }}
-{{- /* Helm reads every number as a float, and would print a large one with an exponent. */}}
-- {{ ternary . (toJson .) (kindIs "string" .) | quote }}
+- {{ include "disagg.text" . | quote }}
 {{- end }}
 {{- end }}
 

@@ -91,6 +91,9 @@ spec:
             {{- if not $isRouter }}
             - {name: control, containerPort: 8001}
             {{- end }}
+            {{- range $number, $name := include "disagg.workerPorts" $ | fromJsonArray }}
+            - {name: {{ $name }}, containerPort: {{ add 8001 $number }}}
+            {{- end }}
           {{- /* A worker answers /info once it has loaded, and /ready only when a router has found it too. */}}
           startupProbe:
             httpGet: {path: {{ if $single }}/ready{{ else if $isRouter }}/health{{ else }}/info{{ end }}, port: http}

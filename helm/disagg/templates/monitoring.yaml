@@ -10,11 +10,19 @@ spec:
   selector:
     matchLabels: {{- include "disagg.selector" $ | nindent 6 }}
   podMetricsEndpoints:
-    - port: http
+    {{- range $port := prepend (include "disagg.workerPorts" $ | fromJsonArray) "http" }}
+    - port: {{ $port }}
       interval: 15s
       relabelings:
         - {sourceLabels: [__meta_kubernetes_pod_label_app_kubernetes_io_instance], targetLabel: release}
+        {{- if eq $port "http" }}
         - {sourceLabels: [__meta_kubernetes_pod_label_app_kubernetes_io_component], targetLabel: component}
+        - {sourceLabels: [__meta_kubernetes_pod_name], targetLabel: instance}
+        {{- else }}
+        - {replacement: {{ splitList "-" $port | first }}, targetLabel: component}
+        - {sourceLabels: [__meta_kubernetes_pod_name], replacement: "${1}/{{ $port }}", targetLabel: instance}
+        {{- end }}
+    {{- end }}
 {{- end }}
 {{- if .prometheusRule }}
 ---

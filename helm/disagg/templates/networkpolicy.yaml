@@ -26,5 +26,14 @@ spec:
       {{- with $peers }}
       from: {{- toYaml . | nindent 8 }}
       {{- end }}
+    {{- with include "disagg.workerPorts" $ | fromJsonArray }}
+    - ports:
+        {{- range . }}
+        - port: {{ . }}
+        {{- end }}
+      {{- with $policy.metricsFrom }}
+      from: {{- toYaml . | nindent 8 }}
+      {{- end }}
+    {{- end }}
 {{- end }}
 {{- end }}
