@@ -1,15 +1,27 @@
 #!/bin/bash
-# images.sh PYTHON CHECKOUT: a pause image, and one that runs disagg, built with no registry.
-set -eu; . "$(dirname "$0")/env.sh"; I=$K/img; rm -rf $I; mkdir -p $I/{pause,base/rootfs}; cd $I
-B="buildah --root $I/store --runroot $I/run --storage-driver vfs"; export BUILDAH_ISOLATION=chroot TMPDIR=$I
+# images.sh CHECKOUT [BUILD_ARG...]: a pause image and the Dockerfile's, built with no registry. Layers are kept.
+set -eu; . "$(dirname "$0")/env.sh"; checkout=$(realpath "$1"); shift
+I=$K/img; mkdir -p $I/{pause,base}; cd $I; rm -f ./*.tar
+B="buildah --root $I/store --runroot $I/run --storage-driver overlay"; export BUILDAH_ISOLATION=chroot TMPDIR=$I
+build() { local name=$1; shift; $B bud --layers --pull-never -t localhost/$name:1 "$@"; }
+
 echo '#include <signal.h>
 #include <unistd.h>
 static void q(int s){_exit(0);} int main(){signal(SIGTERM,q);signal(SIGINT,q);signal(SIGCHLD,SIG_IGN);for(;;)pause();}' | gcc -Os -static -xc - -o pause/pause
 printf 'FROM scratch\nCOPY pause /pause\nUSER 65535\nENTRYPOINT ["/pause"]\n' > pause/Dockerfile
-# The Pods' Python, its packages and this checkout are the host's, mounted read-only.
-R=base/rootfs; mkdir -p $R/etc; for d in bin lib lib64; do ln -s usr/$d $R/$d; done
-printf 'FROM scratch\nCOPY rootfs /\nENV PYTHONPATH=%s USER=disagg\nUSER 1000\nENTRYPOINT ["%s", "-m", "disagg"]\n' "$2" "$1" > base/Dockerfile
-for n in pause base; do
-  inns $B bud -q --pull-never -t localhost/$n:1 $n
-  $B push -q localhost/$n:1 docker-archive:$I/$n.tar:localhost/$n:1
-done; ls -lh $I/*.tar
+build pause -q pause
+
+# Debian's least system stands for its slim image. pip there gets this machine's settings, and the files that they name.
+[ -f base/root.tar ] || { mmdebstrap --quiet --variant=minbase bookworm base/partial.tar; mv base/{partial,root}.tar; }
+printf 'FROM scratch\nADD root.tar /\n' > base/Dockerfile; flags=()
+for name in ${!PIP_@}; do
+  value=${!name}
+  if [ -e "$value" ]; then flags+=(--volume "$value:/host/$name:ro"); value=/host/$name; fi
+  echo "ENV $name=\"$value\"" >> base/Dockerfile
+done
+build base -q base
+
+for argument in BASE=localhost/base:1 "$@"; do flags+=(--build-arg "$argument"); done
+build disagg "${flags[@]}" "$checkout"
+for name in pause disagg; do $B push -q localhost/$name:1 docker-archive:$I/$name.tar:localhost/$name:1; done
+$B rmi --prune >/dev/null; ls -lh $I/*.tar

@@ -1,0 +1,74 @@
+"""The chart's release in the lab, driven as a user would."""
+
+import json
+import subprocess
+from pathlib import Path
+
+from tests.support.cluster import wait_for
+
+ROOT, LAB = Path(__file__).parents[2], Path(__file__).parent / "lab"
+CHART = ROOT / "helm" / "disagg"
+INSIDE = "bash", "-c", f'. {LAB}/env.sh; exec ip netns exec $NS "$@"', "-"
+IMAGE, KEY = "localhost/disagg:1", "key"
+NAME = "r" * 53  # the longest that Helm allows
+_WAIT = "--wait", "--timeout", "8m"
+
+
+def inside(*command):
+    done = subprocess.run([*INSIDE, *map(str, command)], capture_output=True, text=True)
+    assert not done.returncode, done.stdout + done.stderr
+    return done.stdout
+
+
+def get(*what):
+    return json.loads(inside("kubectl", "get", *what, "--output", "json"))
+
+
+def pods(component):
+    found = get("pods", "--selector", f"app.kubernetes.io/component={component}")["items"]
+    return sorted(found, key=lambda pod: pod["metadata"]["creationTimestamp"])
+
+
+def settle(**counts):
+    """Until there are just so many Pods of each component, all ready."""
+
+    def is_ready(pod):
+        return all(each["ready"] for each in pod["status"].get("containerStatuses", [{"ready": False}]))
+
+    wait_for(lambda: all(list(map(is_ready, pods(name))) == [True] * n for name, n in counts.items()), 400, pause=2)
+
+
+class Release:
+    def __init__(self, values, folder):
+        self._values = folder / "values.json"
+        self._values.write_text(json.dumps(values))
+
+    def _helm(self, verb, settings, *flags):
+        sets = [word for setting in settings for word in ("--set", setting)]
+        return inside("helm", verb, NAME, CHART, "--values", self._values, *sets, *flags)
+
+    def install(self, *settings):
+        """Gives the notes."""
+        return self._helm("install", settings, *_WAIT).partition("NOTES:\n")[2]
+
+    def upgrade(self, *settings):
+        self._helm("upgrade", settings, *_WAIT)
+
+    def render(self, template, *settings):
+        return self._helm("template", settings, "--show-only", f"templates/{template}")
+
+    def roll_back(self):
+        inside("helm", "rollback", NAME, *_WAIT)
+
+    def uninstall(self):
+        inside("helm", "uninstall", NAME, "--ignore-not-found")
+        inside("kubectl", "delete", "pods", "--all", "--grace-period", 1)
+
+    @property
+    def url(self):
+        return f"http://{get('service', NAME)['spec']['clusterIP']}:8000"
+
+    def workers(self):
+        return json.loads(inside("curl", "--fail", "--silent", "--oauth2-bearer", KEY, f"{self.url}/cluster"))[
+            "workers"
+        ]
