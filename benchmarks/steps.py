@@ -60,7 +60,7 @@ LLAMA_LOADS = {
 
 def start(shape: str, **settings: object) -> Engine:
     engine = start_engine(save_shape(shape), EngineSettings.parse(load_format="dummy", dtype="bfloat16", **settings))
-    engine.runner.forward.storage.tensor.normal_()
+    engine.runner.forward.storage.scramble()
     return engine
 
 

@@ -82,7 +82,7 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True):
             max_model_len=engine.card.max_model_len,
             max_num_seqs=scheduler.max_num_seqs,
             max_num_batched_tokens=scheduler.token_budget,
-            capacity_tokens=scheduler.pool.num_blocks * scheduler.block_size,
+            capacity_tokens=scheduler.capacity_tokens,
             layouts=engine.identity.layouts,
             step_time=fit(timings),
             timings=[(*work, round(seconds, 7)) for work, seconds in timings],

@@ -13,6 +13,7 @@ from disagg.prefill.leases import Leases
 from disagg.protocol.identity import WorkerInfo
 from disagg.protocol.load import Load
 from disagg.protocol.messages import Message, Peer
+from disagg.protocol.paging import Paging
 from disagg.protocol.sampling import Sample
 from disagg.worker.feed import BlockFeed
 from disagg.worker.gauges import read_load
@@ -68,7 +69,7 @@ class SimulatedWorker:
         block_size, max_len = info.identity.layouts[0].block_size, info.card.max_model_len
         self.scheduler = scheduler = _TraceScheduler(
             num_blocks=info.capacity_tokens // block_size,
-            block_size=block_size,
+            paging=Paging(block_size),
             max_num_seqs=info.max_num_seqs,
             token_budget=info.max_num_batched_tokens,
             fingerprint="",

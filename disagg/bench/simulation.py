@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from functools import partial
 from statistics import fmean
 
-from msgspec.structs import replace
-
 from disagg.bench.outcomes import Outcome
 from disagg.bench.profile import Profile
 from disagg.bench.simulated_workers import HOP_S, Clock, SimulatedWorker
@@ -16,6 +14,7 @@ from disagg.bench.workload import PREFIX_BLOCK, Arrival
 from disagg.protocol.card import ModelCard
 from disagg.protocol.hashing import hints
 from disagg.protocol.identity import Identity, Role, WorkerInfo
+from disagg.protocol.layout import KVLayout
 from disagg.protocol.load import scrape_interval_s
 from disagg.protocol.messages import HEARTBEAT_INTERVAL_S, BlockEvents, Message, Token
 from disagg.protocol.sampling import Job, SamplingParams
@@ -63,7 +62,9 @@ class Simulation:
         # Blocks are coarse, for speed, but small beside the prompts.
         mean_prompt = fmean(arrival.prompt_tokens for arrival in arrivals)
         self._block_size = min(max(2 ** int(math.log2(mean_prompt / 16)), 16), PREFIX_BLOCK)
-        layouts = tuple(replace(layout, block_size=self._block_size) for layout in setting.profile.layouts)
+        # Of the profile's layouts, only their bytes a token matter here.
+        width = Identity(model="", weights="", layouts=setting.profile.layouts).token_bytes // 2
+        layouts = (KVLayout(kind="mla", layers=1, heads=1, width=width, dtype="float16", block_size=self._block_size),)
         self._identity = Identity(model="", weights="", layouts=layouts)
         self._hashes: dict[str, list[bytes]] = {}  # by request
         self._prefixes: dict[tuple[int, int], int] = {}  # a number for each, by its parent's and its last id

@@ -7,7 +7,6 @@ from typing import Protocol
 
 from disagg.engine.scheduler import Scheduler
 from disagg.engine.sequence import Output, Sequence, State, Step
-from disagg.protocol.layout import blocks_for
 from disagg.protocol.messages import (
     Accepted,
     Confirm,
@@ -37,10 +36,10 @@ STALL_LIMIT_S = 120.0  # for a prefill worker that answers but offers nothing ne
 
 @dataclass(slots=True, eq=False)
 class Handoff:
-    """From `first_block`, copies have started for `complete` blocks, and for `layers` of those up to `begun`."""
+    """Of `targets`, copies have started for `complete` blocks, and for `layers` of those up to `begun`."""
 
     peer: Peer
-    first_block: int  # the first that this worker lacks
+    targets: list[int]  # the blocks that this worker lacks
     blocks: int
     complete: int = 0
     begun: int = 0
@@ -176,9 +175,10 @@ class Attempts:
         if start.prefill is None:
             self._scheduler.run(sequence)
             return
-        size = self._scheduler.block_size
-        first = sequence.computed // size
-        attempt.handoff = Handoff(start.prefill, first, blocks_for(len(sequence.tokens), size) - first)
+        paging = self._scheduler.paging
+        first = paging.whole(sequence.computed)
+        targets = paging.written(sequence.blocks, sequence.tail, len(sequence.tokens))[first:]
+        attempt.handoff = Handoff(start.prefill, targets, len(targets))
         self._world.to_prefill(start.prefill, Prefill(start.attempt, start.job, first))
 
     def _receiving(self, peer: Peer, lease: str) -> tuple[Attempt, Handoff] | None:
@@ -197,8 +197,7 @@ class Attempts:
                 handoff.copying_since = handoff.copying_since if handoff.copies else now
                 handoff.copies += 1
                 self._scheduler.pin(attempt.sequence)
-                ours = attempt.sequence.blocks[handoff.first_block :][blocks]
-                self._world.copy(attempt.sequence, handoff.peer, theirs, ours, layers)
+                self._world.copy(attempt.sequence, handoff.peer, theirs, handoff.targets[blocks], layers)
 
         if offer.complete > handoff.complete:
             begun = min(handoff.begun, offer.complete)  # after a step that failed, the chunks may be other ones

@@ -10,7 +10,6 @@ from disagg.engine.meters import measuring_alone
 from disagg.engine.rehearsal import PLAIN
 from disagg.engine.sequence import Chunk, Sequence, Step, work_of
 from disagg.engine.timing import Timing
-from disagg.protocol.layout import blocks_for
 from disagg.protocol.sampling import Job
 
 Shape = tuple[int, int, int, int]  # streams, the context of each, a prompt's chunk, and where that starts
@@ -35,8 +34,8 @@ def calibrate(engine: Engine, thorough: bool = False) -> list[Timing]:
     few, more = (_ON_GPU, _MORE_ON_GPU) if device.type == "cuda" else (_ON_CPU, _MORE_ON_CPU)
     shapes = few + more if thorough else few
     steps = list({work_of(step): step for step in (_step(engine, *shape) for shape in shapes)}.values())
-    used = 1 + max(max(chunk.sequence.blocks) for step in steps for chunk in step)
-    forward.storage.tensor[:used].normal_()  # a GPU's clock, and so its speed, depends on the values
+    used = 1 + max(max(chunk.sequence.table) for step in steps for chunk in step)
+    forward.storage.scramble(used)
     with measuring_alone([device]):
         timings = [(work_of(step), _seconds(engine, step, 0.3 if thorough else 0.03)) for step in steps]
     forward.steps.clear()
@@ -65,11 +64,9 @@ def _step(engine: Engine, streams: int, context: int, count: int, start: int) ->
     step, taken = [], 0
     for seat, (first, length) in enumerate(spans):
         prompt = [0] * first + random.choices(range(limits.vocab_size), k=length)
-        sequence, blocks = (
-            Sequence("", Job(prompt=prompt, params=PLAIN)),
-            blocks_for(len(prompt), storage.layout.block_size),
-        )
-        sequence.seat, sequence.blocks = seat, [(taken + index) % storage.num_blocks for index in range(blocks)]
+        sequence, paging = Sequence("", Job(prompt=prompt, params=PLAIN)), storage.layout.paging
+        blocks = [(taken + index) % storage.num_blocks for index in range(paging.tail + paging.spanning(len(prompt)))]
+        sequence.seat, sequence.tail, sequence.blocks = seat, blocks[: paging.tail], blocks[paging.tail :]
         step.append(Chunk(sequence, first, length, samples=True, fresh=True))
-        taken += blocks
+        taken += len(blocks)
     return step

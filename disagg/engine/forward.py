@@ -17,7 +17,6 @@ from disagg.kernels.upload import InputBuffer, upload
 from disagg.kvcache.storage import KVStorage
 from disagg.models.group import Group
 from disagg.models.layers import Model
-from disagg.protocol.layout import blocks_for
 
 OnLayers = Callable[[int], None]  # told for how many layers the KV's writes have been launched
 OnScores = Callable[[Tensor], None]  # given the logits of a batch's `scored`, some rows at a time
@@ -51,7 +50,8 @@ class Forward:
         self._inputs = InputBuffer(
             device, tokens=tokens, unread=tokens, positions=tokens, slots=tokens, sampled=(limits.max_seqs,)
         )
-        self._tables = np.zeros((limits.max_seqs, blocks_for(limits.max_len, self._layout.block_size)), np.int32)
+        paging = self._layout.paging
+        self._tables = np.zeros((limits.max_seqs, paging.tail + paging.spanning(limits.max_len)), np.int32)
         self._device_tables = torch.from_numpy(self._tables).to(device)  # on a CPU, the same memory
         self._capture_stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         # The sampler writes here, and the next step reads here. The extra last entry stays 0.

@@ -2,7 +2,6 @@
 
 from disagg.engine.runner import Runner
 from disagg.engine.sequence import Chunk, Sequence, Step
-from disagg.protocol.layout import blocks_for
 from disagg.protocol.sampling import MAX_LOGPROBS, Job, SamplingParams
 
 # Past this, a longer context costs time but no more memory: attention takes it in bounded pieces.
@@ -36,7 +35,7 @@ def rehearse(runner: Runner) -> None:
 
 def _step(runner: Runner, tokens: int, sequences: int, depth: int, params: SamplingParams) -> Step:
     """As many streams as leave the seats for prompts to spend the rest of `tokens`. All use block 0."""
-    longest = runner.limits.max_len - 1
+    longest, paging = runner.limits.max_len - 1, runner.forward.storage.layout.paging
     counts = []
     for seats_left in reversed(range(sequences)):
         counts.append(min(tokens - seats_left, longest))
@@ -45,6 +44,6 @@ def _step(runner: Runner, tokens: int, sequences: int, depth: int, params: Sampl
     for seat, count in enumerate(reversed(counts)):
         start = max(depth - 1 - count, 0) if count > 1 else 0
         sequence = Sequence("rehearsal", Job(prompt=[0] * (start + count), params=params))
-        sequence.seat, sequence.blocks = seat, [0] * blocks_for(start + count, runner.forward.storage.layout.block_size)
+        sequence.seat, sequence.tail, sequence.blocks = seat, [0] * paging.tail, [0] * paging.spanning(start + count)
         step.append(Chunk(sequence, start, count, samples=True, fresh=True))
     return step

@@ -90,9 +90,10 @@ class Runner:
             if chunk.fresh:
                 self._table_lengths[seat] = 0
                 self._sampler.seat(sequence)
-            if (known := self._table_lengths[seat]) < len(sequence.blocks):
-                batch.new_blocks += [(seat, index, block) for index, block in enumerate(sequence.blocks[known:], known)]
-                self._table_lengths[seat] = len(sequence.blocks)
+            if (known := self._table_lengths[seat]) < len(sequence.tail) + len(sequence.blocks):
+                table = sequence.table
+                batch.new_blocks += [(seat, index, block) for index, block in enumerate(table[known:], known)]
+                self._table_lengths[seat] = len(table)
             batch.spans.append((seat, chunk.start, chunk.count))
             if chunk.start < len(sequence.tokens):
                 if sequence.prompt_top is not None:

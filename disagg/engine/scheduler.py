@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from disagg.engine.sequence import Chunk, Output, Sequence, State, Step, work_of
 from disagg.kvcache.blocks import BlockPool
 from disagg.protocol.hashing import chain_root, extend_chain
-from disagg.protocol.layout import blocks_for
+from disagg.protocol.paging import Paging
 from disagg.protocol.sampling import NO_TOKEN, Sample
 from disagg.protocol.steptime import LEAST_CHUNK, StepTime
 
@@ -20,13 +20,13 @@ class Scheduler:
         self,
         *,
         num_blocks: int,
-        block_size: int,
+        paging: Paging,
         max_num_seqs: int,
         token_budget: int,
         fingerprint: str,
         prefix_caching: bool = True,
     ) -> None:
-        self.block_size = block_size
+        self.paging, self.block_size = paging, paging.size
         self.token_budget = token_budget
         self.step_time: StepTime | None = None
         self.step_target_s = 0.0  # with both, a step that has streams in it takes only as much prompt as fits
@@ -52,6 +52,10 @@ class Scheduler:
         return not (self.waiting or self.running or self.in_flight)
 
     @property
+    def capacity_tokens(self) -> int:
+        return self.paging.capacity(self._num_blocks)
+
+    @property
     def sequences(self) -> list[Sequence]:
         """All that wait, are reserved or run."""
         return [*self._seated, *self.waiting]
@@ -59,11 +63,11 @@ class Scheduler:
     def prompts_in_hand(self) -> list[tuple[int, int]]:
         """The positions that are still to be computed, but for each stream's latest."""
         spans = [(sequence.computed, len(sequence.tokens)) for sequence in self.running]
-        spans += [(len(self._prefix_hit(s)) * self.block_size, len(s.tokens)) for s in self.waiting]
+        spans += [(self.paging.tokens_in(len(self._prefix_hit(s))), len(s.tokens)) for s in self.waiting]
         return [(start, end) for start, end in spans if end - start > 1]
 
     def can_ever_hold(self, sequence: Sequence) -> bool:
-        return len(sequence.tokens) < sequence.max_len <= self.pool.num_blocks * self.block_size + 1
+        return len(sequence.tokens) < sequence.max_len <= self.capacity_tokens + 1
 
     def submit(self, sequence: Sequence) -> None:
         """Run it when there is room."""
@@ -141,6 +145,8 @@ class Scheduler:
         for sequence in involved:
             self.unpin(sequence)
             if sequence.state is State.RUNNING:
+                if self.paging.tail:  # whose pages a void step may have gone on to fill with the next block's tokens
+                    sequence.computed -= sequence.computed % self.block_size
                 sequence.scheduled, sequence.unread, sequence.fresh = sequence.computed, 0, True
                 self._suspects[sequence] = None
         alone = len(set(involved)) == 1 and involved[0].state is State.RUNNING
@@ -184,19 +190,21 @@ class Scheduler:
         if sequence.prompt_top is not None:  # which needs the logits of every position
             return []
         # The last token must be computed even on a full hit: its logits give the next output.
-        return self.pool.longest_prefix(self.hashes(sequence)[: (len(sequence.tokens) - 1) // self.block_size])
+        hit = self.pool.longest_prefix(self.hashes(sequence)[: self.paging.whole(len(sequence.tokens) - 1)])
+        return hit if len(hit) > self.paging.lead else []
 
     def _admit(self, sequence: Sequence) -> bool:
         if not self._seats:
             return False
         known, hit = len(sequence.tokens), self._prefix_hit(sequence)
         # The whole prompt and a block to go on with, but never more than it can use.
-        wanted = blocks_for(min(known + self.block_size, sequence.max_len - 1), self.block_size)
-        if (blocks := self.pool.take(wanted - len(hit), shared=hit)) is None:
+        wanted = self.paging.spanning(min(known + self.block_size, sequence.max_len - 1))
+        if (blocks := self.pool.take(wanted - len(hit) + self.paging.tail, shared=hit)) is None:
             return False
         sequence.state, sequence.seat, sequence.fresh = State.RESERVED, self._seats.pop(), True
-        sequence.blocks, sequence.published, self._seated[sequence] = blocks, len(hit), None
-        sequence.scheduled = sequence.cached_tokens = len(hit) * self.block_size
+        sequence.blocks, sequence.tail = blocks[:wanted], blocks[wanted:]
+        sequence.published, self._seated[sequence] = len(hit), None
+        sequence.scheduled = sequence.cached_tokens = self.paging.tokens_in(len(hit))
         if sequence.choice and known == sequence.prompt_len and known - sequence.scheduled <= self.block_size:
             sequence.counted = known  # by the request's first choice, whose blocks these are
         self._advance(sequence, sequence.scheduled, "cached")
@@ -206,8 +214,8 @@ class Scheduler:
 
     def _grow_running(self) -> bool:
         """Give every running sequence a slot for its next token, preempting the youngest where that takes it."""
-        size = self.block_size
-        for sequence in [s for s in self.running if s.scheduled >= len(s.blocks) * size and s.gap]:
+        size, lead = self.block_size, self.paging.lead
+        for sequence in [s for s in self.running if s.scheduled >= (len(s.blocks) - lead) * size and s.gap]:
             while sequence.state is State.RUNNING:
                 if (blocks := self.pool.take(1)) is not None:
                     sequence.blocks += blocks
@@ -241,7 +249,7 @@ class Scheduler:
             counted = min(computed, sequence.prompt_len)
             self.prompt_tokens[source] += counted - sequence.counted
             sequence.counted = counted
-        full = computed // self.block_size
+        full = self.paging.whole(computed)
         if full > sequence.published:
             for index, block_hash in enumerate(self.hashes(sequence)[sequence.published : full], sequence.published):
                 self.pool.publish(sequence.blocks[index], block_hash)
@@ -257,9 +265,10 @@ class Scheduler:
         return Output(sequence, position, sample, finish_reason)
 
     def hashes(self, sequence: Sequence) -> list[bytes]:
+        """One for each of its whole blocks."""
         if self._prefix_caching or sequence.family:
             root = chain_root(self._fingerprint, sequence.cache_salt if self._prefix_caching else sequence.family)
-            extend_chain(sequence.hashes, root, sequence.tokens, self.block_size)
+            extend_chain(sequence.hashes, root, sequence.tokens, self.block_size, self.paging.lead)
         return sequence.hashes
 
     def _unseat(self, sequence: Sequence) -> None:
@@ -269,5 +278,5 @@ class Scheduler:
         self._seats.append(sequence.seat)
 
     def _drop_blocks(self, sequence: Sequence) -> None:
-        self.pool.give_back(sequence.blocks)
-        sequence.blocks = []
+        self.pool.give_back(sequence.table)
+        sequence.blocks, sequence.tail = [], []

@@ -43,6 +43,7 @@ class Sequence:
         self.state = State.WAITING
         self.seat = -1  # its row in the runner's tables
         self.blocks: list[int] = []
+        self.tail: list[int] = []  # pages, in a format that has them
         self.hashes: list[bytes] = []
         self.computed = 0
         self.scheduled = 0
@@ -52,6 +53,10 @@ class Sequence:
         self.fresh = True  # no step has seen it in this seat
         self.cached_tokens = 0  # its prefix hit
         self.counted = 0  # prompt tokens that are in the statistics
+
+    @property
+    def table(self) -> list[int]:
+        return self.tail + self.blocks
 
     @property
     def gap(self) -> int:

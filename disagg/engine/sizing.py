@@ -29,7 +29,7 @@ class Footprint:
 
     def table(self, layout: KVLayout, num_blocks: int, max_model_len: int) -> str:
         rows = {name: in_units(getattr(self, name)) for name in ("runtime", "weights", "step", "graphs", "buffers")}
-        rows |= {"pool": in_units(num_blocks * layout.block_bytes), "tokens": f"{num_blocks * layout.block_size:,}"}
+        rows |= {"pool": in_units(num_blocks * layout.block_bytes), "tokens": f"{layout.paging.capacity(num_blocks):,}"}
         notes = {
             "pool": f"{num_blocks:,} blocks of {layout.block_size}",
             "tokens": f"up to {max_model_len:,} a request",
@@ -65,8 +65,10 @@ def fit_length(asked: int | None, longest: int, capacity_tokens: int) -> int:
     """`longest` is what the engine was built for: the length asked for, or else the model's own limit."""
     if longest <= capacity_tokens:
         return longest
-    if asked == -1 and capacity_tokens > 1:
+    if asked == -1 and capacity_tokens >= 2:
         return capacity_tokens
+    if capacity_tokens < 2:
+        raise DisaggError("the KV pool has too few blocks for any request: give it more memory")
     raise DisaggError(
         f"a context of {longest} tokens does not fit in the KV pool's memory, which holds {capacity_tokens}: pass "
         f"--max-model-len {capacity_tokens} (or -1, for the most that fits), or give the pool more memory"

@@ -28,6 +28,7 @@ from disagg.models.weights import CheckpointWeights, DummyWeights, Weights
 from disagg.protocol.card import ModelCard
 from disagg.protocol.errors import DisaggError
 from disagg.protocol.identity import Identity
+from disagg.protocol.layout import Format
 from disagg.protocol.settings import EngineSettings
 
 logger = logging.getLogger(__name__)
@@ -69,7 +70,7 @@ def start_rank(
     devices = pick_devices(settings.device, settings.tensor_parallel_size)
     device, files = devices[rank], ModelFiles(model, settings.revision)
     config = ModelConfig(files, list(FAMILIES))
-    limits, dtype = _limits(settings, config, device), _dtype(settings.dtype, config, device)
+    limits, dtype = pick_limits(settings, config, device), pick_dtype(settings.dtype, config, device)
     dummy, on_gpu = settings.load_format == "dummy", device.type == "cuda"
     weights = DummyWeights(dtype, device) if dummy else CheckpointWeights(files, dtype, device)
     with measuring_alone(devices if rank == 0 else []):
@@ -82,12 +83,12 @@ def start_rank(
             meter = CpuMeter(max(sharers, len(devices)))
         weights.prepare(group, allowed_bytes=(meter.available if on_gpu else meter.budget) - meter.used())
         try:
-            runner, digest, footprint, rehearsal_s = _measure(config, weights, settings.block_size, limits, meter)
+            runner, digest, footprint, rehearsal_s = _measure(config, weights, settings.kv_storage, limits, meter)
             layout = runner.forward.storage.layout
             extra = SPARE_BLOCKS * layout.block_bytes + (0 if on_gpu else staging_bytes)
             footprint = replace(footprint, buffers=footprint.buffers + extra)
             num_blocks = min(group.exchange(count_blocks(settings, layout, footprint, meter), device))
-            max_len = fit_length(settings.max_model_len, limits.max_len, num_blocks * layout.block_size)
+            max_len = fit_length(settings.max_model_len, limits.max_len, layout.paging.capacity(num_blocks))
             runner.forward.graphs = None
             meter.used()  # which also hands their memory back
             runner.forward.allocate(num_blocks)
@@ -99,11 +100,12 @@ def start_rank(
                 f"{device} has free: lower --max-num-batched-tokens, or run fewer workers on the device"
             ) from None
     place = f"{device}, for each of {len(devices)} ranks" if meeting_file else device
-    logger.info("memory on %s, in %s:\n%s", place, layout.dtype, footprint.table(layout, num_blocks, max_len))
+    kind = layout.dtype + ("" if layout.format == "plain" else f", with KV in {layout.format}")
+    logger.info("memory on %s, in %s:\n%s", place, kind, footprint.table(layout, num_blocks, max_len))
     identity = Identity(model=config.digest, weights=digest, layouts=(layout,))
     scheduler = Scheduler(
         num_blocks=num_blocks,
-        block_size=layout.block_size,
+        paging=layout.paging,
         max_num_seqs=limits.max_seqs,
         token_budget=limits.max_tokens,
         fingerprint=identity.fingerprint,
@@ -132,11 +134,11 @@ def pick_devices(name: str, ranks: int) -> list[torch.device]:
 
 
 def _measure(
-    config: ModelConfig, weights: Weights, block_size: int, limits: Limits, meter: Meter
+    config: ModelConfig, weights: Weights, storage: tuple[Format, int], limits: Limits, meter: Meter
 ) -> tuple[Runner, str, Footprint, float]:
-    kernels = kernels_for(weights.device)
+    kernels = kernels_for(weights.device, storage[0])
     at_start = meter.used()
-    model = FAMILIES[config.family](config.values, Builder(weights, kernels, block_size, limits.max_len))
+    model = FAMILIES[config.family](config.values, Builder(weights, kernels, *storage, limits.max_len))
     digest = weights.finish()
     gc.collect()
     loaded = meter.used()
@@ -156,7 +158,7 @@ def _measure(
     return runner, digest, footprint, rehearsal_s
 
 
-def _limits(settings: EngineSettings, config: ModelConfig, device: torch.device) -> Limits:
+def pick_limits(settings: EngineSettings, config: ModelConfig, device: torch.device) -> Limits:
     on_gpu = device.type == "cuda"
     max_len = config.context_limit if settings.max_model_len in (None, -1) else settings.max_model_len
     assert max_len is not None
@@ -170,7 +172,7 @@ def _limits(settings: EngineSettings, config: ModelConfig, device: torch.device)
     return Limits(max_seqs, max_tokens, max_len, config.values.vocab_size)
 
 
-def _dtype(name: str, config: ModelConfig, device: torch.device) -> torch.dtype:
+def pick_dtype(name: str, config: ModelConfig, device: torch.device) -> torch.dtype:
     if name != "auto":
         return getattr(torch, name)
     if device.type == "cpu":

@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from importlib import import_module
+from types import ModuleType, SimpleNamespace
+from typing import Any, NamedTuple, Protocol, cast
 
 import numpy as np
 import torch
@@ -10,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from disagg.protocol.errors import DisaggError
-from disagg.protocol.layout import KVLayout
+from disagg.protocol.layout import Format, KVLayout
 
 Layer = Callable[[Tensor], Tensor]
 Ints = NDArray[np.integer[Any]]
@@ -37,7 +39,7 @@ class Spans:
     seats: Ints
     starts: Ints
     counts: Ints
-    block_tables: Ints  # [seat, block]
+    block_tables: Ints  # [seat, block]: any pages of the tail, and then the blocks
 
     @property
     def offsets(self) -> Ints:
@@ -156,13 +158,26 @@ class Kernels(Protocol):
         """Gumbel-max over what min-p, then top-k, then top-p leave. Ties at a cut are all kept."""
 
 
-def kernels_for(device: torch.device) -> Kernels:
+def kernels_for(device: torch.device, kv_format: Format = "plain") -> Kernels:
     if device.type != "cuda":
         from disagg.kernels import twins
 
-        return twins
+        return in_format(twins, kv_format)
     try:
         from disagg.kernels import gpu
     except ImportError as error:
         raise DisaggError(f"a GPU needs Triton, which did not load ({error}): install it or use --device cpu") from None
-    return gpu
+    if kv_format == "fp8" and torch.cuda.get_device_capability(device) < (8, 9):
+        raise DisaggError("--kv-cache-dtype fp8 needs a GPU of compute capability 8.9 or later: give kvarn4 or auto")
+    return in_format(gpu, kv_format)
+
+
+def in_format(kernels: Kernels, kv_format: Format) -> Kernels:
+    """A packed format is a module of its name among the kernels, and has those that it changes."""
+    if kv_format == "plain":
+        return kernels
+    package = cast(ModuleType, kernels)
+    own = import_module(f"{package.__name__}.{kv_format}")
+    return cast(
+        Kernels, SimpleNamespace(**{name: getattr(own, name, getattr(kernels, name)) for name in package.__all__})
+    )

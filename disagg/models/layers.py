@@ -16,7 +16,7 @@ from disagg.models.config import Config
 from disagg.models.group import Dimension, Group, Share, own_size
 from disagg.models.weights import Weights
 from disagg.protocol.errors import DisaggError
-from disagg.protocol.layout import KVLayout
+from disagg.protocol.layout import Format, KVLayout
 
 MAX_HEAD_WIDTH = 256
 
@@ -45,6 +45,7 @@ class Builder:
 
     weights: Weights
     kernels: Kernels
+    kv_format: Format
     block_size: int
     max_positions: int
 
@@ -55,16 +56,19 @@ class Builder:
     def layout(self, kind: Literal["gqa", "mla"], layers: int, heads: int, width: int, rotary: int = 0) -> KVLayout:
         if kind == "gqa" and (width > MAX_HEAD_WIDTH or width % 2):
             raise DisaggError(f"heads of width {width} are not supported: only even widths up to {MAX_HEAD_WIDTH} are")
-        return KVLayout(
+        layout = KVLayout(
             kind=kind,
             layers=layers,
             heads=heads,
             width=width,
             rotary_width=rotary,
             dtype=str(self.weights.dtype).removeprefix("torch."),
+            format=self.kv_format,
             block_size=self.block_size,
             shard=(self.group.rank, self.group.size),
         )
+        layout.check()
+        return layout
 
     def query_heads(self, heads: int, key_heads: int) -> Share:
         usable = [n for n in range(1, heads + 1) if heads % n == 0 and (key_heads % n == 0 or n % key_heads == 0)]

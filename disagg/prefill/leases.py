@@ -8,7 +8,6 @@ from typing import Protocol
 
 from disagg.engine.scheduler import Scheduler
 from disagg.engine.sequence import Chunk, Output, Sequence, Step
-from disagg.protocol.layout import blocks_for
 from disagg.protocol.messages import Confirm, Confirmed, Heartbeat, Message, Missing, Offer, Prefill, Release
 from disagg.protocol.sampling import Sample
 from disagg.worker.gauges import LinkRate
@@ -47,7 +46,7 @@ class Leases:
         source: Source,
         send: Callable[[bytes, Message], None],
     ) -> None:
-        self._layers = layers
+        self._layers, self._paging = layers, scheduler.paging
         self._scheduler, self._max_model_len, self._source, self._send = scheduler, max_model_len, source, send
         self.ledger: Ledger[Lease] = Ledger(self._release)
         self.link = LinkRate()
@@ -79,7 +78,7 @@ class Leases:
         """Returns what to call when so many of the step's layers are complete."""
         for lease, chunk in self._leased(step):
             if chunk.fresh:  # before the step, so that every rank knows of it before any offer can be taken up
-                self._source.grant(lease.sequence.id, lease.sequence.blocks[lease.first_block :])
+                self._source.grant(lease.sequence.id, self._written(lease)[lease.first_block :])
         return partial(self._on_layers, step)
 
     def on_step(self, step: Step, outputs: list[Output], now: float) -> None:
@@ -118,20 +117,21 @@ class Leases:
                 self._offer(lease, self._end_block(chunk), self._end_block(chunk), 0)
             # A piece is as much as one layer of a full step, so a small chunk goes in few pieces or in one.
             elif layers % -(-self._scheduler.token_budget // chunk.count) == 0:
-                self._offer(lease, chunk.start // self._scheduler.block_size, self._end_block(chunk), layers)
+                self._offer(lease, self._paging.whole(chunk.start), self._end_block(chunk), layers)
 
     def _blocks_to_move(self, lease: Lease) -> int:
-        return max(blocks_for(lease.sequence.max_len - 1, self._scheduler.block_size) - lease.first_block, 0)
+        return max(self._paging.count_written(lease.sequence.max_len - 1) - lease.first_block, 0)
 
     def _end_block(self, chunk: Chunk) -> int:
         # A partial block is offered only when it is the last, and so will not change again.
-        return (
-            len(chunk.sequence.blocks) if chunk.samples else (chunk.start + chunk.count) // self._scheduler.block_size
-        )
+        return (self._paging.count_written if chunk.samples else self._paging.whole)(chunk.start + chunk.count)
+
+    def _written(self, lease: Lease) -> list[int]:
+        return self._paging.written(lease.sequence.blocks, lease.sequence.tail, lease.sequence.max_len - 1)
 
     def _offer(self, lease: Lease, complete: int, end: int, layers: int) -> None:
         first, latest = lease.first_block, lease.offer
-        offer = Offer(lease.sequence.id, lease.sequence.blocks[first:end], max(complete - first, 0), layers)
+        offer = Offer(lease.sequence.id, self._written(lease)[first:end], max(complete - first, 0), layers)
         # News of a step's layers may come after that of its end.
         if offer.blocks and (latest is None or (offer.complete, offer.layers) > (latest.complete, latest.layers)):
             lease.offer = offer

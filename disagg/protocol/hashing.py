@@ -15,10 +15,15 @@ def hints(hashes: Iterable[bytes]) -> list[int]:
     return [int.from_bytes(block_hash[:7]) for block_hash in hashes]
 
 
-def extend_chain(hashes: list[bytes], root: bytes, tokens: list[int], block_size: int) -> None:
-    """Append the hashes of the full blocks of `tokens` that `hashes` does not cover yet."""
+def extend_chain(hashes: list[bytes], root: bytes, tokens: list[int], block_size: int, lead: int = 0) -> None:
+    """Append the hashes of the full blocks of `tokens` that `hashes` does not cover yet.
+
+    Where the first is spread over `lead` more blocks, those get hashes that follow from its own, and come before it.
+    """
     parent = hashes[-1] if hashes else root
     layout = f"<{block_size}I"
-    for start in range(len(hashes) * block_size, len(tokens) - block_size + 1, block_size):
+    for start in range(max(len(hashes) - lead, 0) * block_size, len(tokens) - block_size + 1, block_size):
         parent = sha256(parent + struct.pack(layout, *tokens[start : start + block_size])).digest()
+        if not start:
+            hashes += [sha256(parent + bytes([page])).digest() for page in range(lead)]
         hashes.append(parent)

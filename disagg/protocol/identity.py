@@ -13,7 +13,7 @@ PROTOCOL_VERSION = 1
 
 Role = Literal["prefill", "decode"]
 
-_LAYOUT_FLAGS = {"dtype": "--dtype", "block_size": "--block-size"}
+_LAYOUT_FLAGS = {"dtype": "--dtype", "format": "--kv-cache-dtype", "block_size": "--block-size"}
 
 
 class Identity(msgspec.Struct, frozen=True, kw_only=True):

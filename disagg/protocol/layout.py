@@ -5,13 +5,20 @@ from typing import Literal
 
 import msgspec
 
+from disagg.protocol.errors import DisaggError
+from disagg.protocol.paging import Paging
+
 ELEMENT_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
+KVARN_TILE, KVARN_PAGES, KVARN_WIDTHS = 128, 4, (64, 128, 256)
+
+Format = Literal["plain", "fp8", "kvarn4"]
 
 
 class KVLayout(msgspec.Struct, frozen=True, kw_only=True):
     """How a group of layers stores its KV. A block is `[layer, head, part, token, width]`, contiguous.
 
     GQA has two parts, key and value. MLA has one head and one part: the latent, then the rotary key.
+    In a packed format, what follows the head is bytes, which that format's kernels lay out.
     """
 
     kind: Literal["gqa", "mla"]
@@ -19,7 +26,8 @@ class KVLayout(msgspec.Struct, frozen=True, kw_only=True):
     heads: int  # of all shards
     width: int
     rotary_width: int = 0  # MLA only: how much of `width` is the rotary key
-    dtype: str
+    dtype: str  # that the model computes in, and that plain KV is stored in
+    format: Format = "plain"
     block_size: int
     shard: tuple[int, int] = (0, 1)  # rank, ranks
 
@@ -37,7 +45,12 @@ class KVLayout(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def row_bytes(self) -> int:
         """A *row* is one head of one layer of a block: the unit that moves between pools."""
-        return math.prod(self.block_shape[2:]) * ELEMENT_BYTES[self.dtype]
+        values = math.prod(self.block_shape[2:])
+        if self.format == "fp8":
+            return -(-(values + 4 * self.block_size) // 16) * 16
+        if self.format == "kvarn4":
+            return values // 2 + 6 * (self.width + self.block_size)
+        return values * ELEMENT_BYTES[self.dtype]
 
     @property
     def block_rows(self) -> int:
@@ -51,6 +64,20 @@ class KVLayout(msgspec.Struct, frozen=True, kw_only=True):
     def latent_width(self) -> int:
         return self.width - self.rotary_width
 
+    @property
+    def halves(self) -> tuple[int, int]:
+        """The widths of what a token has in a row: key and value, or latent and rotary key."""
+        return (self.width, self.width) if self.kind == "gqa" else (self.latent_width, self.rotary_width)
 
-def blocks_for(tokens: int, block_size: int) -> int:
-    return -(-tokens // block_size)
+    @property
+    def paging(self) -> Paging:
+        return Paging(self.block_size, KVARN_PAGES if self.format == "kvarn4" else 0)
+
+    def check(self) -> None:
+        if self.format == "kvarn4" and self.kind == "mla":
+            raise DisaggError("--kv-cache-dtype kvarn4 is for GQA, and this model has MLA: give fp8 or auto")
+        if self.format == "kvarn4" and self.width not in KVARN_WIDTHS:
+            widths = ", ".join(map(str, KVARN_WIDTHS))
+            raise DisaggError(
+                f"--kv-cache-dtype kvarn4 takes heads of width {widths}, not {self.width}: give fp8 or auto"
+            )

@@ -3,9 +3,10 @@
 import json
 from typing import Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
 from disagg.protocol.errors import DisaggError
+from disagg.protocol.layout import KVARN_TILE, Format
 
 
 class Settings(BaseModel):
@@ -44,7 +45,12 @@ class EngineSettings(Settings):
     max_num_batched_tokens: int | None = Field(
         default=None, ge=1, description="Most tokens in a step. Unset: 8192 on a GPU, 512 on a CPU."
     )
-    block_size: int = Field(default=16, ge=1, le=1024, description="Tokens in a KV block.")
+    kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3", "kvarn4"] = Field(
+        default="auto", description="How KV is stored and shipped. auto is as --dtype."
+    )
+    block_size: int | None = Field(
+        default=None, ge=1, le=1024, description="Tokens in a KV block. Unset: 16, or what the KV format needs."
+    )
     gpu_memory_utilization: float = Field(
         default=0.9, gt=0, le=1, description="The share of a GPU's memory to use. Workers of one launcher split it."
     )
@@ -59,6 +65,20 @@ class EngineSettings(Settings):
         if device not in ("auto", "cpu", "cuda") and not (device.startswith("cuda:") and device[5:].isdecimal()):
             raise ValueError("give auto, cpu, cuda or cuda:N")
         return device
+
+    @field_validator("block_size")
+    @classmethod
+    def _the_formats_own(cls, size: int | None, others: ValidationInfo) -> int | None:
+        if others.data.get("kv_cache_dtype") == "kvarn4" and size not in (None, KVARN_TILE):
+            raise ValueError(f"--kv-cache-dtype kvarn4 has blocks of {KVARN_TILE}: leave this out")
+        return size
+
+    @property
+    def kv_storage(self) -> tuple[Format, int]:
+        """The format, and its block size."""
+        if self.kv_cache_dtype == "kvarn4":
+            return "kvarn4", KVARN_TILE
+        return "plain" if self.kv_cache_dtype == "auto" else "fp8", self.block_size or 16
 
     @field_validator("max_model_len")
     @classmethod

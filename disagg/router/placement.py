@@ -46,7 +46,10 @@ class Placement:
         return (self.decode, self.prefill) if self.prefill else (self.decode,)
 
     def claims(self, demand: Demand) -> list[tuple[WorkerView, Claim]]:
-        stream, prefill_s = Claim(1, demand.known_tokens, self.lacking_tokens), self.estimate.prefill_s
+        stream, prefill_s = (
+            Claim(1, demand.known_tokens, self.lacking_tokens + self.decode.extra_tokens),
+            self.estimate.prefill_s,
+        )
         if self.prefill is None:
             return [(self.decode, replace(stream, prefill_s=prefill_s))]
         size = self.lacking_tokens * self.decode.token_bytes
@@ -163,7 +166,10 @@ def _option(worker: WorkerView, estimate: Estimate, demand: Demand, situation: S
 def _seat_cost(decode: WorkerView, held: int, crowd: float, demand: Demand, situation: Situation) -> float:
     known, streams = demand.known_tokens, decode.streams
     cost = decoding_cost(decode, demand, situation) - _HOME * held / known + _CROWDED * (streams > crowd)
-    needed, lateness = known - held + demand.output_tokens, demand.waited_s / situation.targets.ttft_s
+    needed, lateness = (
+        known - held + decode.extra_tokens + demand.output_tokens,
+        demand.waited_s / situation.targets.ttft_s,
+    )
     if streams and 1 < lateness <= PATIENCE:  # it leaves room for one that can still be on time
         needed += min(situation.long_prompt_tokens, decode.info.capacity_tokens / 10)
     if decode.room_tokens < needed or streams >= decode.info.max_num_seqs:

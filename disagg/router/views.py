@@ -30,6 +30,8 @@ class WorkerView:
         self.info, self.host = info, host
         self.id, self.role, self.fingerprint = info.id, info.role, info.identity.fingerprint
         self.block_size, self.token_bytes = info.identity.layouts[0].block_size, info.identity.token_bytes
+        paging = info.identity.layouts[0].paging
+        self.extra_tokens = (paging.lead + paging.tail) * paging.size  # of the pool, that each request takes
         self.kind = info.identity.kind
         self.prefixes = Prefixes()
         self.step_time = info.step_time

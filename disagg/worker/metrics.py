@@ -48,8 +48,7 @@ class WorkerMetrics:
 
     def _totals(self) -> Iterator[Metric]:
         scheduler, runner = self._engine.scheduler, self._engine.runner
-        capacity = scheduler.pool.num_blocks * scheduler.block_size
-        yield GaugeMetricFamily("disagg_kv_capacity_tokens", "Tokens that the pool holds.", capacity)
+        yield GaugeMetricFamily("disagg_kv_capacity_tokens", "Tokens that the pool holds.", scheduler.capacity_tokens)
         yield CounterMetricFamily("disagg_preemptions", "Sequences dropped to be recomputed.", scheduler.preemptions)
         tokens = CounterMetricFamily("disagg_prompt_tokens", "Prompt tokens, by their KV's source.", labels=["source"])
         for source in ("computed", "cached", "transferred"):

@@ -150,7 +150,7 @@ class Worker:
             card=engine.card,
             max_num_batched_tokens=engine.scheduler.token_budget,
             max_num_seqs=engine.scheduler.max_num_seqs,
-            capacity_tokens=engine.scheduler.pool.num_blocks * engine.scheduler.block_size,
+            capacity_tokens=engine.scheduler.capacity_tokens,
             step_time=fit.first,
             vocabulary=compiler.vocabulary,
         )

@@ -7,6 +7,7 @@ import pytest
 from disagg.engine.scheduler import Scheduler
 from disagg.engine.sequence import Sequence, work_of
 from disagg.engine.timing import StepFit, fit
+from disagg.protocol.paging import Paging
 from disagg.protocol.sampling import Job, Sample, SamplingParams
 from disagg.protocol.steptime import StepTime, Work
 
@@ -59,7 +60,7 @@ def test_one_stall_is_soon_forgotten():
 
 
 def scheduler_with(streams, prompts, target_s):
-    scheduler = Scheduler(num_blocks=2**14, block_size=16, max_num_seqs=99, token_budget=8192, fingerprint="")
+    scheduler = Scheduler(num_blocks=2**14, paging=Paging(16), max_num_seqs=99, token_budget=8192, fingerprint="")
     scheduler.step_time, scheduler.step_target_s = TRUE, target_s
     sequences = [
         Sequence("", Job(prompt=[index] * length, params=SamplingParams(max_tokens=1000 if index < streams else 1)))

@@ -18,5 +18,5 @@ def test_kernels_build_for_an_h100_and_fit_its_shared_memory(request):
     result = subprocess.run(command, env=env, cwd=request.config.rootpath, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     kernels = json.loads(result.stdout)
-    assert {"_decode", "_prefill", "_grouped_product", "_sample"} <= {name for name, _ in kernels}
+    assert {"_decode", "_prefill", "_grouped_product", "_sample", "_pack"} <= {name for name, _ in kernels}
     assert [name for name, shared in kernels if shared > H100_SHARED_BYTES] == []

@@ -5,7 +5,7 @@ import torch
 
 from disagg.kernels.interface import AttentionMetadata, Spans
 from disagg.kvcache.storage import KVStorage
-from disagg.protocol.layout import blocks_for
+from disagg.protocol.paging import blocks_for
 
 
 class PagedStep:
@@ -50,3 +50,31 @@ class PagedStep:
         tables = torch.from_numpy(self.spans.block_tables).to(self.device)
         plan = planner.plan(self.spans, graph_tokens)
         return AttentionMetadata(self.shape.layout, self.positions, self.slots, tables, plan)
+
+
+class Sequences:
+    """Some that grow step by step in a pool of any format. Whatever they have not written reads as NaN."""
+
+    def __init__(self, shape, kernels, lengths, device):
+        self.layout, self.device, self.dtype = shape.layout, torch.device(device), getattr(torch, shape.layout.dtype)
+        each = self.layout.paging.tail + self.layout.paging.spanning(max(lengths))
+        self.tables = np.random.default_rng(0).permutation(len(lengths) * each).astype(np.int32).reshape(-1, each)
+        self.storage = KVStorage(self.layout, self.tables.size, self.device)
+        self.storage.rows.fill_(-1)
+        self.cache, self.lengths = self.storage.layers[-1], np.zeros(len(lengths), int)
+        self._planner = kernels.planner(shape, len(lengths), 1024, self.device)
+
+    def random(self, *shape):
+        return torch.randn(shape, device=self.device).to(self.dtype)
+
+    def advance(self, counts, graph_tokens=None):
+        """By so many tokens each. The step has the spans of one token first."""
+        seats = np.array(sorted(np.flatnonzero(counts), key=lambda seat: counts[seat] > 1))
+        self.spans = spans = Spans(seats, self.lengths[seats], np.array(counts)[seats], self.tables)
+        self.lengths = self.lengths + counts
+        positions = np.arange(sum(counts)) + np.repeat(spans.starts - spans.offsets, spans.counts)
+        size, padding = self.layout.block_size, (0, (graph_tokens or sum(counts)) - sum(counts))
+        slots = self.tables[np.repeat(seats, spans.counts), positions // size] * size + positions % size
+        arrays = np.pad(positions, padding), np.pad(slots, padding, constant_values=-1), self.tables
+        tensors = [torch.from_numpy(array).int().to(self.device) for array in arrays]
+        return AttentionMetadata(self.layout, *tensors, self._planner.plan(spans, graph_tokens))

@@ -52,6 +52,7 @@ VARIANTS = {
     "llama-8-heads": ("llama", {**GQA, **EIGHT_HEADS, "attention_bias": True, "mlp_bias": True}),
     "deepseek_v3-8-heads": ("deepseek_v3", {**MOE, **GROUPS, **EIGHT_HEADS, "num_key_value_heads": 8}),
     "llama-biased": ("llama", {**GQA, "attention_bias": True, "mlp_bias": True, "num_key_value_heads": 1}),
+    "llama-wide": ("llama", {**GQA, "head_dim": 64}),
     "llama-linear": ("llama", {**GQA, **rope("linear", factor=4.0)}),
     "llama-dynamic": ("llama", {**GQA, **rope("dynamic", factor=4.0)}),
     "llama-yarn": ("llama", {**GQA, **rope("yarn", factor=8.0, **TRAINED)}),

@@ -9,9 +9,9 @@ from triton.runtime.jit import JITFunction
 
 from disagg.kernels import gpu
 from disagg.kernels.gpu import tiles
-from disagg.kernels.interface import AttentionShape, Knobs, Norm, Rotary, Routing
+from disagg.kernels.interface import AttentionShape, Knobs, Norm, Rotary, Routing, in_format
 from disagg.protocol.layout import KVLayout
-from tests.support.attention import PagedStep
+from tests.support.attention import Sequences
 
 
 class AbsentH100:
@@ -40,16 +40,17 @@ def compile_only():
 
 
 def launch_attention(dtype, heads, /, **layout):
-    layout = KVLayout(layers=2, dtype=dtype, block_size=16, **layout)
-    step = PagedStep(AttentionShape(layout, heads), [(40, 1), (3, 20)], "cpu")
-    metadata, norm, rotary = step.metadata(gpu), Norm(step.random(layout.width), 1e-5), Rotary(torch.zeros(64, 256))
+    layout = KVLayout(layers=2, dtype=dtype, block_size=128 if layout.get("format") == "kvarn4" else 16, **layout)
+    kernels = in_format(gpu, layout.format)
+    step = Sequences(AttentionShape(layout, heads), kernels, [41, 23], "cpu")
+    metadata, norm, rotary = step.advance([1, 20]), Norm(step.random(layout.width), 1e-5), Rotary(torch.zeros(64, 256))
     if layout.kind == "gqa":
         qkv = step.random(21, heads + 2 * layout.heads, layout.width)
-        gpu.attend(gpu.write_kv(qkv, step.cache, metadata, rotary, (norm, norm)), step.cache, metadata, 1.0)
+        kernels.attend(kernels.write_kv(qkv, step.cache, metadata, rotary, (norm, norm)), step.cache, metadata, 1.0)
     else:
         q = step.random(21, heads, 192)
-        turned = gpu.write_latent(q[..., 128:], step.random(21, 576), step.cache, metadata, rotary, norm)
-        gpu.attend_latent(q[..., :128], turned, step.random(heads, 256, 512), step.cache, metadata, 1.0)
+        turned = kernels.write_latent(q[..., 128:], step.random(21, 576), step.cache, metadata, rotary, norm)
+        kernels.attend_latent(q[..., :128], turned, step.random(heads, 256, 512), step.cache, metadata, 1.0)
 
 
 def launch_the_rest(dtype):
@@ -74,5 +75,9 @@ if __name__ == "__main__":
             launch_attention(dtype, 32, kind="gqa", heads=8, width=width)
         for heads in (16, 128):
             launch_attention(dtype, heads, kind="mla", heads=1, width=576, rotary_width=64)
+    for width in (128, 256):
+        for packed in ("fp8", "kvarn4"):
+            launch_attention("bfloat16", 32, kind="gqa", heads=8, width=width, format=packed)
+    launch_attention("bfloat16", 16, kind="mla", heads=1, width=576, rotary_width=64, format="fp8")
     launch_the_rest(torch.bfloat16)
     print(json.dumps([(kernel.name, kernel.metadata.shared) for kernel in kernels.values()]))

@@ -11,6 +11,7 @@ from disagg.decode.attempts import Attempts
 from disagg.engine.scheduler import Scheduler
 from disagg.prefill.leases import Leases
 from disagg.protocol.messages import Heartbeat, Peer, decode, encode
+from disagg.protocol.paging import Paging
 from disagg.protocol.sampling import Sample, SamplingParams
 from disagg.protocol.settings import RouterSettings
 from disagg.router.dispatch import Dispatcher, Failure, Request
@@ -39,7 +40,7 @@ def expected_output(job):
 class FakeEngine:
     def __init__(self, num_blocks):
         self.scheduler = Scheduler(
-            num_blocks=num_blocks, block_size=SIZE, max_num_seqs=3, token_budget=9, fingerprint=""
+            num_blocks=num_blocks, paging=Paging(SIZE), max_num_seqs=3, token_budget=9, fingerprint=""
         )
         self.scheduler.step_time = STEP_TIME
         self.pool = [[[None] * SIZE for _ in range(LAYERS)] for _ in range(num_blocks)]

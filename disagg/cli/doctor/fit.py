@@ -18,7 +18,7 @@ from disagg.cli.doctor.finding import Finding
 from disagg.engine.forward import Limits
 from disagg.engine.meters import MIB, CpuMeter, GpuMeter, Meter
 from disagg.engine.sizing import Footprint, count_blocks, fit_length, in_units
-from disagg.engine.startup import _dtype, _limits
+from disagg.engine.startup import pick_dtype, pick_limits
 from disagg.kernels.interface import kernels_for
 from disagg.kvcache.storage import SPARE_BLOCKS
 from disagg.models.config import ModelConfig
@@ -27,7 +27,7 @@ from disagg.models.group import Dimension, Group
 from disagg.models.layers import Builder
 from disagg.models.weights import Weights
 from disagg.protocol.errors import DisaggError
-from disagg.protocol.layout import KVLayout
+from disagg.protocol.layout import Format, KVLayout
 from disagg.protocol.settings import EngineSettings
 from disagg.transfer.tcp import STAGING_BYTES
 
@@ -63,7 +63,7 @@ class _Need:
 
     def fit(self, settings: EngineSettings) -> tuple[int, int]:
         """The pool's tokens and the longest context. Raises DisaggError where a worker would."""
-        tokens = count_blocks(settings, self.layout, self.footprint, self.meter) * self.layout.block_size
+        tokens = self.layout.paging.capacity(count_blocks(settings, self.layout, self.footprint, self.meter))
         return tokens, fit_length(settings.max_model_len, self.limits.max_len, tokens)
 
 
@@ -73,7 +73,7 @@ def check_fit(config: ModelConfig, cluster: Cluster) -> Iterator[Finding]:
 
 
 def whole_layout(config: ModelConfig, settings: EngineSettings, device: torch.device) -> KVLayout:
-    return _build(config, _dtype(settings.dtype, config, device), 1, settings.block_size)[0]
+    return _build(config, pick_dtype(settings.dtype, config, device), 1, settings.kv_storage)[0]
 
 
 def _check(config: ModelConfig, cluster: Cluster, seat: Seat) -> Finding:
@@ -130,9 +130,9 @@ def _cures(config: ModelConfig, cluster: Cluster, dtype: str) -> list[str]:
 
 def _estimate(config: ModelConfig, settings: EngineSettings, seat: Seat) -> _Need:
     device, ranks, values = seat.devices[0], len(seat.devices), config.values
-    limits, dtype = _limits(settings, config, device), _dtype(settings.dtype, config, device)
+    limits, dtype = pick_limits(settings, config, device), pick_dtype(settings.dtype, config, device)
     on_gpu = device.type == "cuda"
-    layout, weights = _build(config, dtype, ranks, settings.block_size)
+    layout, weights = _build(config, dtype, ranks, settings.kv_storage)
     whole, own_bytes = _measure(device)
     meter = copy(whole)
     meter.available //= seat.sharers
@@ -159,8 +159,8 @@ def _measure(device: torch.device) -> tuple[Meter, int]:
 
 
 @cache
-def _build(config: ModelConfig, dtype: torch.dtype, ranks: int, block_size: int) -> tuple[KVLayout, int]:
+def _build(config: ModelConfig, dtype: torch.dtype, ranks: int, storage: tuple[Format, int]) -> tuple[KVLayout, int]:
     """The first rank's KV layout, and the bytes of its weights."""
     shapes = _Shapes(dtype, ranks)
-    model = FAMILIES[config.family](config.values, Builder(shapes, kernels_for(shapes.device), block_size, 1))
+    model = FAMILIES[config.family](config.values, Builder(shapes, kernels_for(shapes.device), *storage, 1))
     return model.attention.layout, shapes.size

@@ -32,6 +32,7 @@ def _load_keys(
     PADDED: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     MASKED: tl.constexpr,
+    dtype: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
     """Keys and values at these positions. Slots from `end` on may hold NaN, so they read as 0."""
     columns = tl.arange(0, PADDED)[None, :]
@@ -62,6 +63,8 @@ def _decode(
     scale: float,
     table_stride: int,
     block_stride: tl.constexpr,
+    head_stride: tl.constexpr,
+    LOAD: tl.constexpr,
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -72,7 +75,7 @@ def _decode(
     EARLY: tl.constexpr,
 ) -> None:
     kv_head, lane = tl.program_id(0), tl.program_id(1)
-    cache += kv_head * 2 * BLOCK_SIZE * WIDTH
+    cache += kv_head * head_stride
     heads, real_heads = kv_head * GROUP + tl.arange(0, ROWS), tl.arange(0, ROWS) < GROUP
     columns = tl.arange(0, PADDED)[None, :]
     first_segment, end_segment = tl.load(lanes + lane), tl.load(lanes + lane + 1)
@@ -88,8 +91,8 @@ def _decode(
         peak, mass, total = start_rows(ROWS, PADDED)
         for start in range(first, end, KEYS):
             keys = start + tl.arange(0, KEYS)
-            k, v = _load_keys(cache, table, keys, end, block_stride, WIDTH, PADDED, BLOCK_SIZE, True)
-            scores = tl.where(keys[None, :] < end, product(query, tl.trans(k)), -float("inf"))
+            k, v = LOAD(cache, table, keys, end, block_stride, WIDTH, PADDED, BLOCK_SIZE, True, query.dtype)
+            scores = tl.where(keys[None, :] < end, product(query.to(k.dtype), tl.trans(k)), -float("inf"))
             peak, mass, total = absorb(scores, v, peak, mass, total, scale)
         finish_segment(
             total / mass[:, None], peak + tl.log2(mass), out, partials, partial_weights,
@@ -107,6 +110,8 @@ def _prefill(
     scale: float,
     table_stride: int,
     block_stride: tl.constexpr,
+    head_stride: tl.constexpr,
+    LOAD: tl.constexpr,
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     WIDTH: tl.constexpr,
@@ -120,7 +125,7 @@ def _prefill(
     token, count, position, seat = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2), tl.load(tile + 3)
     if count == 0:
         return
-    cache += kv_head * 2 * BLOCK_SIZE * WIDTH
+    cache += kv_head * head_stride
     table = tables + seat * table_stride
     rows, columns = tl.arange(0, ROWS)[:, None], tl.arange(0, PADDED)[None, :]
     origin = (token.to(tl.int64) * HEADS + kv_head * GROUP) * WIDTH
@@ -135,34 +140,38 @@ def _prefill(
     diagonal = (position + 1) // KEYS * KEYS
     for start in range(first, diagonal, KEYS):
         keys = tl.multiple_of(start, KEYS) + tl.arange(0, KEYS)
-        k, v = _load_keys(cache, table, keys, end, block_stride, WIDTH, PADDED, BLOCK_SIZE, False)
-        scores = product(query, tl.trans(k))
+        k, v = LOAD(cache, table, keys, end, block_stride, WIDTH, PADDED, BLOCK_SIZE, False, query.dtype)
+        scores = product(query.to(k.dtype), tl.trans(k))
         if WINDOW:
             scores = tl.where(keys[None, :] > positions - WINDOW, scores, -float("inf"))
         peak, mass, total = absorb(scores, v, peak, mass, total, scale)
     for start in tl.range(diagonal, end, KEYS, num_stages=1):
         keys = start + tl.arange(0, KEYS)
-        k, v = _load_keys(cache, table, keys, end, block_stride, WIDTH, PADDED, BLOCK_SIZE, True)
+        k, v = LOAD(cache, table, keys, end, block_stride, WIDTH, PADDED, BLOCK_SIZE, True, query.dtype)
         seen = keys[None, :] <= positions
         if WINDOW:
             seen = seen & (keys[None, :] > positions - WINDOW)
-        scores = tl.where(seen, product(query, tl.trans(k)), -float("inf"))
+        scores = tl.where(seen, product(query.to(k.dtype), tl.trans(k)), -float("inf"))
         peak, mass, total = absorb(scores, v, peak, mass, total, scale)
     tl.store(out + origin + offsets, total / mass[:, None], inside)
 
 
-def attend(q: Tensor, cache: Tensor, metadata: AttentionMetadata, scale: float, window: int = 0) -> Tensor:
+def attend(
+    q: Tensor, cache: Tensor, metadata: AttentionMetadata, scale: float, window: int = 0, load: object = _load_keys
+) -> Tensor:
+    """`load` is how a tile of keys and values is read, which a packed format may do its own way."""
     plan: Plan = metadata.plan
     layout, tables = metadata.layout, metadata.block_tables
     _, heads, width = q.shape
     out = torch.empty_like(q)
-    shape = (tables.stride(0), cache.stride(0), heads, heads // cache.shape[1], width, padded(width), layout.block_size)
+    strides, sizes = (tables.stride(0), cache.stride(0)), (heads, heads // cache.shape[1], width)
+    shape = *strides, cache.stride(1), load, *sizes, padded(width), layout.block_size
     tiling = plan.prefill_tiling
     if plan.tiles is not None and tiling.specialised:
         from disagg.kernels.gpu.gqa_hopper import prefill
 
         prefill[(cache.shape[1], len(plan.tiles))](
-            q, out, cache, tables, plan.tiles, scale * LOG2_E, *shape[:5], layout.block_size,
+            q, out, cache, tables, plan.tiles, scale * LOG2_E, *strides, *sizes, layout.block_size,
             tiling.columns, tiling.stages,
         )  # fmt: skip
     elif plan.tiles is not None:

@@ -1,5 +1,7 @@
 """Paged attention for MLA. Decode absorbs the up-projections, and prefill expands the context piece by piece."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 import triton
@@ -10,12 +12,34 @@ from disagg.kernels.gpu.plan import Plan
 from disagg.kernels.gpu.softmax import LOG2_E, LOWEST, absorb, find_blocks, finish_segment, merge, product, read_segment
 from disagg.kernels.gpu.tiles import padded
 from disagg.kernels.interface import AttentionMetadata
+from disagg.protocol.layout import KVLayout
 
 
 @triton.jit
 def _load_rows(rows: tl.tensor, real: tl.tensor, WIDTH: tl.constexpr, PADDED: tl.constexpr) -> tl.tensor:
     columns = tl.arange(0, PADDED)[None, :]
     return tl.load(rows[:, None] + columns, real[:, None] & (columns < WIDTH), 0.0)
+
+
+@triton.jit
+def _load_entries(
+    rows: tl.tensor,
+    keys: tl.tensor,
+    end: tl.tensor,
+    LATENT: tl.constexpr,
+    PADDED_LATENT: tl.constexpr,
+    ROTARY: tl.constexpr,
+    PADDED_ROTARY: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    dtype: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    entries = rows + keys % BLOCK_SIZE * (LATENT + ROTARY)
+    latents = _load_rows(entries, keys < end, LATENT, PADDED_LATENT)
+    return latents, _load_rows(entries + LATENT, keys < end, ROTARY, PADDED_ROTARY)
+
+
+def _gather(cache: Tensor, blocks: Tensor, layout: KVLayout) -> Tensor:
+    return cache.index_select(0, blocks)
 
 
 @triton.jit
@@ -40,6 +64,7 @@ def _decode(
     BLOCK_SIZE: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
+    LOAD: tl.constexpr,
 ) -> None:
     """Everything is transposed, heads last: Hopper's products want 64 rows, which keys and channels have to give."""
     heads, lane = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1)
@@ -55,11 +80,13 @@ def _decode(
         blocks = find_blocks(table, first + tl.arange(0, KEYS), end, BLOCK_SIZE)
         for start in range(first, end, KEYS):
             keys = start + tl.arange(0, KEYS)
-            entries = cache + blocks.to(tl.int64) * block_stride + keys % BLOCK_SIZE * (LATENT + ROTARY)
+            rows = cache + blocks.to(tl.int64) * block_stride
             blocks = find_blocks(table, keys + KEYS, end, BLOCK_SIZE)
-            latents = _load_rows(entries, keys < end, LATENT, PADDED_LATENT)
-            scores = product(_load_rows(entries + LATENT, keys < end, ROTARY, PADDED_ROTARY), turned)
-            scores = tl.where(keys[:, None] < end, product(latents, query, scores) * scale, -float("inf"))
+            latents, rotary = LOAD(
+                rows, keys, end, LATENT, PADDED_LATENT, ROTARY, PADDED_ROTARY, BLOCK_SIZE, query.dtype
+            )
+            scores = product(latents, query.to(latents.dtype), product(rotary, turned.to(rotary.dtype)))
+            scores = tl.where(keys[:, None] < end, scores * scale, -float("inf"))
             new_peak = tl.maximum(peak, tl.max(scores, 0))
             weights, decay = tl.exp2(scores - new_peak[None, :]), tl.exp2(peak - new_peak)[None, :]
             total = product(tl.trans(latents), weights.to(latents.dtype), total * decay)
@@ -72,7 +99,12 @@ def _decode(
 
 
 def decode_latent(
-    absorbed: Tensor, q_rotary: Tensor, cache: Tensor, metadata: AttentionMetadata, scale: float
+    absorbed: Tensor,
+    q_rotary: Tensor,
+    cache: Tensor,
+    metadata: AttentionMetadata,
+    scale: float,
+    load: object = _load_entries,
 ) -> Tensor:
     """For queries already in the latent's space, the weighted sum of latents."""
     plan: Plan = metadata.plan
@@ -90,7 +122,7 @@ def decode_latent(
         decode[grid](*common, layout.block_size)
     else:
         widths = latent, padded(latent), layout.rotary_width, padded(layout.rotary_width)
-        _decode[grid](*common, *widths, layout.block_size, tiling.rows, tiling.columns, **tiling.launch)
+        _decode[grid](*common, *widths, layout.block_size, tiling.rows, tiling.columns, load, **tiling.launch)
     merge(work, plan, out)
     return out
 
@@ -146,8 +178,16 @@ def _prefill(
 
 
 def attend_latent(
-    q: Tensor, q_rotary: Tensor, up: Tensor, cache: Tensor, metadata: AttentionMetadata, scale: float
+    q: Tensor,
+    q_rotary: Tensor,
+    up: Tensor,
+    cache: Tensor,
+    metadata: AttentionMetadata,
+    scale: float,
+    load: object = _load_entries,
+    gather: Callable[[Tensor, Tensor, KVLayout], Tensor] = _gather,
 ) -> Tensor:
+    """`load` reads a tile of entries in a kernel, and `gather` whole blocks. A packed format has its own."""
     plan: Plan = metadata.plan
     tokens, heads, key = q.shape
     latent, rotary, value = metadata.layout.latent_width, metadata.layout.rotary_width, up.shape[1] - key
@@ -155,12 +195,12 @@ def attend_latent(
     if count := plan.num_decodes:
         absorbed = q.new_empty(count, heads, latent)
         torch.bmm(q[:count].transpose(0, 1), up[:, :key], out=absorbed.transpose(0, 1))
-        latents = decode_latent(absorbed, q_rotary, cache, metadata, scale)
+        latents = decode_latent(absorbed, q_rotary, cache, metadata, scale, load)
         torch.bmm(latents.transpose(0, 1), up[:, key:].mT, out=out[:count].transpose(0, 1))
     if plan.pieces:
         log_mass, tiling = q.new_empty(tokens, heads, dtype=torch.float32), plan.prefill_tiling
         for piece in plan.pieces:
-            entries = cache.index_select(0, piece.blocks).view(-1, latent + rotary)
+            entries = gather(cache, piece.blocks, metadata.layout).view(-1, latent + rotary)
             _prefill[(heads, len(piece.tiles))](
                 q, q_rotary, F.linear(entries[:, :latent], up.flatten(0, 1)), entries, out, log_mass, piece.tiles,
                 scale * LOG2_E, q.stride(0), q.stride(1), heads, latent, key, padded(key), rotary, padded(rotary),

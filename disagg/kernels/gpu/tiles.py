@@ -1,4 +1,4 @@
-"""Tile sizes, from a table: nothing is tuned while serving. Those of attention were measured on Hopper."""
+"""Tile sizes, from a table: nothing is tuned while serving. Those for plain KV were measured on Hopper."""
 
 from dataclasses import dataclass, replace
 from functools import cache
@@ -7,7 +7,7 @@ import torch
 import triton
 
 from disagg.kernels.interface import AttentionShape
-from disagg.protocol.layout import ELEMENT_BYTES
+from disagg.protocol.layout import ELEMENT_BYTES, KVARN_TILE
 
 _ROOMY_SHARED_BYTES = 200 * 1024
 
@@ -73,15 +73,19 @@ def decode_tiling(shape: AttentionShape, device: torch.device) -> Tiling:
     layout = shape.layout
     group = padded(shape.group)
     if layout.kind == "mla":
-        if (layout.latent_width, layout.rotary_width, ELEMENT_BYTES[layout.dtype]) == (512, 64, 2) and runs_gluon(
-            device
-        ):
+        if (*layout.halves, ELEMENT_BYTES[layout.dtype], layout.format) == (512, 64, 2, "plain") and runs_gluon(device):
             return Tiling(64, 64, 4, 2, specialised=True)
         tiling = Tiling(16, 32, 4, 3, resident=2)
         return _fit(tiling, ELEMENT_BYTES[layout.dtype], device)
+    if layout.format == "kvarn4":  # whose contexts are cut between its tiles
+        return replace(
+            _fit(Tiling(group, 0, 4, 3, resident=3), ELEMENT_BYTES[layout.dtype], device, group), columns=KVARN_TILE
+        )
     # Half of the stages go to looking blocks up, which leaves two tiles of keys in flight.
     tiling = Tiling(group, 64 if layout.width <= 128 else 32, 4, 5, resident=2)
-    return _fit(tiling, ELEMENT_BYTES[layout.dtype], device, group)
+    return _fit(
+        replace(tiling, resident=3) if layout.format == "fp8" else tiling, ELEMENT_BYTES[layout.dtype], device, group
+    )
 
 
 def prefill_tiling(shape: AttentionShape, device: torch.device) -> Tiling:
@@ -89,6 +93,9 @@ def prefill_tiling(shape: AttentionShape, device: torch.device) -> Tiling:
     layout = shape.layout
     if layout.kind == "mla":
         return _fit(Tiling(128, 64, 8, 3), ELEMENT_BYTES[layout.dtype], device)
+    if layout.format != "plain":  # widening a tile takes registers
+        tiling = Tiling(128, 64, 8, 3) if layout.width <= 128 else Tiling(max(64, padded(shape.group)), 32, 8, 2)
+        return _fit(tiling, ELEMENT_BYTES[layout.dtype], device, padded(shape.group))
     plain_heads = layout.width in (64, 128) and shape.windows == {0} and shape.group <= 128
     if plain_heads and ELEMENT_BYTES[layout.dtype] == 2 and runs_gluon(device):
         return Tiling(128, 128, 4, 2, specialised=True)

@@ -1,6 +1,8 @@
 """Paged attention as a gather and a dense product, for a few groups of like-sized sequences at a time."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -8,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from disagg.kernels.interface import AttentionMetadata, AttentionShape, Ints, Spans
+from disagg.protocol.layout import KVLayout
 
 _SHORT_CONTEXT = 256  # padding up to here costs less than another group would
 _GROUP_KEYS = 32768  # bounds the gathered copy
@@ -18,8 +21,21 @@ class Group:
     """Sequences padded to the same numbers of queries and keys, by repeating their last."""
 
     tokens: Tensor  # [sequence, query]: rows of the step
+    slots: Tensor  # [sequence, key]
     rows: Tensor  # [part, sequence, head, key], flat: vectors of the pool, counted from the layer's first
     masks: dict[int, Tensor]  # by window: [sequence, 1, query, key], to add to the scores
+
+
+Gather = Callable[[Tensor, Group, KVLayout], Tensor]  # gives [part, sequence, head, key, width]
+
+
+def like_sized(spans: Spans) -> Iterator[Ints]:
+    contexts = spans.starts + spans.counts
+    octaves = np.ceil(np.log2([spans.counts, np.maximum(contexts, _SHORT_CONTEXT)])).T
+    for octave in np.unique(octaves, axis=0):
+        members = np.flatnonzero((octaves == octave).all(axis=1))
+        at_once = max(1, _GROUP_KEYS // int(contexts[members].max()))
+        yield from (members[i : i + at_once] for i in range(0, len(members), at_once))
 
 
 class Planner:
@@ -30,15 +46,8 @@ class Planner:
     def graph_tokens(self, spans: Spans) -> int | None:
         return None
 
-    def plan(self, spans: Spans, graph_tokens: int | None = None) -> list[Group]:
-        contexts = spans.starts + spans.counts
-        octaves = np.ceil(np.log2([spans.counts, np.maximum(contexts, _SHORT_CONTEXT)])).T
-        groups = []
-        for octave in np.unique(octaves, axis=0):
-            members = np.flatnonzero((octaves == octave).all(axis=1))
-            at_once = max(1, _GROUP_KEYS // int(contexts[members].max()))
-            groups += [self._group(spans, members[i : i + at_once]) for i in range(0, len(members), at_once)]
-        return groups
+    def plan(self, spans: Spans, graph_tokens: int | None = None) -> Any:
+        return [self._group(spans, members) for members in like_sized(spans)]
 
     def _group(self, spans: Spans, members: Ints) -> Group:
         layers, heads, parts, size, _ = self._shape.layout.block_shape
@@ -52,39 +61,55 @@ class Planner:
         within = (np.arange(heads) * parts + np.arange(parts)[:, None]) * size
         rows = first[None, :, None, :] + within[:, None, :, None]
         age = self._tensor((starts + queries)[:, None, :, None]) - self._tensor(keys)
-        dtype = getattr(torch, self._shape.layout.dtype)
-        masks = {
-            window: torch.where((age >= 0) & (age < (window or len(keys))), 0.0, -torch.inf).to(dtype)
-            for window in self._shape.windows
-        }
-        return Group(self._tensor(spans.offsets[members, None] + queries), self._tensor(rows.ravel()), masks)
+        masks = {window: self._mask((age >= 0) & (age < (window or len(keys)))) for window in self._shape.windows}
+        places = spans.offsets[members, None] + queries, blocks * size + written % size, rows.ravel()
+        tokens, slots, vectors = map(self._tensor, places)
+        return Group(tokens, slots, vectors, masks)
+
+    def _mask(self, seen: Tensor) -> Tensor:
+        return torch.where(seen, 0.0, -torch.inf).to(getattr(torch, self._shape.layout.dtype))
 
     def _tensor(self, array: Ints) -> Tensor:
         return torch.from_numpy(array).to(self._device)
 
 
-def attend(q: Tensor, cache: Tensor, metadata: AttentionMetadata, scale: float, window: int = 0) -> Tensor:
+def _gather(cache: Tensor, group: Group, layout: KVLayout) -> Tensor:
     blocks, heads, parts, size, width = cache.shape
     # One layer is a strided view of the pool. As a list of vectors with gaps, it can be gathered in one call.
     vectors = cache.as_strided(((blocks - 1) * cache.stride(0) // width + heads * parts * size, width), (width, 1))
+    return vectors.index_select(0, group.rows).view(parts, len(group.tokens), heads, -1, width)
+
+
+def dense(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float) -> Tensor:
+    """Of `[sequence, query, head, width]` over `[sequence, key head, key, width]`."""
+    sequences, queries, _, width = q.shape
+    # With one query, the heads that share a key can pose as its queries, and the keys are read once.
+    grouped = q.view(sequences, k.shape[1], -1, width) if queries == 1 else q.transpose(1, 2)
+    result = F.scaled_dot_product_attention(grouped, k, v, mask, scale=scale, enable_gqa=queries > 1)
+    return result.reshape(sequences, 1, -1, width) if queries == 1 else result.transpose(1, 2)
+
+
+def attend(
+    q: Tensor, cache: Tensor, metadata: AttentionMetadata, scale: float, window: int = 0, gather: Gather = _gather
+) -> Tensor:
     out = q.new_empty(q.shape)
     for group in metadata.plan:
-        sequences, queries = group.tokens.shape
-        kv = vectors.index_select(0, group.rows).view(parts, sequences, heads, -1, width)
-        # With one query, the heads that share a key can pose as its queries, and the keys are read once.
-        grouped = q[group.tokens].view(sequences, heads, -1, width) if queries == 1 else q[group.tokens].transpose(1, 2)
-        result = F.scaled_dot_product_attention(
-            grouped, kv[0], kv[-1], group.masks[window], scale=scale, enable_gqa=queries > 1
-        )
-        out[group.tokens] = result.reshape(sequences, 1, -1, width) if queries == 1 else result.transpose(1, 2)
+        kv = gather(cache, group, metadata.layout)
+        out[group.tokens] = dense(q[group.tokens], kv[0], kv[-1], group.masks[window], scale)
     return out
 
 
 def attend_latent(
-    q: Tensor, q_rotary: Tensor, up: Tensor, cache: Tensor, metadata: AttentionMetadata, scale: float
+    q: Tensor,
+    q_rotary: Tensor,
+    up: Tensor,
+    cache: Tensor,
+    metadata: AttentionMetadata,
+    scale: float,
+    gather: Gather = _gather,
 ) -> Tensor:
     # With the up-projections absorbed, MLA is attention over one head whose entry is both key and value.
     key_up, value_up = up[:, : q.shape[-1]], up[:, q.shape[-1] :]
     absorbed = torch.cat([torch.einsum("thk,hkl->thl", q, key_up), q_rotary], dim=-1)
-    latents = attend(absorbed, cache, metadata, scale)[..., : metadata.layout.latent_width]
+    latents = attend(absorbed, cache, metadata, scale, 0, gather)[..., : metadata.layout.latent_width]
     return torch.einsum("thl,hvl->thv", latents, value_up)

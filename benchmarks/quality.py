@@ -1,0 +1,74 @@
+"""What each KV format costs a real model: `python -m benchmarks.quality TABLE GSM8K.jsonl`."""
+
+import argparse
+import json
+import math
+import random
+from pathlib import Path
+from statistics import fmean
+
+from msgspec.structs import replace
+
+from benchmarks.measure import print_header, print_row
+from disagg import LLM, SamplingParams
+from disagg.engine.sequence import Sequence
+from disagg.text.tokenizer import Tokenizer
+
+MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+LENGTH, NEEDLES = 2048, 12
+
+
+def start(kv_format: str, dtype: str) -> LLM:
+    return LLM(MODEL, dtype=dtype, kv_cache_dtype=kv_format, max_model_len=6500, max_num_batched_tokens=256)
+
+
+def perplexity(llm: LLM, text: list[int], passages: int) -> str:
+    """Each token attends to the cache as it would have if it had been generated."""
+    engine, logprobs = llm._engine, []
+    for first in range(0, passages * LENGTH, LENGTH):
+        job = engine.card.job(text[first : first + LENGTH], SamplingParams(max_tokens=1))
+        engine.scheduler.submit(Sequence("", replace(job, prompt_logprobs=0)))
+        while not (outputs := engine.step()):
+            pass
+        logprobs += [each.chosen for each in outputs[0].sample.prompt_logprobs or ()]
+    return f"{math.exp(-fmean(logprobs)):.4f}"
+
+
+def retrieval(llm: LLM, text: list[int], passages: int) -> str:
+    """Codes are strewn evenly over 6,000 tokens, and each is then asked for."""
+    tokenizer, found, gap = Tokenizer(MODEL), 0, 6000 // (NEEDLES + 1)
+    doors = "red green blue black white yellow purple orange silver golden brown pink".split()  # noqa: SIM905
+    for passage in range(passages):
+        rng, prompt = random.Random(passage), text[passage * 6000 :][:gap]
+        codes = {door: str(rng.randrange(10**5, 10**6)) for door in rng.sample(doors, NEEDLES)}
+        for index, (door, code) in enumerate(codes.items(), 1):
+            prompt += tokenizer.encode(f"\nThe secret code of the {door} door is {code}.\n")
+            prompt += text[passage * 6000 + index * gap :][:gap]
+        questions = [
+            prompt + tokenizer.encode(f"\nAs was said, the secret code of the {door} door is") for door in codes
+        ]
+        llm.generate(prompt, SamplingParams(max_tokens=1), use_tqdm=False)
+        results = llm.generate(questions, SamplingParams(temperature=0, max_tokens=7), use_tqdm=False)
+        found += sum(code in result.outputs[0].text for code, result in zip(codes.values(), results, strict=True))
+    return f"{found} of {passages * NEEDLES}"
+
+
+def main() -> None:
+    tables = {"perplexity": (perplexity, 8), "retrieval": (retrieval, 2)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("table", choices=tables)
+    parser.add_argument("problems", type=Path)
+    parser.add_argument("--passages", type=int)
+    parser.add_argument("--dtype", default="auto")
+    parser.add_argument("--formats", nargs="+", default=["auto", "fp8", "kvarn4"])
+    arguments = parser.parse_args()
+    problems = map(json.loads, arguments.problems.read_text().splitlines())
+    text = Tokenizer(MODEL).encode("\n\n".join(f"Question: {p['question']}\nAnswer: {p['answer']}" for p in problems))
+    measure, passages = tables[arguments.table]
+    print_header("--kv-cache-dtype", arguments.table)
+    for kv_format in arguments.formats:
+        print_row(kv_format, measure(start(kv_format, arguments.dtype), text, arguments.passages or passages))
+
+
+if __name__ == "__main__":
+    main()

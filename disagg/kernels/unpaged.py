@@ -1,0 +1,22 @@
+"""How a packed format comes by a step's keys and values: the plain write, aimed at a buffer with a row a token."""
+
+from dataclasses import replace
+from functools import cache
+
+import msgspec
+import torch
+from torch import Tensor
+
+from disagg.kernels.interface import AttentionMetadata
+
+
+@cache
+def _counting(count: int, device: torch.device) -> Tensor:
+    return torch.arange(count, dtype=torch.int32, device=device)
+
+
+def unpaged(like: Tensor, metadata: AttentionMetadata) -> tuple[Tensor, AttentionMetadata]:
+    """The buffer, `[token, head, part, 1, width]`, and the metadata with which to write it."""
+    layout, tokens = msgspec.structs.replace(metadata.layout, format="plain", block_size=1), len(like)
+    slots = _counting(max(2**16, 2 ** tokens.bit_length()), like.device)[:tokens]
+    return like.new_empty(tokens, *layout.block_shape[1:]), replace(metadata, layout=layout, slots=slots)
