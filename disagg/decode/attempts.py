@@ -3,6 +3,7 @@
 import logging
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import partial
 from typing import Protocol
 
 from disagg.engine.scheduler import Scheduler
@@ -40,7 +41,6 @@ class Handoff:
 
     peer: Peer
     targets: list[int]  # the blocks that this worker lacks
-    blocks: int
     complete: int = 0
     begun: int = 0
     layers: int = 0
@@ -88,7 +88,7 @@ class Attempts:
 
     @property
     def unmoved_blocks(self) -> int:
-        return sum([attempt.handoff.blocks for attempt in self.ledger.entries.values() if attempt.handoff])
+        return sum([len(attempt.handoff.targets) for attempt in self.ledger.entries.values() if attempt.handoff])
 
     def on_message(self, router: bytes, message: Message, now: float) -> bool:
         self.ledger.heard(router, now)
@@ -133,9 +133,9 @@ class Attempts:
         self._last_copied_at = now
         if not succeeded:
             self._fall_back(attempt, "transfer")
-        elif handoff.complete == handoff.blocks and not handoff.copies:
+        elif handoff.complete == len(handoff.targets) and not handoff.copies:
             handoff.copied_at = now
-            self.link.observe(handoff.blocks, handoff.link_s, now)
+            self.link.observe(len(handoff.targets), handoff.link_s, now)
             self._world.to_prefill(handoff.peer, Confirm(sequence.id, handoff.link_s))
 
     def on_step(self, step: Step, outputs: list[Output], now: float) -> None:
@@ -148,7 +148,8 @@ class Attempts:
             if attempt.handoff is None and stalled:
                 self._release(attempt)  # its router will find it missing, and resume it elsewhere
             elif attempt.handoff is None:
-                self._run_here(attempt)
+                if not attempt.sequence.is_loading:
+                    self._run_here(attempt)
             elif stalled:
                 self._fall_back(attempt, "stalled")
             elif attempt.handoff.copied_at is not None:  # the question may have been lost
@@ -167,19 +168,23 @@ class Attempts:
             self.ledger.bury(start.attempt)
             self._world.to_router(router, Refused(start.attempt))
             return
-        facts = len(sequence.tokens), sequence.cached_tokens, start.prefill.id if start.prefill else "this worker"
-        logger.info("accepted %d tokens, %d of them cached, for %s to prefill", *facts, extra={"request": sequence.id})
-        attempt = Attempt(router, sequence, start.job, now, Origin(None, sequence.cached_tokens))
+        attempt = Attempt(router, sequence, start.job, now, None)
         self.ledger.add(router, start.attempt, attempt)
         self._world.to_router(router, Accepted(start.attempt))
-        if start.prefill is None:
+        self._scheduler.top_up(sequence, partial(self._prefill, attempt, start.prefill))
+
+    def _prefill(self, attempt: Attempt, peer: Peer | None) -> None:
+        sequence, paging = attempt.sequence, self._scheduler.paging
+        facts = len(sequence.tokens), sequence.cached_tokens, peer.id if peer else "this worker"
+        logger.info("accepted %d tokens, %d of them cached, for %s to prefill", *facts, extra={"request": sequence.id})
+        attempt.origin = Origin(None, sequence.cached_tokens)
+        if peer is None:
             self._scheduler.run(sequence)
             return
-        paging = self._scheduler.paging
         first = paging.whole(sequence.computed)
         targets = paging.written(sequence.blocks, sequence.tail, len(sequence.tokens))[first:]
-        attempt.handoff = Handoff(start.prefill, targets, len(targets))
-        self._world.to_prefill(start.prefill, Prefill(start.attempt, start.job, first))
+        attempt.handoff = Handoff(peer, targets)
+        self._world.to_prefill(peer, Prefill(sequence.id, attempt.job, first))
 
     def _receiving(self, peer: Peer, lease: str) -> tuple[Attempt, Handoff] | None:
         attempt = self.ledger.entries.get(lease)
@@ -188,7 +193,7 @@ class Attempts:
     def _take_offer(self, attempt: Attempt, handoff: Handoff, offer: Offer, now: float) -> bool:
         end = len(offer.blocks)
         is_news = (offer.complete, offer.layers) > (handoff.complete, handoff.layers)
-        if not is_news or not (offer.complete <= end <= handoff.blocks and offer.layers < self._layers):
+        if not is_news or not (offer.complete <= end <= len(handoff.targets) and offer.layers < self._layers):
             return False
         attempt.progress_at = now
 

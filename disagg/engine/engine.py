@@ -20,10 +20,17 @@ class Engine:
     """
 
     def __init__(
-        self, scheduler: Scheduler, runner: Runner, identity: Identity, card: ModelCard, rehearsal_s: float
+        self,
+        scheduler: Scheduler,
+        runner: Runner,
+        identity: Identity,
+        card: ModelCard,
+        rehearsal_s: float,
+        host_blocks: int,
     ) -> None:
         self.scheduler, self.runner, self.identity, self.card = scheduler, runner, identity, card
         self.rehearsal_s = rehearsal_s  # what its worst step took at start, and some more
+        self.host_blocks = host_blocks  # that a worker may keep on the host
         self.followers: Followers | None = None
         self.overlap = runner.device.type == "cuda"
         self._flights: deque[Flight] = deque()

@@ -1,5 +1,6 @@
 """How much of a device's memory this process uses, and how much it may."""
 
+import math
 import os
 import tempfile
 import threading
@@ -59,7 +60,7 @@ class CpuMeter:
 
     def __init__(self, sharers: int) -> None:
         self._process = psutil.Process()
-        free = min([psutil.virtual_memory().available, *cgroup_room()])
+        free = host_room()
         self.available = self.used() + free
         self.budget = self.used() + free // sharers
 
@@ -102,6 +103,16 @@ def measuring_alone(devices: list[torch.device]) -> Iterator[None]:
 def share_cores(sharers: int) -> None:
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, usable_cores() // sharers))
+
+
+def host_room() -> int:
+    return min([psutil.virtual_memory().available, *cgroup_room()])
+
+
+def gpus_of_machine() -> int:
+    """Whose workers share its memory. A Pod sees only its own, so one with no memory limit assumes eight."""
+    is_unlimited = min(cgroup_room(), default=math.inf) > psutil.virtual_memory().total
+    return max(torch.cuda.device_count(), 8 if is_unlimited and "KUBERNETES_SERVICE_HOST" in os.environ else 1)
 
 
 def cgroup_room(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> list[int]:

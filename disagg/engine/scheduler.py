@@ -2,6 +2,8 @@
 
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Protocol
 
 from disagg.engine.sequence import Chunk, Output, Sequence, State, Step, work_of
 from disagg.kvcache.blocks import BlockPool
@@ -11,6 +13,15 @@ from disagg.protocol.sampling import NO_TOKEN, Sample
 from disagg.protocol.steptime import LEAST_CHUNK, StepTime
 
 _SHARED_STEPS = 8  # in a step this many times the shortest, sharing it saves a prompt less than it delays the first
+
+
+class Below(Protocol):
+    """The tiers that may have blocks which the pool has not."""
+
+    def load(self, hashes: list[bytes], blocks: list[int], start: int, done: Callable[[int], None]) -> bool:
+        """Whether it will try. If so it calls `done` later, with how many of the first it has filled in."""
+
+    def forget(self, hashes: list[bytes]) -> None: ...
 
 
 class Scheduler:
@@ -31,6 +42,8 @@ class Scheduler:
         self.step_time: StepTime | None = None
         self.step_target_s = 0.0  # with both, a step that has streams in it takes only as much prompt as fits
         self.compile: Callable[[Sequence], None] = lambda sequence: None  # is to give it its constraint, in time
+        self.below: Below | None = None
+        self.computed_hashes: deque[bytes] = deque(maxlen=num_blocks)  # the latest, for whoever takes them
         self.prompt_tokens: Counter[str] = Counter()  # by where their KV came from
         self.preemptions = 0
         self._num_blocks, self.max_num_seqs = num_blocks, max_num_seqs
@@ -80,11 +93,28 @@ class Scheduler:
         # Whatever waits here was preempted, and came first.
         return not self.waiting and self._admit(sequence)
 
+    def top_up(self, sequence: Sequence, then: Callable[[], None]) -> None:
+        """Add to a reserved sequence's prefix hit from the tiers. `then` follows, now or later, unless it has ended."""
+        hashes = self._reusable(sequence)[sequence.published :] if self.below else []
+
+        def on_loaded(count: int) -> None:
+            sequence.is_loading = False
+            self.unpin(sequence)
+            if sequence.state is State.RESERVED:
+                self._take_hit(sequence, sequence.published + count)
+                then()
+
+        blocks = sequence.blocks[sequence.published : sequence.published + len(hashes)]
+        if self.below and hashes and self.below.load(hashes, blocks, sequence.computed, on_loaded):
+            sequence.is_loading = True
+            self.pin(sequence)
+        else:
+            then()
+
     def run(self, sequence: Sequence) -> None:
         """Compute here what a reserved sequence lacks."""
         assert sequence.state is State.RESERVED and not sequence.pins, "a block would have two writers"
-        sequence.state = State.RUNNING
-        self.running[sequence] = None
+        self._start(sequence)
 
     def commit(self, sequence: Sequence, sample: Sample) -> Output:
         """The KV that a reserved sequence lacked has been copied in, and `sample` is its next token."""
@@ -168,9 +198,8 @@ class Scheduler:
                 sequence, gap = prompts.popleft()
             elif self.waiting and self._admit(self.waiting[0]):
                 sequence = self.waiting.popleft()
-                sequence.state = State.RUNNING
-                self.running[sequence] = None
-                gap = sequence.gap
+                self.top_up(sequence, partial(self._start, sequence))
+                gap = 0 if sequence.is_loading else sequence.gap
             else:
                 break
             if count := self._time_for(step, streams, sequence.scheduled, min(gap, budget)):
@@ -186,11 +215,14 @@ class Scheduler:
         owed = min(LEAST_CHUNK - (work.tokens - streams), most)
         return max(self.step_time.chunk_within(target_s, work, start, most), owed)
 
-    def _prefix_hit(self, sequence: Sequence) -> list[int]:
+    def _reusable(self, sequence: Sequence) -> list[bytes]:
         if sequence.prompt_top is not None:  # which needs the logits of every position
             return []
         # The last token must be computed even on a full hit: its logits give the next output.
-        hit = self.pool.longest_prefix(self.hashes(sequence)[: self.paging.whole(len(sequence.tokens) - 1)])
+        return self.hashes(sequence)[: self.paging.whole(len(sequence.tokens) - 1)]
+
+    def _prefix_hit(self, sequence: Sequence) -> list[int]:
+        hit = self.pool.longest_prefix(self._reusable(sequence))
         return hit if len(hit) > self.paging.lead else []
 
     def _admit(self, sequence: Sequence) -> bool:
@@ -204,13 +236,20 @@ class Scheduler:
         sequence.state, sequence.seat, sequence.fresh = State.RESERVED, self._seats.pop(), True
         sequence.blocks, sequence.tail = blocks[:wanted], blocks[wanted:]
         sequence.published, self._seated[sequence] = len(hit), None
-        sequence.scheduled = sequence.cached_tokens = self.paging.tokens_in(len(hit))
-        if sequence.choice and known == sequence.prompt_len and known - sequence.scheduled <= self.block_size:
+        if sequence.choice and known == sequence.prompt_len and len(hit) == self.paging.whole(known - 1):
             sequence.counted = known  # by the request's first choice, whose blocks these are
-        self._advance(sequence, sequence.scheduled, "cached")
+        self._take_hit(sequence, len(hit))
         if sequence.grammar and not sequence.constraint:
             self.compile(sequence)
         return True
+
+    def _take_hit(self, sequence: Sequence, blocks: int) -> None:
+        sequence.scheduled = sequence.cached_tokens = self.paging.tokens_in(blocks)
+        self._advance(sequence, sequence.scheduled, "cached")
+
+    def _start(self, sequence: Sequence) -> None:
+        sequence.state = State.RUNNING
+        self.running[sequence] = None
 
     def _grow_running(self) -> bool:
         """Give every running sequence a slot for its next token, preempting the youngest where that takes it."""
@@ -251,8 +290,10 @@ class Scheduler:
             sequence.counted = counted
         full = self.paging.whole(computed)
         if full > sequence.published:
-            for index, block_hash in enumerate(self.hashes(sequence)[sequence.published : full], sequence.published):
+            hashes = self.hashes(sequence)[sequence.published : full]
+            for index, block_hash in enumerate(hashes, sequence.published):
                 self.pool.publish(sequence.blocks[index], block_hash)
+            self.computed_hashes += hashes if source == "computed" else ()
             sequence.published = full
 
     def _emit(self, sequence: Sequence, sample: Sample) -> Output:
@@ -260,6 +301,8 @@ class Scheduler:
         finish_reason = sequence.append(sample.token)
         if finish_reason == "error":
             self.pool.withdraw(sequence.blocks)
+            if self.below and sequence.hashes:
+                self.below.forget(sequence.hashes)
         if finish_reason:
             self.release(sequence)
         return Output(sequence, position, sample, finish_reason)

@@ -50,6 +50,7 @@ class Sequence:
         self.unread = 0  # tokens sampled on the device that the host has not seen
         self.pins = 0  # steps, copies and leases that touch its blocks
         self.published = 0  # blocks
+        self.is_loading = False  # from a tier below the pool
         self.fresh = True  # no step has seen it in this seat
         self.cached_tokens = 0  # its prefix hit
         self.counted = 0  # prompt tokens that are in the statistics

@@ -1,11 +1,26 @@
 """The pool's size and the longest context, from what was measured."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from disagg.engine.meters import Meter
+import torch
+
+from disagg.engine.meters import GIB, Meter, gpus_of_machine, host_room
 from disagg.protocol.errors import DisaggError
 from disagg.protocol.layout import KVLayout
 from disagg.protocol.settings import EngineSettings
+
+_MOST_POOLS_ON_HOST = 2  # pinning takes time at start
+
+
+class HostUse(NamedTuple):
+    """What an engine's caller will take of the host's memory."""
+
+    staging_bytes: int = 0
+    tier_bytes: int | None = 0  # None is what can be spared
+
+
+NO_HOST_USE = HostUse()
 
 
 def in_units(size: int) -> str:
@@ -27,10 +42,12 @@ class Footprint:
     def total(self) -> int:
         return self.runtime + self.weights + self.step + self.graphs + self.buffers
 
-    def table(self, layout: KVLayout, num_blocks: int, max_model_len: int) -> str:
+    def table(self, layout: KVLayout, num_blocks: int, max_model_len: int, host_blocks: int) -> str:
         rows = {name: in_units(getattr(self, name)) for name in ("runtime", "weights", "step", "graphs", "buffers")}
         rows |= {"pool": in_units(num_blocks * layout.block_bytes), "tokens": f"{layout.paging.capacity(num_blocks):,}"}
+        rows |= {"host": in_units(host_blocks * layout.block_bytes)} if host_blocks else {}
         notes = {
+            "host": f"{host_blocks * layout.block_size:,} more tokens, for prefixes that are evicted",
             "pool": f"{num_blocks:,} blocks of {layout.block_size}",
             "tokens": f"up to {max_model_len:,} a request",
         }
@@ -59,6 +76,19 @@ def count_blocks(settings: EngineSettings, layout: KVLayout, footprint: Footprin
             f"{in_units(footprint.step)}): {advice}, lower --max-num-batched-tokens, or run fewer workers on the device"
         )
     return min(room, limit or room) // layout.block_bytes
+
+
+def count_host_blocks(asked: int | None, layout: KVLayout, pool_blocks: int, device: torch.device, sharers: int) -> int:
+    """For one rank. Unasked, all the ranks that the machine may have take half of its room between them."""
+    # A pool on the host counts as room until it has been written.
+    room = host_room() - (sharers * pool_blocks * layout.block_bytes if device.type == "cpu" else 0)
+    if asked is None:
+        ranks = sharers * (gpus_of_machine() if device.type == "cuda" else 1)
+        return min(max(room - GIB, 0) // (2 * ranks) // layout.block_bytes, _MOST_POOLS_ON_HOST * pool_blocks)
+    if asked and not layout.block_bytes <= asked <= room:
+        limits = f"from one block's {layout.block_bytes} bytes to the {in_units(max(room, 0))} that are free"
+        raise DisaggError(f"--kv-host-cache-bytes {asked} does not fit: give {limits}, or 0 for no host tier")
+    return asked // layout.block_bytes
 
 
 def fit_length(asked: int | None, longest: int, capacity_tokens: int) -> int:

@@ -17,7 +17,7 @@ from disagg.engine.ranks import Followers
 from disagg.engine.rehearsal import rehearse
 from disagg.engine.runner import Runner
 from disagg.engine.scheduler import Scheduler
-from disagg.engine.sizing import Footprint, count_blocks, fit_length, in_units
+from disagg.engine.sizing import NO_HOST_USE, Footprint, HostUse, count_blocks, count_host_blocks, fit_length, in_units
 from disagg.kernels.interface import kernels_for
 from disagg.kvcache.storage import SPARE_BLOCKS
 from disagg.models.config import ModelConfig, ModelFiles
@@ -39,15 +39,15 @@ def start_engine(
     settings: EngineSettings,
     *,
     sharers: int = 1,
-    staging_bytes: int = 0,
+    host: HostUse = NO_HOST_USE,
     follower_module: str = "disagg.engine.follower",
 ) -> Engine:
-    """`sharers` ranks, of all workers, split this one's device. The caller will take `staging_bytes` on the host."""
+    """`sharers` ranks, of all workers, split this one's device."""
     if (ranks := settings.tensor_parallel_size) == 1:
-        return start_rank(model, settings, sharers, staging_bytes)
+        return start_rank(model, settings, sharers, host)
     followers = Followers(follower_module, ranks, model, settings.model_dump_json(), sharers)
     try:
-        engine = start_rank(model, settings, sharers, staging_bytes, 0, followers.meeting_file, followers)
+        engine = start_rank(model, settings, sharers, host, 0, followers.meeting_file, followers)
     except RuntimeError:
         with suppress(TimeoutError):  # a collective fails when another rank has, and that rank knows why
             followers.lost.result(timeout=1.0)
@@ -62,7 +62,7 @@ def start_rank(
     model: str,
     settings: EngineSettings,
     sharers: int,
-    staging_bytes: int,
+    host: HostUse,
     rank: int = 0,
     meeting_file: str | None = None,
     followers: Followers | None = None,
@@ -85,10 +85,14 @@ def start_rank(
         try:
             runner, digest, footprint, rehearsal_s = _measure(config, weights, settings.kv_storage, limits, meter)
             layout = runner.forward.storage.layout
-            extra = SPARE_BLOCKS * layout.block_bytes + (0 if on_gpu else staging_bytes)
+            extra = SPARE_BLOCKS * layout.block_bytes + (0 if on_gpu else host.staging_bytes)
             footprint = replace(footprint, buffers=footprint.buffers + extra)
             num_blocks = min(group.exchange(count_blocks(settings, layout, footprint, meter), device))
             max_len = fit_length(settings.max_model_len, limits.max_len, layout.paging.capacity(num_blocks))
+            asked = host.tier_bytes if settings.enable_prefix_caching else 0
+            host_blocks = count_host_blocks(
+                asked, layout, num_blocks, device, max(sharers, 1 if on_gpu else len(devices))
+            )
             runner.forward.graphs = None
             meter.used()  # which also hands their memory back
             runner.forward.allocate(num_blocks)
@@ -101,7 +105,7 @@ def start_rank(
             ) from None
     place = f"{device}, for each of {len(devices)} ranks" if meeting_file else device
     kind = layout.dtype + ("" if layout.format == "plain" else f", with KV in {layout.format}")
-    logger.info("memory on %s, in %s:\n%s", place, kind, footprint.table(layout, num_blocks, max_len))
+    logger.info("memory on %s, in %s:\n%s", place, kind, footprint.table(layout, num_blocks, max_len, host_blocks))
     identity = Identity(model=config.digest, weights=digest, layouts=(layout,))
     scheduler = Scheduler(
         num_blocks=num_blocks,
@@ -119,7 +123,7 @@ def start_rank(
         eos_token_ids=config.eos_token_ids,
         sampling_defaults=config.sampling_defaults,
     )
-    return Engine(scheduler, runner, identity, card, rehearsal_s)
+    return Engine(scheduler, runner, identity, card, rehearsal_s, host_blocks)
 
 
 def pick_devices(name: str, ranks: int) -> list[torch.device]:

@@ -25,6 +25,7 @@ from disagg.protocol.layout import KVARN_PAGES, KVARN_TILE
 TILE, PAGE = KVARN_TILE, KVARN_TILE // KVARN_PAGES
 BEFORE_TILES = 2 * KVARN_PAGES - 1  # a block table has the tail's pages, then the first block's, then tile 1 and on
 ROUNDS = 8
+FLAT = 1e-4  # of the squared mean, added to a variance, so that a row or column that is constant is not blown up
 LEAST_SCALE, MOST_SCALE = 1 / 16, 16.0  # of a column, beside their mean
 
 

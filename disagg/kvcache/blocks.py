@@ -1,7 +1,16 @@
 """Block allocation and the prefix cache. No tensors: a block is a number."""
 
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, KeysView, Sequence
+from typing import NamedTuple
+
+
+class Stamp(NamedTuple):
+    """A block as it was at some moment."""
+
+    hash: bytes
+    block: int
+    withdrawals: int
 
 
 class BlockPool:
@@ -12,12 +21,14 @@ class BlockPool:
         self._holders = [0] * num_blocks
         self._free = list(reversed(range(num_blocks)))
         self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._unannounced: OrderedDict[int, None] = OrderedDict()  # those of them that `soon_evicted` has not given
+        self._withdrawals = [0] * num_blocks
         self._block_of: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
-        self.changes: dict[bytes, bool] | None = None  # for whoever sets it: whether each hash is findable now
+        self.changes: set[bytes] | None = None  # for whoever sets it: hashes that have come or gone
 
     @property
-    def hashes(self) -> Iterable[bytes]:
+    def hashes(self) -> KeysView[bytes]:
         return self._block_of.keys()
 
     @property
@@ -46,6 +57,7 @@ class BlockPool:
             return None
         for block in shared:
             self._cached.pop(block, None)
+            self._unannounced.pop(block, None)
         blocks = [*shared, *(self._free.pop() if self._free else self._evict() for _ in range(count))]
         for block in blocks:
             self._holders[block] += 1
@@ -59,7 +71,7 @@ class BlockPool:
             if self._holders[block] > 0:
                 continue
             if block in self._hash_of:
-                self._cached[block] = None
+                self._cached[block] = self._unannounced[block] = None
             else:
                 self._free.append(block)
 
@@ -70,17 +82,34 @@ class BlockPool:
             self._block_of[block_hash] = block
             self._hash_of[block] = block_hash
             if self.changes is not None:
-                self.changes[block_hash] = True
+                self.changes.add(block_hash)
 
     def withdraw(self, blocks: Iterable[int]) -> None:
-        """Stop others from finding these held blocks."""
+        """Stop others from finding these blocks."""
         for block in blocks:
             if (block_hash := self._hash_of.pop(block, None)) is not None:
                 del self._block_of[block_hash]
+                self._withdrawals[block] += 1
+                if block in self._cached:
+                    del self._cached[block]
+                    self._unannounced.pop(block, None)
+                    self._free.append(block)
                 if self.changes is not None:
-                    self.changes[block_hash] = False
+                    self.changes.add(block_hash)
+
+    def soon_evicted(self, margin: int, most: int) -> list[bytes]:
+        """The hashes that would go if `margin` blocks were taken, the first to go first. Each is given once."""
+        count = min(margin - self.num_free - (self.num_cached - len(self._unannounced)), most, len(self._unannounced))
+        return [self._hash_of[self._unannounced.popitem(last=False)[0]] for _ in range(count)]
+
+    def stamps(self, hashes: Iterable[bytes]) -> list[Stamp]:
+        """Of those that it has. For reading blocks without holding them."""
+        blocks = [(block_hash, self._block_of.get(block_hash)) for block_hash in hashes]
+        return [Stamp(block_hash, block, self._withdrawals[block]) for block_hash, block in blocks if block is not None]
+
+    def is_current(self, stamp: Stamp) -> bool:
+        return self._withdrawals[stamp.block] == stamp.withdrawals
 
     def _evict(self) -> int:
-        block, _ = self._cached.popitem(last=False)
-        self.withdraw([block])
-        return block
+        self.withdraw([next(iter(self._cached))])
+        return self._free.pop()

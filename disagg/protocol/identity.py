@@ -81,3 +81,4 @@ class WorkerInfo(msgspec.Struct, frozen=True, kw_only=True):
     capacity_tokens: int
     step_time: StepTime  # as it was at warm-up
     vocabulary: str | None = None  # the digest of the tokenizer with which it follows grammars
+    host_bytes_a_second: float = 0.0  # from its host tier, on all ranks together; 0 if it has none

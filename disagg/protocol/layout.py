@@ -14,7 +14,7 @@ KVARN_TILE, KVARN_PAGES, KVARN_WIDTHS = 128, 4, (64, 128, 256)
 Format = Literal["plain", "fp8", "kvarn4"]
 
 
-class KVLayout(msgspec.Struct, frozen=True, kw_only=True):
+class KVLayout(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """How a group of layers stores its KV. A block is `[layer, head, part, token, width]`, contiguous.
 
     GQA has two parts, key and value. MLA has one head and one part: the latent, then the rotary key.

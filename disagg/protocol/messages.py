@@ -65,7 +65,8 @@ class BlockEvents(_Message, frozen=True):
     number: int  # one more than the last; for a snapshot, the same
     added: list[int]  # hints
     removed: list[int]
-    snapshot: bool = False  # `added` is all that there is
+    snapshot: bool = False  # `added` and `shelved` are all that there is
+    shelved: list[int] = []  # in the host tier, and not in the pool
 
 
 class Start(_Message, frozen=True):

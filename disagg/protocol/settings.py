@@ -105,6 +105,12 @@ class WorkerSettings(Settings):
     kv_transport: Literal["auto", "tcp", "shm", "cuda-ipc", "nixl"] = Field(
         default="auto", description="How KV moves. auto takes the best that both ends prove to work."
     )
+    kv_host_cache_bytes: int | None = Field(
+        default=None, ge=0, description="Host memory for evicted KV, for each rank. Unset: what can be spared. 0: none."
+    )
+    kv_store: str | None = Field(
+        default=None, repr=False, description="Valkey or Redis, as redis://HOST:PORT, where workers share their KV."
+    )
     step_timeout: float | None = Field(
         default=None, gt=0, description="Seconds after which a step counts as hung. Unset: from the measured speed."
     )

@@ -64,9 +64,17 @@ def held_tokens(worker: WorkerView, demand: Demand) -> int:
     return held if held < demand.known_tokens else held - size  # the last token is always computed
 
 
+def shelved_tokens(worker: WorkerView, demand: Demand) -> int:
+    """Of those that it holds."""
+    size = worker.block_size
+    return worker.prefixes.blocks_shelved(demand.chains.get((worker.fingerprint, size), [])) * size
+
+
 def computed_on(worker: WorkerView, held: int, demand: Demand, situation: Situation) -> Estimate:
     step, known, budget = worker.step_time, demand.known_tokens, worker.info.max_num_batched_tokens
     compute_s, queue_s = step.compute_seconds(held, known), max(worker.busy_until - situation.now, 0.0)
+    if held and (rate := worker.info.host_bytes_a_second):  # they come back while the prompts ahead are computed
+        queue_s = max(queue_s, shelved_tokens(worker, demand) * worker.token_bytes / rate)
     if worker.role == "prefill" or not (streams := worker.streams):
         return Estimate(held, compute_s, queue_s, step.prompt_seconds(held, known, budget))
     queue_s = max(queue_s, _STEPS_AHEAD * step.seconds(streams, worker.context_tokens))

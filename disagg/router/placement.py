@@ -15,6 +15,7 @@ from disagg.router.costs import (
     held_tokens,
     joins_late,
     need_of_headroom,
+    shelved_tokens,
     shipped,
 )
 from disagg.router.views import Claim, WorkerView
@@ -170,6 +171,7 @@ def _seat_cost(decode: WorkerView, held: int, crowd: float, demand: Demand, situ
         known - held + decode.extra_tokens + demand.output_tokens,
         demand.waited_s / situation.targets.ttft_s,
     )
+    needed += shelved_tokens(decode, demand) if held else 0
     if streams and 1 < lateness <= PATIENCE:  # it leaves room for one that can still be on time
         needed += min(situation.long_prompt_tokens, decode.info.capacity_tokens / 10)
     if decode.room_tokens < needed or streams >= decode.info.max_num_seqs:

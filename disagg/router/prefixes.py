@@ -8,6 +8,7 @@ from disagg.protocol.messages import SILENCE_LIMIT_S, BlockEvents
 class Prefixes:
     def __init__(self) -> None:
         self._held: set[int] = set()
+        self._shelved: set[int] = set()  # those of them that are in the host tier alone
         self._number: int | None = None  # of the last events, while none has been missed
         self._heard_at = 0.0
 
@@ -20,10 +21,20 @@ class Prefixes:
         self._heard_at = now
         if events.snapshot:
             self._held.clear()
+            self._shelved.clear()
         self._number = events.number if events.snapshot or self._number == events.number - 1 else None
-        self._held.update(events.added)
+        self._held.update(events.added, events.shelved)
+        self._shelved.difference_update(events.added, events.removed)
+        self._shelved.update(events.shelved)
         self._held.difference_update(events.removed)
 
     def blocks_held(self, chain: list[int]) -> int:
         """`chain` has the last block first. Prefixes are evicted from their ends, so halving finds the boundary."""
         return len(chain) - bisect_left(chain, True, key=self._held.__contains__)
+
+    def blocks_shelved(self, chain: list[int]) -> int:
+        """How many of the last of those would have to come back from the host tier."""
+        if not self._shelved:
+            return 0
+        first = len(chain) - self.blocks_held(chain)
+        return bisect_left(chain, True, first, key=lambda hint: hint not in self._shelved) - first

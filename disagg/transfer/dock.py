@@ -18,6 +18,7 @@ from disagg.kvcache.storage import KVStorage
 from disagg.protocol.errors import DisaggError
 from disagg.protocol.messages import Export
 from disagg.transfer.cuda_ipc import CudaIpc
+from disagg.transfer.depot import Depot, DepotOrder
 from disagg.transfer.interface import Grants, Link, Site, TransferError, Transport, TransportKind
 from disagg.transfer.nixl import Nixl, has_rdma
 from disagg.transfer.routes import Route, routes_from_peer, routes_from_siblings
@@ -76,7 +77,7 @@ class Disconnect(msgspec.Struct, tag=True):
     link: str
 
 
-Order = Open | Grant | Revoke | Connect | Pull | Disconnect
+Order = Open | Grant | Revoke | Connect | Pull | Disconnect | DepotOrder
 
 
 class Choice(msgspec.Struct, frozen=True):
@@ -91,6 +92,7 @@ _Leg = tuple[Route, Link, Choice]
 class Dock:
     def __init__(self, storage: KVStorage, kernels: Kernels) -> None:
         self._storage, self._kernels, self._grants = storage, kernels, Grants()
+        self._depot = Depot(storage)
         self._transports: dict[str, Transport] = {}
         self._unavailable: dict[str, str] = {}
         self._links: dict[str, Future[list[_Leg]]] = {}
@@ -112,8 +114,12 @@ class Dock:
                 return _after([legs], lambda: [choice for _, _, choice in legs.result()])
             case Pull():
                 return self._pull(order)
-            case Disconnect() if order.link in self._links:
-                self._links.pop(order.link).add_done_callback(_close_legs)
+            case Disconnect():
+                if order.link in self._links:
+                    self._links.pop(order.link).add_done_callback(_close_legs)
+            case _:
+                done = self._depot.handle(order)
+                return _after([done], done.result)
         return _after([], lambda: None)
 
     def _open(self, order: Open) -> Export:

@@ -20,6 +20,7 @@ from disagg.engine.timing import StepFit
 from disagg.protocol.sampling import SamplingParams
 from disagg.text.constraint import Compiler, Constraint
 from disagg.worker.feed import BlockFeed
+from disagg.worker.tiers import Tiers
 
 logger = logging.getLogger(__name__)
 
@@ -71,11 +72,12 @@ class Driver:
         self.refresh_step_time()
         self.wake()
 
-    async def run(self, observer: StepObserver, feed: BlockFeed) -> None:
+    async def run(self, observer: StepObserver, feed: BlockFeed, tiers: Tiers) -> None:
         loop, engine, scheduler = asyncio.get_running_loop(), self._engine, self._scheduler
         while True:
             self._work.clear()
             step = scheduler.schedule()
+            tiers.save_some()
             if not scheduler.in_flight:
                 await self._work.wait()
                 continue

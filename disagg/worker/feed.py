@@ -11,16 +11,17 @@ _GATHER_S = 0.05
 
 
 class BlockFeed:
-    def __init__(self, pool: BlockPool, send: Callable[[bytes, Message], None]) -> None:
-        self._pool, self._send = pool, send
-        self._changes = pool.changes = dict[bytes, bool]()
+    def __init__(self, pool: BlockPool, send: Callable[[bytes, Message], None], shelf: BlockPool | None = None) -> None:
+        """`shelf` is the host tier's."""
+        self._pool, self._shelf, self._send = pool, shelf or BlockPool(0), send
+        self._changes = pool.changes = self._shelf.changes = set[bytes]()
         self._heard_at: dict[bytes, float] = {}  # by subscriber
         self._number, self._sent_at = 0, 0.0
 
     def subscribe(self, router: bytes, now: float) -> None:
         self._flush(now)
         self._heard_at[router] = now
-        self._send(router, BlockEvents(self._number, hints(self._pool.hashes), [], snapshot=True))
+        self._send(router, self._events({*self._pool.hashes, *self._shelf.hashes}, snapshot=True))
 
     def heard(self, caller: bytes, now: float) -> None:
         if caller in self._heard_at:
@@ -38,8 +39,12 @@ class BlockFeed:
 
     def _flush(self, now: float) -> None:
         self._number, self._sent_at = self._number + 1, now
-        added = hints([block_hash for block_hash, held in self._changes.items() if held])
-        removed = hints([block_hash for block_hash, held in self._changes.items() if not held])
+        events = self._events(self._changes)
         self._changes.clear()
         for router in self._heard_at:
-            self._send(router, BlockEvents(self._number, added, removed))
+            self._send(router, events)
+
+    def _events(self, hashes: set[bytes], snapshot: bool = False) -> BlockEvents:
+        added = hashes & self._pool.hashes
+        shelved = (hashes - added) & self._shelf.hashes
+        return BlockEvents(self._number, hints(added), hints(hashes - added - shelved), snapshot, hints(shelved))

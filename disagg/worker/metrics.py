@@ -1,12 +1,14 @@
 """A worker's metrics. They are read from the scheduler when scraped, so a step pays nothing for them."""
 
 from collections.abc import Callable, Iterator
+from itertools import product
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from disagg.engine.engine import Engine
+from disagg.kvcache.blocks import BlockPool
 from disagg.protocol.load import Load
 from disagg.transfer.dock import TRANSPORTS
 
@@ -41,6 +43,22 @@ class WorkerMetrics:
         )
         for reason in ("unreachable", "incompatible", "no_transport", "lease_lost", "transfer", "stalled"):
             self.fallbacks.labels(reason)
+        self.tier_blocks = Counter(
+            "disagg_kv_tier_blocks",
+            "Blocks that went below the pool, or came back.",
+            ["tier", "way"],
+            registry=registry,
+        )
+        for labels in product(("host", "store"), ("saved", "loaded")):
+            self.tier_blocks.labels(*labels)
+        self.store_failures = Counter("disagg_kv_store_failures", "Of the shared store.", ["reason"], registry=registry)
+        for reason in ("save", "load", "damaged"):
+            self.store_failures.labels(reason)
+
+    def publish_shelf(self, shelf: BlockPool) -> None:
+        blocks = Gauge("disagg_kv_host_blocks", "The host tier's blocks.", ["state"], registry=self._registry)
+        blocks.labels("free").set_function(lambda: shelf.num_free)
+        blocks.labels("cached").set_function(lambda: shelf.num_blocks - shelf.num_free)
 
     def publish_load(self, read: Callable[[], Load]) -> None:
         for registry in (self.load, self._registry):

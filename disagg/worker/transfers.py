@@ -48,7 +48,11 @@ class Transfers:
         self._send(Revoke(name))
 
     def connect(self, link: str, host: str, exports: list[Export]) -> asyncio.Task[list[list[Choice]]]:
-        return asyncio.create_task(self._gather(self._send(Connect(link, host, exports, siblings=False)), list[Choice]))
+        return self.order(Connect(link, host, exports, siblings=False), list[Choice])
+
+    def order(self, order: Order, kind: type[Answer]) -> asyncio.Task[list[Answer]]:
+        """Each rank's answer, once all have given one."""
+        return asyncio.create_task(self._gather(self._send(order), kind))
 
     def disconnect(self, link: str) -> None:
         self._send(Disconnect(link))

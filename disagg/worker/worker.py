@@ -21,6 +21,7 @@ from prometheus_client import CollectorRegistry
 from disagg.engine.calibration import calibrate
 from disagg.engine.engine import Engine
 from disagg.engine.meters import share_cores
+from disagg.engine.sizing import HostUse
 from disagg.engine.startup import start_engine
 from disagg.engine.timing import StepFit
 from disagg.protocol.channel import Listener, Wire
@@ -44,11 +45,15 @@ from disagg.protocol.serving import exposition, serve_http, until_first
 from disagg.protocol.settings import ClusterSettings, EngineSettings, PortSettings, WorkerSettings
 from disagg.text.constraint import Compiler
 from disagg.text.tokenizer import load_tokenizer
+from disagg.transfer.depot import STORE_LANES
+from disagg.transfer.store import open_client
 from disagg.transfer.tcp import STAGING_BYTES
 from disagg.worker.driver import Driver, StepObserver
 from disagg.worker.feed import BlockFeed
 from disagg.worker.gauges import Handoffs, read_load
 from disagg.worker.metrics import WorkerMetrics
+from disagg.worker.store_tier import LANE_BYTES
+from disagg.worker.tiers import Tiers
 from disagg.worker.transfers import Transfers
 
 logger = logging.getLogger(__name__)
@@ -86,6 +91,7 @@ class _Loaded:
     duties: Duties
     driver: Driver
     feed: BlockFeed
+    tiers: Tiers
 
     def load(self) -> Load:
         self.driver.refresh_step_time()
@@ -119,6 +125,10 @@ class Worker:
                 f"a worker on {host} would obey anyone who can reach it: give every router and worker the same "
                 "DISAGG_CLUSTER_SECRET, such as one from `openssl rand -hex 32`"
             )
+        if self._settings.kv_store:
+            if not engine.enable_prefix_caching:
+                raise DisaggError("--kv-store shares cached prefixes: leave out --no-enable-prefix-caching")
+            open_client(self._settings.kv_store)  # so that a wrong URL is told of before the model loads
         wire = Wire.make(self._cluster.cluster_secret, self._registry)
         control = Listener(wire, host, self._ports.control_port, self._on_message)
         app = web.Application()
@@ -133,7 +143,7 @@ class Worker:
         # The engine is built on the thread that will run it: the GPU's libraries keep workspaces for each thread.
         thread = ThreadPoolExecutor(1, thread_name_prefix="engine")
         tokenizer = await asyncio.to_thread(load_tokenizer, self._tokenizer, model, settings.revision)
-        engine = await asyncio.wrap_future(thread.submit(_start, model, settings, sharers))
+        engine = await asyncio.wrap_future(thread.submit(_start, model, settings, self._settings, sharers))
         card = engine.card.with_eos(tokenizer.eos_token_id) if tokenizer else engine.card
         compiler = await asyncio.to_thread(Compiler, tokenizer, card.vocab_size, card.eos_token_ids)
         ranks_lost = [asyncio.wrap_future(engine.followers.lost)] if engine.followers else []
@@ -141,6 +151,9 @@ class Worker:
         transfers = Transfers(engine)
         opening = transfers.open(self._role, self._settings.kv_transport, host, self._ports.transfer_port)
         await until_first(opening, *map(asyncio.shield, ranks_lost))
+        driver = Driver(engine, thread, fit, compiler, self._settings.step_timeout)
+        metrics, tiers = WorkerMetrics(engine, self._registry), Tiers(engine, driver.wake)
+        await until_first(tiers.open(self._settings.kv_store, transfers, metrics), *map(asyncio.shield, ranks_lost))
         info = WorkerInfo(
             id=f"{self._role}-{secrets.token_hex(4)}",
             role=self._role,
@@ -153,16 +166,15 @@ class Worker:
             capacity_tokens=engine.scheduler.capacity_tokens,
             step_time=fit.first,
             vocabulary=compiler.vocabulary,
+            host_bytes_a_second=tiers.host_bytes_a_second,
         )
-        driver = Driver(engine, thread, fit, compiler, self._settings.step_timeout)
-        metrics = WorkerMetrics(engine, self._registry)
         facilities = Facilities(info, engine, transfers, metrics, wire, control.send, driver.wake)
-        feed = BlockFeed(engine.scheduler.pool, control.send)
-        self._loaded = loaded = _Loaded(facilities, self._make_duties(facilities), driver, feed)
+        feed = BlockFeed(engine.scheduler.pool, control.send, tiers.shelf)
+        self._loaded = loaded = _Loaded(facilities, self._make_duties(facilities), driver, feed, tiers)
         metrics.publish_load(loaded.load)
         gc.freeze()  # or a full collection would walk all of torch and transformers between two steps
         logger.info("%s is ready on port %d", info.id, port)
-        await until_first(driver.run(loaded.duties, feed), self._tick(loaded), *ranks_lost)
+        await until_first(driver.run(loaded.duties, feed, tiers), self._tick(loaded), *ranks_lost)
 
     async def _drain(self, stopping: asyncio.Event) -> None:
         """What is unfinished at the deadline is resumed elsewhere, as after any worker's end."""
@@ -170,8 +182,8 @@ class Worker:
         self._draining, deadline = True, time.monotonic() + self._cluster.drain_timeout
         if self._loaded is not None:
             logger.info("draining")
-            scheduler = self._loaded.facilities.engine.scheduler
-            while (scheduler.pool.num_held or not scheduler.idle) and time.monotonic() < deadline:
+            scheduler, tiers = self._loaded.facilities.engine.scheduler, self._loaded.tiers
+            while (scheduler.pool.num_held or not scheduler.idle or tiers.is_saving) and time.monotonic() < deadline:
                 await asyncio.sleep(_DRAIN_POLL_S)
             await asyncio.sleep(_DRAIN_POLL_S)  # for the last tokens to leave
 
@@ -228,11 +240,10 @@ class Worker:
         return web.Response(text="ok\n")
 
 
-def _start(model: str, settings: EngineSettings, sharers: int) -> Engine:
+def _start(model: str, settings: EngineSettings, worker: WorkerSettings, sharers: int) -> Engine:
     share_cores(max(sharers, settings.tensor_parallel_size))
-    engine = start_engine(
-        model, settings, sharers=sharers, staging_bytes=STAGING_BYTES, follower_module="disagg.worker.follower"
-    )
+    host = HostUse(STAGING_BYTES + bool(worker.kv_store) * STORE_LANES * LANE_BYTES, worker.kv_host_cache_bytes)
+    engine = start_engine(model, settings, sharers=sharers, host=host, follower_module="disagg.worker.follower")
     if engine.runner.device.type == "cuda":
         torch.set_num_threads(1)  # the host's copies are small, and spinning helpers would only take cores
     return engine

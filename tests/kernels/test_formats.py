@@ -163,6 +163,8 @@ def test_balancing_copes_with_uneven_columns_and_with_tiles_that_do_not_vary():
     torch.manual_seed(0)
     uneven = torch.randn(128, 128) * torch.logspace(-1, 1, 128)[:, None] * torch.logspace(-0.7, 0.7, 128)
     assert ((restored(uneven) - uneven).norm(dim=0) / uneven.norm(dim=0)).max() < 0.2
+    means, varying = 20 * torch.randn(64, 1), torch.randn(64, 128)  # as a real model's keys have
+    assert (restored(means + varying) - means - varying).norm() < 0.13 * varying.norm()
     for flat in (torch.zeros(128, 64), torch.randn(128, 1).expand(-1, 64), torch.randn(1, 64).expand(128, -1)):
         assert (restored(flat) - flat).norm() <= 0.1 * flat.norm()
 

@@ -7,7 +7,7 @@ from torch import Tensor
 from disagg.kernels import kvarn
 
 TILE, PAGE, BEFORE_TILES, ROUNDS = map(tl.constexpr, (kvarn.TILE, kvarn.PAGE, kvarn.BEFORE_TILES, kvarn.ROUNDS))
-LEAST_SCALE, MOST_SCALE = map(tl.constexpr, (kvarn.LEAST_SCALE, kvarn.MOST_SCALE))
+FLAT, LEAST_SCALE, MOST_SCALE = map(tl.constexpr, (kvarn.FLAT, kvarn.LEAST_SCALE, kvarn.MOST_SCALE))
 
 _PACKERS = 16  # for each head's keys, and for its values. A fixed number, so that one graph serves any step
 
@@ -47,6 +47,13 @@ def load_unpacked(
 
 
 @triton.jit
+def _deviation(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+    mean = tl.sum(x, AXIS, keep_dims=True) / x.shape[AXIS]
+    variance = tl.sum((x - mean) * (x - mean), AXIS, keep_dims=True) / x.shape[AXIS]
+    return tl.sqrt(variance + mean * mean * FLAT + 1e-20)
+
+
+@triton.jit
 def _quantise(tile: tl.tensor, codes: tl.tensor, steps: tl.tensor, scales: tl.tensor, ALONG: tl.constexpr) -> None:
     """`tile` is `[token, width]`, and the method's rows run along that axis. The offsets follow the steps."""
     ACROSS: tl.constexpr = 1 - ALONG
@@ -56,10 +63,7 @@ def _quantise(tile: tl.tensor, codes: tl.tensor, steps: tl.tensor, scales: tl.te
     scale = tl.expand_dims(tl.full([COLUMNS], 1.0, tl.float32), ACROSS)
     for _ in range(ROUNDS):
         x = tile * (1 / scale)
-        x -= tl.sum(x, ALONG, keep_dims=True) / COLUMNS
-        x *= x
-        x *= 1 / (tl.sum(x, ALONG, keep_dims=True) / COLUMNS + 1e-20)
-        scale *= tl.sqrt(tl.sum(x, ACROSS, keep_dims=True) / ROWS + 1e-6)
+        scale *= _deviation(x * (1 / _deviation(x, ALONG)), ACROSS)
         scale = tl.clamp(scale / (tl.sum(scale) / COLUMNS), LEAST_SCALE, MOST_SCALE)
     scale = scale.to(tl.float16).to(tl.float32)
     x = tile / scale

@@ -16,15 +16,17 @@ from disagg.protocol.layout import KVARN_PAGES
 write_kv = partial(kvarn.write_rotated, write.write_kv)
 
 
+def _deviation(x: Tensor, dim: int) -> Tensor:
+    mean = x.mean(dim, keepdim=True)
+    return ((x - mean).square().mean(dim, keepdim=True) + kvarn.FLAT * mean * mean + 1e-20).sqrt()
+
+
 def quantise(tile: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """From `[..., row, column]`: the codes, each row's step and offset, and each column's scale."""
-    scale = torch.ones_like(tile[..., :1, :])
+    scale = torch.ones_like(tile[..., :1, :])  # the rows' own scales need no keeping: their steps take them in
     for _ in range(kvarn.ROUNDS):
-        # About the rows' means, which their offsets take care of.
         x = tile / scale
-        x = x - x.mean(dim=-1, keepdim=True)
-        x = x * (x.square().mean(dim=-1, keepdim=True) + 1e-20).rsqrt()
-        scale = scale * (x.square().mean(dim=-2, keepdim=True) + 1e-6).sqrt()
+        scale = scale * _deviation(x / _deviation(x, -1), -2)
         scale = (scale / scale.mean(dim=-1, keepdim=True)).clamp(kvarn.LEAST_SCALE, kvarn.MOST_SCALE)
     scale = scale.half()
     x = tile / scale

@@ -1,0 +1,63 @@
+"""Whole blocks in the host's memory, and copies between them and the pool."""
+
+import time
+import weakref
+from concurrent.futures import Future, ThreadPoolExecutor
+
+import numpy as np
+import torch
+
+from disagg.kvcache.storage import KVStorage
+from disagg.transfer import cuda
+from disagg.transfer.interface import TransferError, run_starts
+
+_PROOF_BYTES = 64 * 2**20
+
+
+class HostBlocks:
+    """For a pool on a GPU they are pinned, and the copy engines move them, so no step waits or is interrupted."""
+
+    def __init__(self, storage: KVStorage, count: int) -> None:
+        self._pool = storage.rows.view(-1, storage.layout.block_rows * storage.rows.shape[1])
+        self._slots, device = torch.empty(count, self._pool.shape[1], dtype=self._pool.dtype), self._pool.device
+        self.bytes = self._slots.numpy().view(np.uint8)  # [slot, byte]
+        # Each direction has its own queue, so that a request never waits behind blocks on their way out.
+        self._threads = [ThreadPoolExecutor(1, name) for name in ("kv-out", "kv-in")]
+        self._streams = [torch.cuda.Stream(device) for _ in self._threads] if self._pool.is_cuda else []
+        if self._pool.is_cuda:
+            weakref.finalize(self, cuda.pin(self._slots, device)).atexit = False
+
+    def copy(self, slots: list[int], blocks: list[int], to_pool: bool) -> Future[None]:
+        return self._threads[to_pool].submit(self._copy, slots, blocks, to_pool)
+
+    def prove(self) -> float:
+        """While the pool is empty: that bytes survive the round trip, and how many a second come back."""
+        places = list(range(min(max(_PROOF_BYTES // self.bytes.shape[1], 1), len(self._slots), len(self._pool) - 2)))
+        self.bytes[places, :4] = marks = np.random.default_rng().integers(1, 256, (len(places), 4), np.uint8)
+        seconds = []
+        for _ in range(3):
+            began = time.perf_counter()
+            self._copy(places, places, to_pool=True)
+            seconds.append(time.perf_counter() - began)
+        self.bytes[places, :4] = 0
+        self._copy(places, places, to_pool=False)
+        if (self.bytes[places, :4] != marks).any():
+            raise TransferError("a test copy gave the wrong bytes")
+        return len(places) * self.bytes.shape[1] / min(seconds)
+
+    def _copy(self, slots: list[int], blocks: list[int], to_pool: bool) -> None:
+        starts = run_starts(places := np.array(slots), in_pool := np.array(blocks))
+        assert places.max() < len(self._slots) and in_pool.max() < len(self._pool), "the driver would not notice"
+        firsts, counts = (places[starts], in_pool[starts]), np.diff(starts, append=len(slots))
+        if not self._streams:
+            for slot, block, count in zip(*firsts, counts, strict=True):
+                ends = self._slots[slot : slot + count], self._pool[block : block + count]
+                ends[to_pool].copy_(ends[not to_pool])
+            return
+        size, stream = self.bytes.shape[1], self._streams[to_pool]
+        addresses = self._slots.data_ptr() + firsts[0] * size, self._pool.data_ptr() + firsts[1] * size
+        cuda.bind(self._pool.device)
+        try:
+            cuda.copy_many(addresses[to_pool], addresses[not to_pool], counts * size, stream)
+        finally:
+            stream.record_event(torch.cuda.Event(blocking=True)).synchronize()
