@@ -4,17 +4,21 @@ BIN := .venv/bin
 INSTALLED := .venv/.installed
 CLIENTS := .venv/clients
 
-.PHONY: run test test-faults test-clients test-helm test-k8s lint parity chaos
+.PHONY: run test test-faults test-kv test-clients test-helm test-k8s lint parity chaos
 
 run: $(INSTALLED)
 	$(BIN)/disagg serve $(MODEL) $(FLAGS)
 
 # On a GPU the tests run one at a time, since each measures the card's free memory.
 test: $(INSTALLED)
-	$(BIN)/pytest --dist loadfile -n $$($(BIN)/python -c 'import torch; print(0 if torch.cuda.is_available() else 2)') --ignore tests/faults --ignore tests/clients --ignore tests/helm --ignore tests/k8s
+	$(BIN)/pytest --dist loadfile -n $$($(BIN)/python -c 'import torch; print(0 if torch.cuda.is_available() else 2)') --ignore tests/faults --ignore tests/kv --ignore tests/clients --ignore tests/helm --ignore tests/k8s
 
 test-faults: $(INSTALLED)
 	$(BIN)/pytest --dist loadfile -n 2 tests/faults
+
+# It needs redis-server, on PATH or in .tools/bin, where .ci/tools puts it.
+test-kv: $(INSTALLED)
+	PATH="$(CURDIR)/.tools/bin:$$PATH" $(BIN)/pytest --dist loadfile -n 2 tests/kv
 
 # It needs Chromium on PATH, which .ci/tools sees to.
 test-clients: $(CLIENTS)/.installed

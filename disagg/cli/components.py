@@ -1,6 +1,7 @@
 """Running a router or a worker as this process."""
 
 import asyncio
+import gc
 import logging
 import os
 import signal
@@ -78,7 +79,10 @@ def run_component(
     raise_file_limit()
     try:
         loop, stopping = uvloop.new_event_loop(), asyncio.Event()
+        gc.disable()  # a fifth of the imports' time would go to collecting, and find nothing
         running = spec.run(http, stopping)
+        gc.freeze()
+        gc.enable()
         loop.add_signal_handler(signal.SIGTERM, stopping.set)
         loop.run_until_complete(running)
         os._exit(0)

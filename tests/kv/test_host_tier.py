@@ -1,0 +1,133 @@
+"""The host tier's decisions, with the real scheduler and real copies, which a test may hold up."""
+
+import asyncio
+from types import SimpleNamespace
+
+import pytest
+import torch
+from prometheus_client import CollectorRegistry
+
+from disagg.engine import sizing
+from disagg.engine.meters import GIB
+from disagg.engine.sequence import Sequence, State
+from disagg.engine.sizing import HostUse, count_host_blocks
+from disagg.engine.startup import start_engine
+from disagg.protocol.errors import DisaggError
+from disagg.protocol.hashing import hints
+from disagg.protocol.sampling import SamplingParams
+from disagg.protocol.settings import EngineSettings
+from disagg.protocol.steptime import StepTime
+from disagg.router.prefixes import Prefixes
+from disagg.worker.feed import BlockFeed
+from disagg.worker.metrics import WorkerMetrics
+from disagg.worker.tiers import Tiers
+from disagg.worker.transfers import Transfers
+from tests.support.checkpoints import random_prompt
+from tests.support.workers import LAYOUT, STEP_TIME
+
+FIRST, SECOND = random_prompt(100), random_prompt(150)
+
+
+@pytest.fixture(scope="module")
+def engine(checkpoints):
+    settings = EngineSettings(dtype="float32", num_kv_blocks=12, max_model_len=160, max_num_batched_tokens=256)
+    return start_engine(checkpoints("llama"), settings, host=HostUse(tier_bytes=None))
+
+
+@pytest.fixture
+def worker(engine):
+    engine.reset()
+    scheduler, transfers, prefixes = engine.scheduler, Transfers(engine), Prefixes()
+    scheduler.step_time, tiers, loop = STEP_TIME, Tiers(engine, lambda: None), asyncio.new_event_loop()
+    loop.run_until_complete(tiers.open(None, transfers, WorkerMetrics(engine, CollectorRegistry())))
+    feed = BlockFeed(scheduler.pool, lambda _, events: prefixes.apply(events, 0), tiers.shelf)
+    feed.subscribe(b"router", 0)
+
+    async def submit(prompt):
+        job = engine.card.job(prompt, SamplingParams(temperature=0, max_tokens=5, ignore_eos=True))
+        scheduler.submit(sequence := Sequence("", job))
+        engine.step()
+        return sequence
+
+    async def finish(sequence):
+        while sequence.state is not State.ENDED or not scheduler.idle:
+            engine.step()
+            await asyncio.sleep(0)
+        return sequence
+
+    async def save():
+        tiers.save_some()
+        while tiers.is_saving:
+            await asyncio.sleep(0.001)
+        feed.on_tick(0)
+
+    async def reply(prompt):
+        sequence = await finish(await submit(prompt))
+        await save()
+        return sequence
+
+    yield SimpleNamespace(**locals(), run=loop.run_until_complete)
+    assert scheduler.pool.num_held == tiers.shelf.num_held == 0
+    loop.close()
+
+
+def test_a_prefix_returns_unless_recomputing_is_quicker_and_the_router_knows_where_it_is(worker):
+    first, _ = (worker.run(worker.reply(prompt)) for prompt in (FIRST, SECOND))
+    chain = hints(reversed(first.hashes))
+    assert (worker.prefixes.blocks_held(chain), worker.prefixes.blocks_shelved(chain)) == (6, 4)
+    again = worker.run(worker.reply(FIRST))
+    assert (again.tokens, again.cached_tokens, worker.prefixes.blocks_shelved(chain)) == (first.tokens, 96, 0)
+    worker.run(worker.reply(SECOND))
+    worker.scheduler.step_time = StepTime(0, 0, 1e-12, 0, 0, 0)
+    assert worker.run(worker.reply(FIRST)).cached_tokens == 32
+
+
+def test_a_block_that_is_evicted_while_it_is_being_saved_is_not_kept(worker):
+    async def main():
+        first, gate, order = await worker.finish(await worker.submit(FIRST)), asyncio.Event(), worker.transfers.order
+
+        async def held_up(*arguments):
+            await gate.wait()
+            return await order(*arguments)
+
+        worker.transfers.order, saving = held_up, asyncio.create_task(worker.save())
+        await asyncio.sleep(0.01)
+        await worker.finish(await worker.submit(SECOND))
+        gate.set()
+        await saving
+        again = await worker.reply(FIRST)
+        assert (again.tokens, again.cached_tokens) == (first.tokens, 32)
+
+    worker.run(main())
+
+
+def test_blocks_that_are_being_loaded_stay_held_when_their_request_leaves(worker):
+    async def main():
+        for prompt in (FIRST, SECOND):
+            await worker.reply(prompt)
+        worker.scheduler.release(sequence := await worker.submit(FIRST))
+        assert sequence.is_loading and worker.scheduler.pool.num_held == 7
+        while sequence.is_loading:
+            await asyncio.sleep(0.001)
+
+    worker.run(main())
+
+
+def test_its_size_follows_what_can_be_spared(monkeypatch):
+    monkeypatch.setattr(sizing, "host_room", lambda: 9 * GIB)
+    monkeypatch.setattr(sizing, "gpus_of_machine", lambda: 4)
+
+    def gib(asked, pool_gib, device, sharers):
+        blocks = count_host_blocks(asked, LAYOUT, pool_gib * GIB // LAYOUT.block_bytes, torch.device(device), sharers)
+        return blocks * LAYOUT.block_bytes / GIB
+
+    assert [gib(None, 50, "cuda", 2), gib(None, 1, "cpu", 1), gib(None, 3, "cpu", 2), gib(None, 9, "cpu", 1)] == [
+        0.5,
+        2,
+        0.5,
+        0,
+    ]
+    assert [gib(5 * GIB, 50, "cuda", 1), gib(0, 1, "cpu", 1)] == [5, 0]
+    for asked in (1, 10 * GIB):
+        with pytest.raises(DisaggError, match="--kv-host-cache-bytes"):
+            gib(asked, 1, "cuda", 1)
