@@ -54,7 +54,7 @@ def retrieval(llm: LLM, text: list[int], passages: int) -> str:
 
 
 def main() -> None:
-    tables = {"perplexity": (perplexity, 8), "retrieval": (retrieval, 2)}
+    tables = {"perplexity": (perplexity, 4), "retrieval": (retrieval, 1)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("table", choices=tables)
     parser.add_argument("problems", type=Path)

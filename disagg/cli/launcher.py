@@ -189,7 +189,7 @@ def _welcome(url: str, name: str, keyed: bool) -> str:
     command = (
         f"curl -i {url}/v1/completions{key} -H 'Content-Type: application/json' -d {shlex.quote(json.dumps(body))}"
     )
-    return f"\nServing {name} at {url}/v1. Try:\n\n{command}\n"
+    return f"\nServing {name} at {url}/v1, with a page to chat on at {url}/. Or try:\n\n{command}\n"
 
 
 def _stop(children: list[Child]) -> None:

@@ -37,7 +37,8 @@ CLOSING = {str(token): 3 for token in byte_tokenizer().encode('"}],')}
 @pytest.fixture(scope="module")
 def cluster(checkpoints):
     flags = "--decode", 2, "--remote-prefill", "always", "--num-kv-blocks", 512, "--no-enable-prefix-caching"
-    with serve(checkpoints("llama"), *flags) as cluster:
+    template = "{{ greeting }}{% for m in messages %}[{{ m.content }}]{% endfor %}{{ reasoning_effort }}"
+    with serve(checkpoints("llama"), "--chat-template", template, *flags) as cluster:
         yield cluster
         cluster.assert_at_rest()
 
@@ -63,6 +64,11 @@ def test_a_constraint_binds_from_the_first_token_which_the_prefill_worker_draws(
     texts = [choice["message"]["content"] for choice in response.json()["choices"]]
     assert "x-disagg-prefill" in response.headers and len(set(texts)) > 1
     assert all(re.fullmatch(pattern, text) for text in texts), texts
+
+
+def test_the_template_is_the_one_given_at_start_and_takes_a_requests_variables(cluster):
+    reply = chat(cluster, chat_template_kwargs={"greeting": "Hi"}, reasoning_effort="low", return_token_ids=True)
+    assert byte_tokenizer().decode(reply.json()["prompt_token_ids"]) == "Hi[Tell me something.]low"
 
 
 def test_choices_share_their_prompt_even_with_no_prefix_cache(cluster):

@@ -9,7 +9,7 @@ import pytest
 
 from disagg import LLM, SamplingParams
 from disagg.protocol.errors import DisaggError
-from tests.support.checkpoints import assert_greedy_matches, random_prompt
+from tests.support.checkpoints import assert_greedy_matches, random_prompt, reference_logprobs
 from tests.support.cluster import SMALL, is_gone, serve, wait_for
 from tests.support.workers_live import ids, start_workers
 
@@ -68,7 +68,10 @@ def test_the_launcher_takes_a_degree_for_each_role_and_leaves_no_rank_behind(che
     source, prompt = checkpoints("gpt2"), random_prompt(70)
     degrees = "--tensor-parallel-size", 2, "--decode-tensor-parallel-size", 4
     with serve(source, "--device", "cpu", "--remote-prefill", "always", *degrees, *SMALL) as cluster:
-        response = cluster.post(prompt, logprobs=0)
+        response = cluster.post(prompt, logprobs=0, prompt_logprobs=0)
+        scored = zip(prompt[1:], response.json()["choices"][0]["prompt_logprobs"][1:], strict=True)
+        expected = reference_logprobs(source, prompt[:1], prompt[1:])[range(69), prompt[1:]]
+        assert [entry[str(token)]["logprob"] for token, entry in scored] == pytest.approx(expected, abs=1e-3)
         processes = psutil.Process(cluster.process.popen.pid).children(recursive=True)
         assert len(processes) == 1 + 2 + 4 and "x-disagg-prefill" in response.headers
         cluster.process.popen.kill()

@@ -9,7 +9,7 @@ from disagg.kernels.interface import AttentionShape, Norm, Rotary, in_format
 from disagg.kernels.twins.kvarn4 import quantise
 from disagg.protocol.layout import KVLayout
 from tests.support.attention import Sequences
-from tests.support.devices import DEVICE, DTYPES, ON_GPU, assert_near, triton_kernels
+from tests.support.devices import DEVICE, DTYPES, ON_GPU, assert_near, built_for_an_h100, triton_kernels
 
 # Tokens of two sequences in each step: blocks end inside prompts, in decodes, and among a few drafts.
 STEPS = {"fp8": [(15, 70), (1, 1), (1, 20)], "kvarn4": [(127, 255), (1, 1), (1, 3), (250, 1), (6, 0), (1, 1)]}
@@ -172,3 +172,7 @@ def test_balancing_copes_with_uneven_columns_and_with_tiles_that_do_not_vary():
 def test_kvarn4_takes_the_stated_bytes():
     layout = KVLayout(kind="gqa", layers=1, heads=1, width=128, dtype="bfloat16", format="kvarn4", block_size=128)
     assert round(layout.block_bytes / (2 * 128 * 128), 3) == 0.547
+
+
+def test_they_build_for_an_h100_and_fit_its_shared_memory():
+    assert {"_decode", "_prefill", "_pack", "_store"} <= built_for_an_h100("packed")

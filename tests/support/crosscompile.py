@@ -1,6 +1,7 @@
 """Build the real H100 binaries of the kernels on any machine, and print the shared memory that each needs."""
 
 import json
+import sys
 
 import torch
 import triton
@@ -68,16 +69,23 @@ def launch_the_rest(dtype):
     gpu.sample(empty(2, 128256), Knobs(floats, ints, floats, floats, ints), ints)
 
 
-if __name__ == "__main__":
-    kernels = compile_only()
+def launch_plain():
     for dtype in ("bfloat16", "float32"):
         for width in (128, 256):
             launch_attention(dtype, 32, kind="gqa", heads=8, width=width)
         for heads in (16, 128):
             launch_attention(dtype, heads, kind="mla", heads=1, width=576, rotary_width=64)
+    launch_the_rest(torch.bfloat16)
+
+
+def launch_packed():
     for width in (128, 256):
         for packed in ("fp8", "kvarn4"):
             launch_attention("bfloat16", 32, kind="gqa", heads=8, width=width, format=packed)
     launch_attention("bfloat16", 16, kind="mla", heads=1, width=576, rotary_width=64, format="fp8")
-    launch_the_rest(torch.bfloat16)
+
+
+if __name__ == "__main__":
+    kernels = compile_only()
+    launch_packed() if sys.argv[1] == "packed" else launch_plain()
     print(json.dumps([(kernel.name, kernel.metadata.shared) for kernel in kernels.values()]))

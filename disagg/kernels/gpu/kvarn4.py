@@ -29,8 +29,8 @@ class planner:
 
 @triton.jit
 def _widen(codes: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
-    """A code in the last bits of float16's 1024 needs no conversion, which is slow."""
-    return (((codes & 15).to(tl.uint16) | 0x6400).to(tl.float16, bitcast=True) - 1024).to(dtype)
+    """Less 8, to be near 0. In the last bits of float16's 1024, a code needs no conversion, which is slow."""
+    return (((codes & 15).to(tl.uint16) | 0x6400).to(tl.float16, bitcast=True) - 1032).to(dtype)
 
 
 @triton.jit
@@ -64,16 +64,21 @@ def _attend(
         row, by_channel, by_token = tile_row(cache, table, tile, block_stride, WIDTH)
         codes = row + tokens[:, None] * WIDTH + channels
         k_codes, v_codes = tl.load(codes), tl.load(codes + HALF * WIDTH)
-        k_step, k_offset = tl.load(by_channel + channels).to(dtype), tl.load(by_channel + WIDTH + channels).to(dtype)
-        v_scale = tl.load(by_channel + 2 * WIDTH + channels).to(dtype)
+        # The numbers go onto the queries and the weights, so the codes reach the products with nothing done to them.
+        k_step, k_offset = tl.load(by_channel + channels).to(tl.float32), tl.load(by_channel + WIDTH + channels)
+        stepped, base = (query * k_step).to(dtype), tl.sum(query * (k_offset + 8 * k_step), 1, keep_dims=True)
+        v_scale = tl.load(by_channel + 2 * WIDTH + channels).to(tl.float32)
         for half in tl.static_range(2):
-            own, keys = by_token + half * HALF + tokens, (tokens + tile * TILE + half * HALF)[None, :]
-            k = _widen(k_codes >> 4 * half, dtype) * k_step + k_offset
-            v_step, v_offset = tl.load(own).to(dtype)[:, None], tl.load(own + TILE).to(dtype)[:, None]
-            v = (_widen(v_codes >> 4 * half, dtype) * v_step + v_offset) * v_scale
-            scores = product(query, tl.trans(k)) * tl.load(own + 2 * TILE).to(tl.float32)[None, :]
+            own, keys = by_token + half * HALF + tokens[None, :], (tokens + tile * TILE + half * HALF)[None, :]
+            scores = product(stepped, _widen(tl.trans(k_codes) >> 4 * half, dtype)) + base
+            scores *= tl.load(own + 2 * TILE).to(tl.float32) * scale
             scores = tl.where((keys >= oldest) & (keys < tl.minimum(edge, end)), scores, -float("inf"))
-            peak, mass, total = absorb(scores, v, peak, mass, total, scale)
+            new_peak = tl.maximum(peak, tl.max(scores, 1))
+            weights, decay = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+            v_step = tl.load(own).to(tl.float32)
+            values = product((weights * v_step).to(dtype), _widen(v_codes >> 4 * half, dtype))
+            values += tl.sum(weights * (tl.load(own + TILE) + 8 * v_step), 1, keep_dims=True)
+            peak, mass, total = new_peak, mass * decay + tl.sum(weights, 1), total * decay[:, None] + values * v_scale
 
     for stretch in tl.static_range(2):  # the sequence's first tile, and then the queries' own
         if stretch == 0:

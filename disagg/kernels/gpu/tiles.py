@@ -78,14 +78,10 @@ def decode_tiling(shape: AttentionShape, device: torch.device) -> Tiling:
         tiling = Tiling(16, 32, 4, 3, resident=2)
         return _fit(tiling, ELEMENT_BYTES[layout.dtype], device)
     if layout.format == "kvarn4":  # whose contexts are cut between its tiles
-        return replace(
-            _fit(Tiling(group, 0, 4, 3, resident=3), ELEMENT_BYTES[layout.dtype], device, group), columns=KVARN_TILE
-        )
+        return Tiling(group, KVARN_TILE, 4, 3 if ELEMENT_BYTES[layout.dtype] == 2 else 1, resident=2)
     # Half of the stages go to looking blocks up, which leaves two tiles of keys in flight.
-    tiling = Tiling(group, 64 if layout.width <= 128 else 32, 4, 5, resident=2)
-    return _fit(
-        replace(tiling, resident=3) if layout.format == "fp8" else tiling, ELEMENT_BYTES[layout.dtype], device, group
-    )
+    tiling = Tiling(group, 64 if layout.width <= 128 else 32, 4, 5, resident=3 if layout.format == "fp8" else 2)
+    return _fit(tiling, ELEMENT_BYTES[layout.dtype], device, group)
 
 
 def prefill_tiling(shape: AttentionShape, device: torch.device) -> Tiling:
@@ -94,7 +90,8 @@ def prefill_tiling(shape: AttentionShape, device: torch.device) -> Tiling:
     if layout.kind == "mla":
         return _fit(Tiling(128, 64, 8, 3), ELEMENT_BYTES[layout.dtype], device)
     if layout.format != "plain":  # widening a tile takes registers
-        tiling = Tiling(128, 64, 8, 3) if layout.width <= 128 else Tiling(max(64, padded(shape.group)), 32, 8, 2)
+        roomy = layout.width <= (128 if layout.format == "fp8" else 64)
+        tiling = Tiling(128, 64, 8, 3) if roomy else Tiling(max(64, padded(shape.group)), 32, 8, 2)
         return _fit(tiling, ELEMENT_BYTES[layout.dtype], device, padded(shape.group))
     plain_heads = layout.width in (64, 128) and shape.windows == {0} and shape.group <= 128
     if plain_heads and ELEMENT_BYTES[layout.dtype] == 2 and runs_gluon(device):
