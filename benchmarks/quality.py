@@ -15,11 +15,12 @@ from disagg.engine.sequence import Sequence
 from disagg.text.tokenizer import Tokenizer
 
 MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
-LENGTH, NEEDLES = 2048, 12
+LENGTH, HAYSTACK = 2048, 4096
+USERS = "pelican walrus falcon badger lobster giraffe penguin otter cobra zebra moose hornet".split()  # noqa: SIM905
 
 
 def start(kv_format: str, dtype: str) -> LLM:
-    return LLM(MODEL, dtype=dtype, kv_cache_dtype=kv_format, max_model_len=6500, max_num_batched_tokens=256)
+    return LLM(MODEL, dtype=dtype, kv_cache_dtype=kv_format, max_model_len=HAYSTACK + 512, max_num_batched_tokens=256)
 
 
 def perplexity(llm: LLM, text: list[int], passages: int) -> str:
@@ -35,22 +36,18 @@ def perplexity(llm: LLM, text: list[int], passages: int) -> str:
 
 
 def retrieval(llm: LLM, text: list[int], passages: int) -> str:
-    """Codes are strewn evenly over 6,000 tokens, and each is then asked for."""
-    tokenizer, found, gap = Tokenizer(MODEL), 0, 6000 // (NEEDLES + 1)
-    doors = "red green blue black white yellow purple orange silver golden brown pink".split()  # noqa: SIM905
+    """Codes are strewn evenly over a passage, and each is then asked for."""
+    tokenizer, found, gap = Tokenizer(MODEL), 0, HAYSTACK // (len(USERS) + 1)
     for passage in range(passages):
-        rng, prompt = random.Random(passage), text[passage * 6000 :][:gap]
-        codes = {door: str(rng.randrange(10**5, 10**6)) for door in rng.sample(doors, NEEDLES)}
-        for index, (door, code) in enumerate(codes.items(), 1):
-            prompt += tokenizer.encode(f"\nThe secret code of the {door} door is {code}.\n")
-            prompt += text[passage * 6000 + index * gap :][:gap]
-        questions = [
-            prompt + tokenizer.encode(f"\nAs was said, the secret code of the {door} door is") for door in codes
-        ]
+        rng, haystack = random.Random(passage), text[passage * HAYSTACK :]
+        codes, prompt = {user: str(rng.randrange(10**5, 10**6)) for user in USERS}, haystack[:gap]
+        for index, (user, code) in enumerate(codes.items(), 1):
+            prompt += tokenizer.encode(f"\nPassword of {user}={code}\n") + haystack[index * gap :][:gap]
+        questions = [prompt + tokenizer.encode(f"\nPassword of {user}=") for user in codes]
         llm.generate(prompt, SamplingParams(max_tokens=1), use_tqdm=False)
-        results = llm.generate(questions, SamplingParams(temperature=0, max_tokens=7), use_tqdm=False)
-        found += sum(code in result.outputs[0].text for code, result in zip(codes.values(), results, strict=True))
-    return f"{found} of {passages * NEEDLES}"
+        results = llm.generate(questions, SamplingParams(temperature=0, max_tokens=6), use_tqdm=False)
+        found += sum(code == result.outputs[0].text for code, result in zip(codes.values(), results, strict=True))
+    return f"{found} of {passages * len(USERS)}"
 
 
 def main() -> None:
