@@ -3,8 +3,9 @@ MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 CLIENTS := .venv/clients
+WITH_TOOLS = PATH="$(CURDIR)/.tools/bin:$$PATH:$(CURDIR)/$(CLIENTS)/bin" $(BIN)/pytest --dist loadfile -n 2
 
-.PHONY: run test test-faults test-kv test-clients test-helm test-k8s lint parity chaos
+.PHONY: run test test-faults test-kv test-clients test-helm test-cluster test-slow test-k8s lint parity chaos
 
 run: $(INSTALLED)
 	$(BIN)/disagg serve $(MODEL) $(FLAGS)
@@ -13,20 +14,16 @@ run: $(INSTALLED)
 test: $(INSTALLED)
 	$(BIN)/pytest --dist loadfile -n $$($(BIN)/python -c 'import torch; print(0 if torch.cuda.is_available() else 2)') --ignore tests/faults --ignore tests/kv --ignore tests/clients --ignore tests/helm --ignore tests/k8s
 
-test-faults: $(INSTALLED)
-	$(BIN)/pytest --dist loadfile -n 2 tests/faults
+# These need redis-server, Chromium, helm, promtool and prometheus, which .ci/tools sees to.
+test-faults test-kv test-clients test-helm: test-%: $(INSTALLED)
+	$(WITH_TOOLS) tests/$*
 
-# It needs redis-server, on PATH or in .tools/bin, where .ci/tools puts it.
-test-kv: $(INSTALLED)
-	PATH="$(CURDIR)/.tools/bin:$$PATH" $(BIN)/pytest --dist loadfile -n 2 tests/kv
+# All four of those, in one run, which keeps both cores busy.
+test-cluster: $(INSTALLED)
+	$(WITH_TOOLS) tests/faults tests/clients tests/kv tests/helm
 
-# It needs Chromium on PATH, which .ci/tools sees to.
-test-clients: $(CLIENTS)/.installed
-	PATH="$(CURDIR)/$(CLIENTS)/bin:$$PATH" $(BIN)/pytest --dist loadfile -n 2 tests/clients
-
-# It needs helm, promtool and prometheus, on PATH or in .tools/bin, where .ci/tools puts them.
-test-helm: $(INSTALLED)
-	PATH="$(CURDIR)/.tools/bin:$$PATH" $(BIN)/pytest --dist loadfile -n 2 tests/helm
+test-slow: $(CLIENTS)/.installed
+	$(WITH_TOOLS) -m slow --ignore tests/k8s
 
 # As root: it installs Kubernetes, and runs it in namespaces of its own.
 test-k8s: $(INSTALLED)

@@ -88,6 +88,7 @@ def holds(name, prefill, decode, rate):
     return simulate(Setting(Profile.load("h100-llama-8b"), Targets(0.5, 0.02)), name, prefill, decode, arrivals).run(30)
 
 
+@pytest.mark.slow
 def test_a_goodput_holds_and_no_split_does_much_better():
     policies = json.loads(run(*PLAN, *TARGETS, "--gpus", 4))["policies"]
     assert list(policies) == ["auto", "static", "colocated", "round-robin"]

@@ -85,7 +85,7 @@ def test_several_routers_do_about_as_well_as_one():
     assert good_share(four) > good_share(one) - 0.05 > 0.85
 
 
-@pytest.mark.parametrize("routers", [1, 3])
+@pytest.mark.parametrize("routers", [1, pytest.param(3, marks=pytest.mark.slow)])
 def test_desired_replicas_follow_a_load_that_triples_and_falls_again(routers):
     """An autoscaler reads them every 15 s, and a new worker takes 30 s to start."""
     phases, arrivals = [(5, 150), (15, 330), (5, 300)], []

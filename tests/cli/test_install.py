@@ -14,7 +14,7 @@ def run(*command, cwd=None):
     assert result.returncode == 0, result.stdout + result.stderr
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git"])
+@pytest.mark.parametrize("origin", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_an_installed_copy_serves(origin, checkpoints, tmp_path, request):
     root, source, site = request.config.rootpath, tmp_path / "source", tmp_path / "site"
     shutil.copytree(root / "disagg", source / "disagg")

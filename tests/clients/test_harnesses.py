@@ -10,9 +10,8 @@ import pytest
 from tests.support.checkpoints import SMOL
 from tests.support.cluster import serve
 
-pytestmark = pytest.mark.skipif(
-    not (shutil.which("guidellm") and shutil.which("lm_eval")), reason="`make test-clients` installs the two"
-)
+_INSTALLED = shutil.which("guidellm") and shutil.which("lm_eval")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not _INSTALLED, reason="`make test-slow` installs the two")]
 
 QUESTIONS = [
     ("The capital of France is", ["Paris", "a small, green frog", "Zürich 😀"]),

@@ -253,9 +253,15 @@ def test_a_bad_request_is_tried_a_few_times_and_harms_nothing_else(fleet, router
 
 
 def test_a_worker_that_keeps_failing_reports_itself_unhealthy(fleet, router, undisturbed):
+    def unhealthy_after_a_burst():
+        """One request alone may well go to the other worker every time."""
+        with ThreadPoolExecutor(8) as threads:
+            replies = threads.map(lambda _: router.tokens(PROMPT, cache_salt=os.urandom(4).hex(), **SHORT), range(8))
+        assert list(replies) == [undisturbed(PROMPT, **SHORT)] * 8
+        return probe(fleet.workers["decode0"], "/health") == 503
+
     fleet.order("decode0", "raise")
-    assert [router.tokens(PROMPT, **SHORT) for _ in range(3)] == [undisturbed(PROMPT, **SHORT)] * 3
-    wait_for(lambda: probe(fleet.workers["decode0"], "/health") == 503)
+    wait_for(unhealthy_after_a_burst)
     os.kill(fleet.workers["decode0"].info.pid, signal.SIGKILL)
     fleet.workers["decode0"].popen.wait()
 

@@ -17,7 +17,9 @@ TEXTS = [
 def pytest_generate_tests(metafunc):
     if "model" in metafunc.fixturenames:
         named = metafunc.config.getoption("checkpoint")
-        metafunc.parametrize("model", [named] if named else [SMOL, "openai-community/gpt2"])
+        metafunc.parametrize(
+            "model", [named] if named else [SMOL, pytest.param("openai-community/gpt2", marks=pytest.mark.slow)]
+        )
 
 
 def token_bytes(source):
@@ -47,7 +49,12 @@ def check(source, prompts, *flags):
     assert decode["disagg_kv_received_bytes_total{tcp}"] == blocks * 16 * token_bytes(source)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+QUICK = "llama", "mistral", "gpt2", "deepseek_v3"  # tests/models has every family, without the hand-off
+
+
+@pytest.mark.parametrize(
+    "family", [*QUICK, *(pytest.param(name, marks=pytest.mark.slow) for name in FAMILIES if name not in QUICK)]
+)
 def test_a_random_checkpoint(checkpoints, family):
     check(checkpoints(family), [random_prompt(length) for length in (1, 16, 150)])
 

@@ -18,7 +18,7 @@ TOKEN_BYTES = {"llama-8-heads": 2 * 2 * 2 * 8 * 4, "deepseek_v3-8-heads": 2 * (3
 SETTINGS = {"device": "cpu", "num_kv_blocks": 64, "max_num_seqs": 4, "max_num_batched_tokens": 32}
 
 
-@pytest.fixture(scope="module", params=TOKEN_BYTES)
+@pytest.fixture(scope="module", params=["llama-8-heads", pytest.param("deepseek_v3-8-heads", marks=pytest.mark.slow)])
 def workers(request, checkpoints):
     """The prefill worker of two ranks offers TCP alone, so that both kinds of transport carry shards."""
     source = checkpoints(request.param)

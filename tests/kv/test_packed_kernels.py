@@ -174,5 +174,6 @@ def test_kvarn4_takes_the_stated_bytes():
     assert round(layout.block_bytes / (2 * 128 * 128), 3) == 0.547
 
 
+@pytest.mark.slow
 def test_they_build_for_an_h100_and_fit_its_shared_memory():
     assert {"_decode", "_prefill", "_pack", "_store"} <= built_for_an_h100("packed")

@@ -41,7 +41,7 @@ class ReplayedGraphs(Graphs):
 @pytest.mark.parametrize("name", ["qwen3-windowed", "gpt2", "deepseek_v3"])
 def test_a_model_matches_transformers_through_the_triton_kernels_and_padded_steps(checkpoints, name, monkeypatch):
     kernels = triton_kernels()
-    monkeypatch.setattr("disagg.engine.startup.kernels_for", lambda device: kernels)
+    monkeypatch.setattr("disagg.engine.startup.kernels_for", lambda device, kv_format: kernels)
     monkeypatch.setattr("disagg.engine.startup.rehearse", lambda runner: None)
     monkeypatch.setattr("disagg.engine.forward.Graphs", ReplayedGraphs)
     llm = start(checkpoints(name))
