@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 import torch
@@ -7,6 +8,8 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before Triton is imported, as transformers may do
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+# A shell's background job ignores Ctrl-C, and would pass that on to the programs that tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 for name in [name for name in os.environ if name.startswith("DISAGG_")]:
     del os.environ[name]
 
