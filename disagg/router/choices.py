@@ -67,33 +67,36 @@ class Choices:
         on_time = min(choice.first_at for choice in self._started) - self._arrived_at <= targets.ttft_s
         return on_time and all(c.last_at - c.first_at <= targets.itl_s * (c.said - 1) for c in self._started)
 
-    async def next_pieces(self) -> list[Piece]:
-        """All the tokens that have come, and at least one."""
-        pieces, inbox = list[Piece](), self._inbox
-        while not pieces:
-            if not inbox:
-                self._arrival = self._loop.create_future()
-                await self._arrival
-            now = time.monotonic()
-            while inbox:
-                choice, token = inbox[0]
-                if isinstance(token, Failure) and not choice.has_ended:
-                    if pieces:
-                        break
+    def arrival(self) -> asyncio.Future[None]:
+        """Done when there is something to `take`. A bare future, since a coroutine for each token would show."""
+        self._arrival = self._loop.create_future()
+        if self._inbox:
+            self._arrival.set_result(None)
+        return self._arrival
+
+    def take(self) -> list[Piece]:
+        """All the tokens that have come."""
+        pieces: list[Piece] = []
+        inbox, now = self._inbox, time.monotonic()
+        while inbox:
+            choice, token = item = inbox.popleft()
+            if choice.has_ended:
+                continue
+            if isinstance(token, Failure):
+                if not pieces:
                     raise ApiError(token.status, token.message)
-                inbox.popleft()
-                if choice.has_ended or isinstance(token, Failure):
-                    continue
-                if choice.said:
-                    self._metrics.inter_token.observe(now - choice.last_at)
-                else:
-                    self._on_first_token(choice, token, now)
-                choice.said, choice.last_at = choice.said + 1, now
-                said, finish_reason = choice.text.push(token.sample.token, token.finish_reason)
-                pieces.append(Piece(choice.index, token.sample, said, finish_reason))
-                if finish_reason:
-                    choice.has_ended, self.unfinished = True, self.unfinished - 1
-                    self._dispatcher.cancel(choice.request)  # after a stop string, the worker does not know yet
+                inbox.appendleft(item)
+                break
+            if choice.said:
+                self._metrics.inter_token.observe(now - choice.last_at)
+            else:
+                self._on_first_token(choice, token, now)
+            choice.said, choice.last_at = choice.said + 1, now
+            said, finish_reason = choice.text.push(token.sample.token, token.finish_reason)
+            pieces.append(Piece(choice.index, token.sample, said, finish_reason))
+            if finish_reason:
+                choice.has_ended, self.unfinished = True, self.unfinished - 1
+                self._dispatcher.cancel(choice.request)  # after a stop string, the worker does not know yet
         return pieces
 
     def _start(self, index: int, leader: Request | None) -> None:

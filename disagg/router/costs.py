@@ -64,6 +64,11 @@ def held_tokens(worker: WorkerView, demand: Demand) -> int:
     return held if held < demand.known_tokens else held - size  # the last token is always computed
 
 
+def holds_over(worker: WorkerView, demand: Demand, tokens: int) -> bool:
+    chain, blocks = demand.chains.get((worker.fingerprint, worker.block_size), []), tokens // worker.block_size
+    return blocks < len(chain) and chain[-1 - blocks] in worker.prefixes
+
+
 def shelved_tokens(worker: WorkerView, demand: Demand) -> int:
     """Of those that it holds."""
     size = worker.block_size

@@ -52,13 +52,15 @@ class Generation:
         self.outcome = "cancelled"  # unless it gets to an end
         try:
             choices.start()
-            pieces = await choices.next_pieces()
+            await choices.arrival()
+            pieces = choices.take()
             headers = {"x-request-id": reply.id} | choices.headers
             if body.stream:
                 response = web.StreamResponse(headers=headers | _STREAM_HEADERS)
                 return await self._stream(http, response, choices, reply, pieces, is_heavy=body.prompt_top is not None)
             while choices.unfinished:
-                pieces += await choices.next_pieces()
+                await choices.arrival()
+                pieces += choices.take()
             is_heavy = body.prompt_top is not None or body.top is not None
             content = await asyncio.to_thread(reply.whole, pieces) if is_heavy else reply.whole(pieces)
             self.outcome = "finished"
@@ -93,7 +95,8 @@ class Generation:
                     if not choices.unfinished:
                         break
                     await _in_time(http, response.write, data)
-                    data, pieces = b"", await choices.next_pieces()
+                    await choices.arrival()
+                    data, pieces = b"", choices.take()
                 self.outcome, data = "finished", data + reply.ending()
             except ApiError as error:
                 self.outcome, data = "failed", event(error.body) + DONE
@@ -103,11 +106,15 @@ class Generation:
         return response
 
 
-async def _in_time(http: web.Request, write: Callable[[bytes], Awaitable[None]], data: bytes) -> None:
+def _in_time(http: web.Request, write: Callable[[bytes], Awaitable[None]], data: bytes) -> Awaitable[None]:
     """Hang up on a client that has stopped reading. Only a write that might wait pays for a timer."""
     transport = http.transport
     if transport is None or transport.get_write_buffer_size() + len(data) < _SURE_TO_FIT_BYTES:
-        return await write(data)
+        return write(data)
+    return _or_hang_up(transport, write, data)
+
+
+async def _or_hang_up(transport: asyncio.Transport, write: Callable[[bytes], Awaitable[None]], data: bytes) -> None:
     try:
         async with asyncio.timeout(CLIENT_TIMEOUT_S):
             return await write(data)

@@ -1,6 +1,7 @@
 """Which workers take a request: filters, then costs, then a pick. Plain Python, with no I/O or clock."""
 
 import math
+from bisect import insort
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from disagg.router.costs import (
     computed_on,
     decoding_cost,
     held_tokens,
+    holds_over,
     joins_late,
     need_of_headroom,
     shelved_tokens,
@@ -100,17 +102,25 @@ def place(workers: Collection[WorkerView], demand: Demand, situation: Situation)
 
 def _shortlist(workers: list[WorkerView], demand: Demand) -> list[tuple[WorkerView, int]]:
     """The workers that are worth costing, with what each holds. In a large cluster, the best by each measure."""
-    holders = [(worker, held_tokens(worker, demand)) for worker in workers]
-    if len(holders) <= 3 * _SHORTLISTED:
-        return holders
-    holders = [pair for pair in holders if pair[0].id not in demand.failed_on] or holders
-    holders.sort(key=lambda pair: pair[0].step_time.seconds(pair[0].streams + 1, pair[0].context_tokens))
-    # Sorts are stable, so the quickest also come first among those that are alike in the other two.
-    by_prefix, by_queue = (
-        sorted(holders, key=lambda pair: -pair[1]),
-        sorted(holders, key=lambda pair: pair[0].busy_until),
-    )
-    return list(dict(holders[:_SHORTLISTED] + by_prefix[:_SHORTLISTED] + by_queue[:_SHORTLISTED]).items())
+    if len(workers) > 3 * _SHORTLISTED:
+        workers = [worker for worker in workers if worker.id not in demand.failed_on] or workers
+        # The quickest also come first among those that are alike in the other two measures.
+        workers = sorted(
+            workers, key=lambda worker: worker.step_time.seconds(worker.streams + 1, worker.context_tokens)
+        )
+        by_queue = sorted(workers, key=lambda worker: worker.busy_until)
+        workers = list(dict.fromkeys(workers[:_SHORTLISTED] + _holding_most(workers, demand) + by_queue[:_SHORTLISTED]))
+    return [(worker, held_tokens(worker, demand)) for worker in workers]
+
+
+def _holding_most(workers: list[WorkerView], demand: Demand) -> list[WorkerView]:
+    """One look rules out most of them, where finding how much each holds takes a dozen."""
+    best: list[tuple[WorkerView, int]] = []
+    for worker in workers:
+        if len(best) < _SHORTLISTED or holds_over(worker, demand, best[-1][1]):
+            insort(best, (worker, held_tokens(worker, demand)), key=lambda pair: -pair[1])
+            del best[_SHORTLISTED:]
+    return [worker for worker, _ in best]
 
 
 def _best_partner(kind: bytes, workers: Collection[WorkerView], demand: Demand, situation: Situation) -> _Option | None:

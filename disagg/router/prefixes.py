@@ -12,6 +12,9 @@ class Prefixes:
         self._number: int | None = None  # of the last events, while none has been missed
         self._heard_at = 0.0
 
+    def __contains__(self, hint: int) -> bool:
+        return hint in self._held
+
     def needs_snapshot(self, now: float) -> bool:
         """Also when the events have stopped, as they do once the worker has taken this router for gone."""
         return self._number is None or now - self._heard_at > SILENCE_LIMIT_S
