@@ -1,5 +1,6 @@
 """The bodies of OpenAI's requests, with vLLM's additions."""
 
+from abc import abstractmethod
 from typing import Annotated, Any, ClassVar, Self
 
 import msgspec
@@ -140,9 +141,9 @@ class Sampled(Body):
         return self.echo and self.max_tokens == 0 and self.max_completion_tokens is None
 
     @property
+    @abstractmethod
     def top(self) -> int | None:
         """How many of the likeliest tokens it wants beside each one drawn."""
-        raise NotImplementedError
 
     @property
     def prompt_top(self) -> int | None:
