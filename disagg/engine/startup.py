@@ -24,7 +24,8 @@ from disagg.models.config import ModelConfig, ModelFiles
 from disagg.models.families import FAMILIES
 from disagg.models.group import Group
 from disagg.models.layers import Builder
-from disagg.models.weights import CheckpointWeights, DummyWeights, Weights
+from disagg.models.loading import open_weights
+from disagg.models.weights import Weights
 from disagg.protocol.card import ModelCard
 from disagg.protocol.errors import DisaggError
 from disagg.protocol.identity import Identity
@@ -71,8 +72,7 @@ def start_rank(
     device, files = devices[rank], ModelFiles(model, settings.revision)
     config = ModelConfig(files, list(FAMILIES))
     limits, dtype = pick_limits(settings, config, device), pick_dtype(settings.dtype, config, device)
-    dummy, on_gpu = settings.load_format == "dummy", device.type == "cuda"
-    weights = DummyWeights(dtype, device) if dummy else CheckpointWeights(files, dtype, device)
+    weights, on_gpu = open_weights(config, settings, dtype, device), device.type == "cuda"
     with measuring_alone(devices if rank == 0 else []):
         join = partial(Group.join, meeting_file, rank, len(devices), device) if meeting_file else Group
         group = cast(Group, followers.unless_lost(join)) if followers else join()

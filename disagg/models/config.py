@@ -62,7 +62,9 @@ class ModelConfig:
                 f"model {files.source!r} was not found: it is not a folder with a config.json, and the Hugging Face "
                 "hub did not give one. Check the name, the network and, for a private model, HF_TOKEN"
             )
-        self.family = str(raw.get("model_type"))
+        if isinstance(layers := raw.get("transformer_layer_config"), dict):  # a drafter, as `speculators` saves one
+            raw = {"norm_before_residual": True} | raw | layers
+        self.files, self.family = files, str(raw.get("model_type"))
         if self.family not in families:
             raise DisaggError(
                 f"{files.source} is of the family {self.family!r}, which is not supported. "

@@ -1,8 +1,8 @@
 """The pre-norm RMS decoder that Llama's and DeepSeek's relatives all are."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
@@ -11,7 +11,12 @@ from disagg.models.config import Config
 from disagg.models.layers import Builder, Model
 from disagg.protocol.errors import DisaggError
 
-Attention = Callable[[Tensor, Tensor, AttentionMetadata], Tensor]
+
+class Attention(Protocol):
+    def write(self, x: Tensor, cache: Tensor, metadata: AttentionMetadata) -> object:
+        """Only cache these tokens."""
+
+    def __call__(self, x: Tensor, cache: Tensor, metadata: AttentionMetadata) -> Tensor: ...
 
 
 class Block(NamedTuple):
@@ -21,23 +26,42 @@ class Block(NamedTuple):
     mlp: Layer
 
 
+class MtpNames(NamedTuple):
+    """Where a checkpoint keeps the parts of its multi-token head."""
+
+    token_norm: str
+    hidden_norm: str
+    projection: str
+    block: str
+    norm: str
+
+
 class Decoder(Model):
+    mtp: MtpNames | None = None
+
     def __init__(self, config: Config, build: Builder) -> None:
         if config.hidden_act not in ("silu", "swish"):
             raise DisaggError(f"the activation {config.hidden_act!r} is not supported in this family, only silu")
         self.config, self.build = config, build
-        width, eps = config.hidden_size, config.rms_norm_eps
-        self.embed, self.head = build.vocabulary("model.embed_tokens.weight", config, width)
-        self.blocks = [
-            Block(
-                build.norm(f"model.layers.{layer}.input_layernorm", width, eps),
-                self.make_attention(f"model.layers.{layer}.self_attn", layer),
-                build.norm(f"model.layers.{layer}.post_attention_layernorm", width, eps),
-                self.make_mlp(f"model.layers.{layer}.mlp", layer),
-            )
-            for layer in range(config.num_hidden_layers)
-        ]
-        self.norm = build.norm("model.norm", width, eps)
+        # For a drafter: where to copy the hidden states that enter a block. One past the last block is the output.
+        self.taps: dict[int, list[Tensor]] = {}
+        self.embed, self.head = self.make_vocabulary()
+        self.blocks = [self.make_block(f"model.layers.{layer}", layer) for layer in range(config.num_hidden_layers)]
+        self.norm = self.make_norm("model.norm")
+
+    def make_vocabulary(self) -> tuple[Layer, Layer]:
+        return self.build.vocabulary("model.embed_tokens.weight", self.config, self.config.hidden_size)
+
+    def make_norm(self, name: str) -> Norm:
+        return self.build.norm(name, self.config.hidden_size, self.config.rms_norm_eps)
+
+    def make_block(self, name: str, layer: int) -> Block:
+        return Block(
+            self.make_norm(f"{name}.input_layernorm"),
+            self.make_attention(f"{name}.self_attn", layer),
+            self.make_norm(f"{name}.post_attention_layernorm"),
+            self.make_mlp(f"{name}.mlp", layer),
+        )
 
     @abstractmethod
     def make_attention(self, name: str, layer: int) -> Attention: ...
@@ -48,12 +72,20 @@ class Decoder(Model):
         return self.build.summed(self.build.partial_gated_mlp(name, config.hidden_size, config.intermediate_size, bias))
 
     def forward(self, tokens: Tensor, metadata: AttentionMetadata, caches: Iterable[Tensor]) -> Tensor:
+        return self.run_blocks(self.embed(tokens), metadata, caches)
+
+    def run_blocks(self, x: Tensor, metadata: AttentionMetadata, caches: Iterable[Tensor]) -> Tensor:
         # Each branch's output is added to the residual by the next norm, which reads both anyway.
-        rms_norm = self.build.kernels.rms_norm
-        x, residual = self.embed(tokens), None
-        for block, cache in zip(self.blocks, caches, strict=True):
+        rms_norm, residual = self.build.kernels.rms_norm, None
+        for index, (block, cache) in enumerate(zip(self.blocks, caches, strict=True)):
             x, residual = rms_norm(x, block.attention_norm, residual)
+            self._tap(index, residual)
             x = block.attention(x, cache, metadata)
             x, residual = rms_norm(x, block.mlp_norm, residual)
             x = block.mlp(x)
-        return rms_norm(x, self.norm, residual)[0]
+        self._tap(len(self.blocks), x := rms_norm(x, self.norm, residual)[0])
+        return x
+
+    def _tap(self, index: int, hidden: Tensor) -> None:
+        for copy in self.taps.get(index, ()):
+            copy[: len(hidden)] = hidden

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from disagg.kernels.interface import AttentionMetadata, AttentionShape, Layer, Rotary, Routing
 from disagg.models.config import Config
-from disagg.models.decoder import Attention, Decoder
+from disagg.models.decoder import Attention, Decoder, MtpNames
 from disagg.models.group import Share, own_size
 from disagg.models.layers import Builder
 from disagg.protocol.errors import DisaggError
@@ -38,12 +38,15 @@ class LatentAttention:
         self.output = build.summed(build.partial_linear(f"{name}.o_proj", heads.of_width(value), hidden, bias))
         self.scale = sum(self.widths) ** -0.5 * _yarn_gain(config) ** 2
 
-    def __call__(self, x: Tensor, cache: Tensor, metadata: AttentionMetadata) -> Tensor:
+    def write(self, x: Tensor, cache: Tensor, metadata: AttentionMetadata) -> tuple[Tensor, Tensor]:
         q, kv = self.down(x).split(self.split, dim=1)
         if self.q_rank:
             q = self.q_up(self.kernels.rms_norm(q, self.q_norm)[0])
         q, q_rotary = q.unflatten(1, (len(self.up), -1)).split(self.widths, dim=2)
-        q_rotary = self.kernels.write_latent(q_rotary, kv, cache, metadata, self.rotary, self.kv_norm)
+        return q, self.kernels.write_latent(q_rotary, kv, cache, metadata, self.rotary, self.kv_norm)
+
+    def __call__(self, x: Tensor, cache: Tensor, metadata: AttentionMetadata) -> Tensor:
+        q, q_rotary = self.write(x, cache, metadata)
         out = self.output(self.kernels.attend_latent(q, q_rotary, self.up, cache, metadata, self.scale).flatten(1))
         metadata.on_attended()
         return out
@@ -127,6 +130,9 @@ class DeepseekV3(DeepseekV2):
         # The multi-token head is stored as further layers.
         for extra in range(config.num_mtp_layers):
             build.weights.ignore(rf"layers\.{config.num_hidden_layers + extra}\..*")
+        if config.num_mtp_layers:
+            name = f"model.layers.{config.num_hidden_layers}"
+            self.mtp = MtpNames(f"{name}.enorm", f"{name}.hnorm", f"{name}.eh_proj", name, f"{name}.shared_head.norm")
 
     def routing(self, config: Config) -> Routing:
         return Routing(

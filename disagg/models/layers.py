@@ -16,7 +16,7 @@ from disagg.models.config import Config
 from disagg.models.group import Dimension, Group, Share, own_size
 from disagg.models.weights import Weights
 from disagg.protocol.errors import DisaggError
-from disagg.protocol.layout import Format, KVLayout
+from disagg.protocol.layout import Format, KVLayout, Owner
 
 MAX_HEAD_WIDTH = 256
 
@@ -48,6 +48,7 @@ class Builder:
     kv_format: Format
     block_size: int
     max_positions: int
+    owner: Owner = "target"
 
     @property
     def group(self) -> Group:
@@ -66,6 +67,7 @@ class Builder:
             format=self.kv_format,
             block_size=self.block_size,
             shard=(self.group.rank, self.group.size),
+            owner=self.owner,
         )
         layout.check()
         return layout
@@ -117,22 +119,28 @@ class Builder:
 
     def vocabulary(self, name: str, config: Config, width: int) -> tuple[Layer, Layer]:
         """The embedding and the head. When they are tied, a checkpoint may hold either or both."""
-        group, rows, head_name = self.group, self.group.share(config.vocab_size), "lm_head.weight"
+        rows, head_name = self.group.share(config.vocab_size), "lm_head.weight"
         tied, has_head = config.tie_word_embeddings, self.weights.has(head_name)
         if tied and has_head and not self.weights.has(name):
             name, has_head = head_name, False
         table = self.weights.take(name, rows, width)
         matrix = self.weights.take(head_name, rows, width) if has_head or not tied else table
-        head = self.kernels.linear(table if tied and has_head and torch.equal(matrix, table) else matrix)
-        if group.size == 1:
-            return partial(table.index_select, 0), head
+        same = tied and has_head and torch.equal(matrix, table)
+        return self.embedding(table, rows), self.head(table if same else matrix, rows)
+
+    def embedding(self, table: Tensor, rows: Share) -> Layer:
+        total = self.group.sum
 
         def embed(tokens: Tensor) -> Tensor:
             wanted = tokens - rows.own.start
             nearest = wanted.clamp(0, len(table) - 1)
-            return group.sum(table.index_select(0, nearest).masked_fill_((nearest != wanted)[:, None], 0))
+            return total(table.index_select(0, nearest).masked_fill_((nearest != wanted)[:, None], 0))
 
-        return embed, lambda x: group.gather_columns(head(x), rows.total)
+        return partial(table.index_select, 0) if self.group.size == 1 else embed
+
+    def head(self, matrix: Tensor, rows: Share) -> Layer:
+        product, group = self.kernels.linear(matrix), self.group
+        return product if group.size == 1 else lambda x: group.gather_columns(product(x), rows.total)
 
     def rotary(self, config: Config, width: int, interleaved: bool = False) -> Rotary:
         rope = config.rope_parameters
@@ -164,9 +172,12 @@ class GroupedAttention:
     qk_norms: tuple[Norm, Norm] | None = None
     window: int = 0
 
-    def __call__(self, x: Tensor, cache: Tensor, metadata: AttentionMetadata) -> Tensor:
+    def write(self, x: Tensor, cache: Tensor, metadata: AttentionMetadata) -> Tensor:
         qkv = self.qkv(x).view(len(x), -1, metadata.layout.width)
-        q = self.kernels.write_kv(qkv, cache, metadata, self.rotary, self.qk_norms)
+        return self.kernels.write_kv(qkv, cache, metadata, self.rotary, self.qk_norms)
+
+    def __call__(self, x: Tensor, cache: Tensor, metadata: AttentionMetadata) -> Tensor:
+        q = self.write(x, cache, metadata)
         out = self.output(self.kernels.attend(q, cache, metadata, self.scale, self.window).flatten(1))
         metadata.on_attended()
         return out

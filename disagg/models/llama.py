@@ -18,14 +18,14 @@ class Llama(Decoder):
         self.rotary = build.rotary(config, width)
         super().__init__(config, build)
 
-    def make_attention(self, name: str, layer: int) -> Attention:
+    def make_attention(self, name: str, layer: int, inputs: int = 0) -> Attention:
         hidden, layout = self.config.hidden_size, self.attention.layout
         queries, keys = self.heads.of_width(layout.width), Share(layout.heads, layout.own_heads).of_width(layout.width)
         qkv_bias, output_bias = self.biases()
         return GroupedAttention(
             self.build.kernels,
             qkv=self.build.linear(
-                hidden, {f"{name}.q_proj": queries, f"{name}.k_proj": keys, f"{name}.v_proj": keys}, qkv_bias
+                inputs or hidden, {f"{name}.q_proj": queries, f"{name}.k_proj": keys, f"{name}.v_proj": keys}, qkv_bias
             ),
             output=self.build.summed(self.build.partial_linear(f"{name}.o_proj", queries, hidden, output_bias)),
             scale=layout.width**-0.5,

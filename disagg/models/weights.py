@@ -120,7 +120,7 @@ class CheckpointWeights(Weights):
         tensor = self._unread.pop(_short(name))[1]()  # mapped, so only what is used of it is read
         if tensor.shape != shape:
             raise DisaggError(f"{self._source} has {name} as {tuple(tensor.shape)}, but its config calls for {shape}")
-        if tensor.dtype not in _FLOATS:
+        if out.is_floating_point() and tensor.dtype not in _FLOATS:
             raise DisaggError(f"{self._source} has {name} in {tensor.dtype}: quantised weights are not supported")
         # Ranks take turns to digest whole tensors, so the sum is the same for any number of ranks.
         self._count += 1

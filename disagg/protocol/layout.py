@@ -12,6 +12,7 @@ ELEMENT_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
 KVARN_TILE, KVARN_PAGES, KVARN_WIDTHS = 128, 4, (64, 128, 256)
 
 Format = Literal["plain", "fp8", "kvarn4"]
+Owner = Literal["target", "drafter"]
 
 
 class KVLayout(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -30,6 +31,7 @@ class KVLayout(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     format: Format = "plain"
     block_size: int
     shard: tuple[int, int] = (0, 1)  # rank, ranks
+    owner: Owner = "target"
 
     @property
     def own_heads(self) -> range:

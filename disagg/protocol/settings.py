@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationIn
 
 from disagg.protocol.errors import DisaggError
 from disagg.protocol.layout import KVARN_TILE, Format
+from disagg.protocol.speculative import SpeculativeConfig
 
 
 class Settings(BaseModel):
@@ -58,6 +59,21 @@ class EngineSettings(Settings):
     num_kv_blocks: int | None = Field(default=None, ge=1, description="A worker's KV pool, in usable blocks.")
     tensor_parallel_size: int = Field(default=1, ge=1, description="The ranks of a worker, with a GPU each.")
     enable_prefix_caching: bool = Field(default=True, description="Reuse the KV of prefixes seen before.")
+    speculative_config: str | None = Field(
+        default=None, description='Speculative decoding, as JSON: {"method": "ngram", "num_speculative_tokens": 4}.'
+    )
+
+    @field_validator("speculative_config", mode="before")
+    @classmethod
+    def _as_json(cls, config: object) -> str | None:
+        if not config:
+            return None
+        SpeculativeConfig.parse(text := config if isinstance(config, str) else json.dumps(config, default=str))
+        return text
+
+    @property
+    def speculation(self) -> SpeculativeConfig | None:
+        return SpeculativeConfig.parse(self.speculative_config) if self.speculative_config else None
 
     @field_validator("device")
     @classmethod
