@@ -25,11 +25,16 @@ class AttentionShape:
     layout: KVLayout
     query_heads: int  # of this shard
     windows: frozenset[int] = frozenset({0})  # among its layers; 0 is no window
+    longest_run: int = 1  # a step whose spans are all this short is a token and its drafts for each, and not prompts
+    causal: bool = True  # or else a run's tokens all see each other
 
     @property
     def group(self) -> int:
         """The query heads that share a key head."""
         return self.query_heads // len(self.layout.own_heads)
+
+    def is_runs(self, spans: "Spans") -> bool:
+        return 1 < spans.counts.max() <= self.longest_run
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,6 +68,7 @@ class AttentionMetadata:
     plan: Any  # from the same kernels' planner
     # To call after each layer's attention and its sum over the ranks, which shows that all have written their KV.
     on_attended: Callable[[], None] = lambda: None
+    carried: Tensor | None = None  # [token]: for a drafter, the row of the hidden state that each is fed with
 
 
 class Norm(NamedTuple):
