@@ -1,4 +1,4 @@
-"""DeepSeek-V2 and V3, and Youtu, which is their attention with a dense MLP."""
+"""DeepSeek-V2 and V3, GLM-4-MoE-Lite, and Youtu, which is their attention with a dense MLP."""
 
 import math
 
@@ -8,6 +8,7 @@ from torch import Tensor
 from disagg.kernels.interface import AttentionMetadata, AttentionShape, Layer, Rotary, Routing
 from disagg.models.config import Config
 from disagg.models.decoder import Attention, Decoder, MtpNames
+from disagg.models.experts import Experts
 from disagg.models.group import Share, own_size
 from disagg.models.layers import Builder
 from disagg.protocol.errors import DisaggError
@@ -58,44 +59,6 @@ def _yarn_gain(config: Config) -> float:
     return 1 + 0.1 * (rope.get("mscale_all_dim") or 0) * math.log(stretch)
 
 
-class Experts:
-    """A few routed experts for each token, on top of those that all tokens share. A rank has a slice of each."""
-
-    def __init__(self, name: str, config: Config, build: Builder, routing: Routing) -> None:
-        self.kernels, self.routing = build.kernels, routing
-        take, fill = build.weights.take, build.weights.fill
-        count, hidden, inner = (
-            config.n_routed_experts,
-            config.hidden_size,
-            build.group.share(config.moe_intermediate_size),
-        )
-        self.gate = take(f"{name}.gate.weight", count, hidden)
-        bias = f"{name}.gate.e_score_correction_bias"
-        self.bias = take(bias, count, dtype=torch.float32) if routing.sigmoid else None
-        if build.weights.has(f"{name}.experts.gate_up_proj"):
-            self.gate_up = take(f"{name}.experts.gate_up_proj", count, inner.repeated(2), hidden)
-            self.down = take(f"{name}.experts.down_proj", count, hidden, inner)
-        else:
-            self.gate_up = build.weights.empty(count, inner.repeated(2), hidden)
-            self.down = build.weights.empty(count, hidden, inner)
-            for index in range(count):
-                gate, up = self.gate_up[index].chunk(2)
-                fill(gate, f"{name}.experts.{index}.gate_proj.weight", inner, hidden)
-                fill(up, f"{name}.experts.{index}.up_proj.weight", inner, hidden)
-                fill(self.down[index], f"{name}.experts.{index}.down_proj.weight", hidden, inner)
-        self.shared: Layer = torch.zeros_like
-        if shared := inner.total * config.n_shared_experts:
-            self.shared = build.partial_gated_mlp(
-                f"{name}.shared_experts", hidden, shared, getattr(config, "mlp_bias", False)
-            )
-        else:
-            build.weights.ignore(r".*\.shared_experts\..*")  # transformers saves them with no elements
-
-    def __call__(self, x: Tensor) -> Tensor:
-        weights, chosen = self.kernels.route(x, self.gate, self.bias, self.routing)
-        return self.kernels.experts(x, self.gate_up, self.down, weights, chosen, self.shared(x))
-
-
 class Youtu(Decoder):
     def __init__(self, config: Config, build: Builder) -> None:
         rotary = config.qk_rope_head_dim
@@ -111,9 +74,21 @@ class Youtu(Decoder):
 
 class DeepseekV2(Youtu):
     def make_mlp(self, name: str, layer: int) -> Layer:
-        if layer < self.config.first_k_dense_replace:
+        config, build = self.config, self.build
+        if self.is_dense(layer):
             return super().make_mlp(name, layer)
-        return self.build.summed(Experts(name, self.config, self.build, self.routing(self.config)))
+        hidden, inner = config.hidden_size, config.moe_intermediate_size
+        shared: Layer = torch.zeros_like
+        if width := inner * config.n_shared_experts:
+            shared = build.partial_gated_mlp(
+                f"{name}.shared_experts", hidden, width, getattr(config, "mlp_bias", False)
+            )
+        else:
+            build.weights.ignore(r".*\.shared_experts\..*")  # transformers saves them with no elements
+        return build.summed(Experts(name, build, self.routing(config), config.n_routed_experts, hidden, inner, shared))
+
+    def is_dense(self, layer: int) -> bool:
+        return layer < self.config.first_k_dense_replace
 
     def routing(self, config: Config) -> Routing:
         if config.topk_method not in ("greedy", "group_limited_greedy"):
@@ -128,9 +103,10 @@ class DeepseekV3(DeepseekV2):
     def __init__(self, config: Config, build: Builder) -> None:
         super().__init__(config, build)
         # The multi-token head is stored as further layers.
-        for extra in range(config.num_mtp_layers):
+        heads = getattr(config, "num_nextn_predict_layers", 0)
+        for extra in range(heads):
             build.weights.ignore(rf"layers\.{config.num_hidden_layers + extra}\..*")
-        if config.num_mtp_layers:
+        if heads:
             name = f"model.layers.{config.num_hidden_layers}"
             self.mtp = MtpNames(f"{name}.enorm", f"{name}.hnorm", f"{name}.eh_proj", name, f"{name}.shared_head.norm")
 
@@ -144,3 +120,9 @@ class DeepseekV3(DeepseekV2):
             normalize=bool(config.norm_topk_prob),
             scale=config.routed_scaling_factor,
         )
+
+
+class Glm4MoeLite(DeepseekV3):
+    def is_dense(self, layer: int) -> bool:
+        kinds = self.config.mlp_layer_types
+        return layer < len(kinds) and kinds[layer] != "sparse"  # the multi-token head is not listed, and has experts

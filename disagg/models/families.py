@@ -3,21 +3,25 @@
 from collections.abc import Callable
 
 from disagg.models.config import Config
-from disagg.models.deepseek import DeepseekV2, DeepseekV3, Youtu
+from disagg.models.deepseek import DeepseekV2, DeepseekV3, Glm4MoeLite, Youtu
 from disagg.models.gpt2 import GPT2
 from disagg.models.layers import Builder, Model
 from disagg.models.llama import Llama, Mistral, Qwen2, Qwen3
+from disagg.models.mixtral import Mixtral, Qwen3Moe
 from disagg.models.opt import OPT
 
 FAMILIES: dict[str, Callable[[Config, Builder], Model]] = {
     "deepseek_v2": DeepseekV2,
     "deepseek_v3": DeepseekV3,
+    "glm4_moe_lite": Glm4MoeLite,
     "gpt2": GPT2,
     "llama": Llama,
     "ministral": Mistral,
     "mistral": Mistral,
+    "mixtral": Mixtral,
     "opt": OPT,
     "qwen2": Qwen2,
     "qwen3": Qwen3,
+    "qwen3_moe": Qwen3Moe,
     "youtu": Youtu,
 }

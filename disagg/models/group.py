@@ -1,6 +1,7 @@
 """The ranks of one tensor-parallel worker, and what each owns."""
 
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
@@ -32,11 +33,38 @@ class Share:
         return Share(self.total, self.own, copies)
 
 
-Dimension = int | Share
+Dimension = int | Share | tuple[Share, ...]  # a tuple is stretches end to end, each split over the ranks apart
+
+
+def _stretches(dimension: Dimension) -> list[Share]:
+    if isinstance(dimension, int):
+        return [Share(dimension, range(dimension))]
+    shares = (dimension,) if isinstance(dimension, Share) else dimension
+    return [share.repeated(1) for share in shares for _ in range(share.copies)]
 
 
 def own_size(dimension: Dimension) -> int:
-    return dimension if isinstance(dimension, int) else len(dimension)
+    return sum(map(len, _stretches(dimension)))
+
+
+def whole_size(dimension: Dimension) -> int:
+    return sum(share.total for share in _stretches(dimension))
+
+
+def own_ranges(dimension: Dimension) -> Iterator[range]:
+    first = 0
+    for share in _stretches(dimension):
+        yield range(first + share.own.start, first + share.own.stop)
+        first += share.total
+
+
+def own_part(whole: Tensor, *shape: Dimension) -> Tensor:
+    """`shape` is that of the last dimensions."""
+    for axis, dimension in enumerate(shape, -len(shape)):
+        if own_size(dimension) < whole_size(dimension):
+            parts = [whole.narrow(axis, own.start, len(own)) for own in own_ranges(dimension)]
+            whole = parts[0] if len(parts) == 1 else torch.cat(parts, axis)
+    return whole
 
 
 class Group:

@@ -16,11 +16,11 @@ from torch import Tensor
 
 from disagg.kernels.noise import uniform
 from disagg.models.config import ModelFiles
-from disagg.models.group import Dimension, Group, Share, own_size
+from disagg.models.group import Dimension, Group, own_part, own_size, whole_size
 from disagg.protocol.errors import DisaggError
 
-# Checkpoints of a bare backbone lack the prefix that its language model adds.
-_BACKBONE_PREFIX = re.compile(r"^(model|transformer)\.")
+# Checkpoints of a bare backbone lack the prefix that its language model adds. Beside a vision tower it is longer.
+_BACKBONE_PREFIX = re.compile(r"^(model\.language_model|model|transformer)\.")
 # Buffers that older releases of transformers saved, and that follow from the config.
 _KNOWN_EXTRAS = (r".*\.rotary_emb\.inv_freq", r"h\.\d+\.attn\.(masked_)?bias", r"decoder\.version")
 _FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
@@ -54,13 +54,7 @@ class Weights(ABC):
 
     def fill(self, out: Tensor, name: str, *shape: Dimension) -> None:
         """Read a tensor straight into its place: temporaries on a GPU would leave holes that the pool cannot use."""
-        whole = tuple(size if isinstance(size, int) else size.total * size.copies for size in shape)
-        tensor = self._read(name, whole, out)
-        for axis, size in enumerate(shape):
-            if isinstance(size, Share) and len(size.own) < size.total:
-                copies = tensor.unflatten(axis, (size.copies, size.total))
-                tensor = copies.narrow(axis + 1, size.own.start, len(size.own)).flatten(axis, axis + 1)
-        out.copy_(tensor)
+        out.copy_(own_part(self._read(name, tuple(map(whole_size, shape)), out), *shape))
 
     @abstractmethod
     def _read(self, name: str, shape: tuple[int, ...], out: Tensor) -> Tensor:

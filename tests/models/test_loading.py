@@ -91,11 +91,19 @@ def test_deepseek_v3_with_its_published_config_and_multi_token_layer(copy):
     v3.assert_same_replies()
 
 
-def test_experts_in_fused_tensors(copy):
-    v2 = copy("deepseek_v2")
-    v2.tensors = dict(random_model("deepseek_v2").state_dict())
-    assert "model.layers.1.mlp.experts.gate_up_proj" in v2.tensors
-    v2.assert_same_replies()
+@pytest.mark.parametrize("family", ["deepseek_v2", "mixtral", "qwen3_moe", "glm4_moe_lite"])
+def test_experts_in_fused_tensors(copy, family):
+    fused, name = copy(family), "model.layers.1.mlp.experts.gate_up_proj"
+    assert name not in fused.tensors
+    fused.tensors = dict(random_model(family).state_dict())
+    assert name in fused.tensors
+    fused.assert_same_replies()
+
+
+def test_a_text_model_under_the_prefix_that_it_has_beside_a_vision_tower(copy):
+    qwen = copy("qwen3")
+    qwen.tensors = {name.replace("model.", "model.language_model."): t for name, t in qwen.tensors.items()}
+    qwen.assert_same_replies()
 
 
 def test_tied_embeddings_saved_under_the_heads_name(copy):

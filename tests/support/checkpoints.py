@@ -24,6 +24,7 @@ MLA = {
     "v_head_dim": 24,
 }
 MOE = {**MLA, "n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 40, "first_k_dense_replace": 1}
+SOFTMAX_MOE = {**GQA, "num_local_experts": 6, "num_experts_per_tok": 2}
 GROUPS = {"n_group": 4, "topk_group": 2}
 WINDOWS = {"use_sliding_window": True, "sliding_window": 21, "max_window_layers": 1}
 
@@ -46,6 +47,9 @@ FAMILIES = {
     "deepseek_v2": ("deepseek_v2", {**MOE, **YARN, "q_lora_rank": None}),
     "deepseek_v3": ("deepseek_v3", {**MOE, **YARN, **GROUPS}),
     "youtu": ("youtu", MLA),
+    "mixtral": ("mixtral", {**SOFTMAX_MOE, "sliding_window": 24}),
+    "qwen3_moe": ("qwen3_moe", {**SOFTMAX_MOE, "moe_intermediate_size": 40, "head_dim": 32, "norm_topk_prob": True}),
+    "glm4_moe_lite": ("glm4_moe_lite", {**MOE, "num_nextn_predict_layers": 1}),
 }
 EIGHT_HEADS = {"num_attention_heads": 8, "vocab_size": VOCAB + 3}  # a vocabulary that no degree divides
 VARIANTS = {
@@ -65,6 +69,17 @@ VARIANTS = {
         {**GQA, "head_dim": 16, "sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]},
     ),
     "qwen3-windowed": ("qwen3", {**GQA, **WINDOWS, "head_dim": 16, "attention_bias": True}),
+    "qwen3_moe-sparser": (
+        "qwen3_moe",
+        {
+            **SOFTMAX_MOE,
+            **WINDOWS,
+            "moe_intermediate_size": 40,
+            "num_hidden_layers": 4,
+            "decoder_sparse_step": 2,
+            "mlp_only_layers": [3],
+        },
+    ),
     "gpt2-scaled": ("gpt2", {**FAMILIES["gpt2"][1], "scale_attn_by_inverse_layer_idx": True, "n_inner": 80}),
     "opt-bare": ("opt", {**SHAPE, "ffn_dim": 96, "enable_bias": False, "layer_norm_elementwise_affine": False}),
     "deepseek_v2-grouped": (
