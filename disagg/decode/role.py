@@ -22,7 +22,7 @@ class DecodeRole:
         self._facilities = facilities
         self._links: dict[Peer, PrefillLink] = {}
         self._copies: set[asyncio.Task[Counter[str]]] = set()  # the loop holds tasks only weakly
-        (self._layout,), max_len = facilities.info.identity.layouts, facilities.info.card.max_model_len
+        self._layout, max_len = facilities.info.identity.cache, facilities.info.card.max_model_len
         self._attempts = Attempts(facilities.engine.scheduler, max_len, self._layout.layers, self)
         self.handoffs: Handoffs = self._attempts
         self.on_message, self.on_step = self._attempts.on_message, self._attempts.on_step

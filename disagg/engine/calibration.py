@@ -9,7 +9,7 @@ from disagg.engine.engine import Engine
 from disagg.engine.meters import measuring_alone
 from disagg.engine.rehearsal import PLAIN
 from disagg.engine.sequence import Chunk, Sequence, Step, work_of
-from disagg.engine.timing import Timing
+from disagg.engine.timing import Timing, fit
 from disagg.protocol.sampling import Job
 
 Shape = tuple[int, int, int, int]  # streams, the context of each, a prompt's chunk, and where that starts
@@ -35,10 +35,13 @@ def calibrate(engine: Engine, thorough: bool = False) -> list[Timing]:
     shapes = few + more if thorough else few
     steps = list({work_of(step): step for step in (_step(engine, *shape) for shape in shapes)}.values())
     used = 1 + max(max(chunk.sequence.table) for step in steps for chunk in step)
-    forward.storage.scramble(used)
+    for storage in engine.runner.storages.values():
+        storage.scramble(used)
     with measuring_alone([device]):
         timings = [(work_of(step), _seconds(engine, step, 0.3 if thorough else 0.03)) for step in steps]
     forward.steps.clear()
+    if engine.scheduler.governor:
+        engine.scheduler.governor.start(fit(timings))
     return timings
 
 

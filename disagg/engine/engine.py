@@ -1,12 +1,13 @@
 """The scheduler and the runner, joined."""
 
+import time
 from collections import deque
 
 from disagg.engine.forward import OnLayers
 from disagg.engine.ranks import Followers
 from disagg.engine.runner import Flight, Runner
 from disagg.engine.scheduler import Scheduler
-from disagg.engine.sequence import Output, Step
+from disagg.engine.sequence import Output, Step, work_of
 from disagg.protocol.card import ModelCard
 from disagg.protocol.identity import Identity
 from disagg.protocol.sampling import Sample
@@ -34,18 +35,25 @@ class Engine:
         self.followers: Followers | None = None
         self.overlap = runner.device.type == "cuda"
         self._flights: deque[Flight] = deque()
+        self._ended_at = 0.0  # of the last step
 
     def execute(self, step: Step, on_layers: OnLayers | None = None) -> tuple[Step, list[Sample]] | None:
         """Launch `step` unless it is empty, and give the results of the oldest step if they are due.
 
-        This is all the device work, and touches no scheduler state, so it may have a thread of its own.
+        This is all the device work, and takes no block or seat, so it may have a thread of its own.
         """
         if step:
             self._flights.append(self.runner.launch(step, on_layers))
-        if len(self._flights) <= (self.overlap and bool(step)):
+        if len(self._flights) <= (self.overlap and bool(step) and not any(chunk.room for chunk in step)):
             return None
         flight = self._flights.popleft()
-        return flight.step, flight.wait()
+        samples, now = flight.wait(), time.perf_counter()
+        if (governor := self.scheduler.governor) and (work := work_of(flight.step)).tokens == len(flight.step):
+            # The host's work between steps counts too, but a wait for requests does not.
+            seconds = min(now - self._ended_at, 1.5 * (now - flight.launched_at))
+            governor.on_timed(max(chunk.room for chunk in flight.step), work.tokens, work.context, seconds)
+        self._ended_at = now
+        return flight.step, samples
 
     def abandon(self) -> None:
         """After `execute` has raised: forget the steps in flight, once the device is done with them."""

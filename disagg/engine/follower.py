@@ -71,7 +71,7 @@ def _follow(rank: int, pipe: Pipe, make_handler: Callable[[Engine], Handler] | N
     if make_handler is not None:
         handler.set_result(make_handler(engine))
     while isinstance(batch := orders.get(), Batch):
-        engine.runner.forward.run(batch)
+        engine.runner.forwards[batch.stage].run(batch)
 
 
 def _answer(pipe: Pipe, call: int, result: Future[bytes]) -> None:

@@ -11,15 +11,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from disagg.engine.graphs import Graphs, graph_sizes
+from disagg.engine.graphs import Graphs, Kind, graph_sizes
 from disagg.kernels.interface import AttentionMetadata, Kernels, Spans
 from disagg.kernels.upload import InputBuffer, upload
 from disagg.kvcache.storage import KVStorage
 from disagg.models.group import Group
 from disagg.models.layers import Model
+from disagg.protocol.paging import Paging
 
 OnLayers = Callable[[int], None]  # told for how many layers the KV's writes have been launched
 OnScores = Callable[[Tensor], None]  # given the logits of a batch's `scored`, some rows at a time
+
+_MOST_ROWS_WITH_DRAFTS = 256
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,6 +31,24 @@ class Limits:
     max_tokens: int  # in a step
     max_len: int
     vocab_size: int
+    longest_run: int = 1  # a token and its drafts
+
+    @property
+    def max_rows(self) -> int:
+        """That a step samples. Past a few hundred a step is bound by arithmetic, and drafts gain nothing."""
+        return min(max(self.max_seqs, min(self.max_seqs * self.longest_run, _MOST_ROWS_WITH_DRAFTS)), self.max_tokens)
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A model, and the steps that it is given."""
+
+    model: Model
+    kernels: Kernels
+    limits: Limits
+    longest_run: int = 1
+    prompts: bool = True
+    attends: bool = True  # or else it only writes KV
 
 
 class Batch(msgspec.Struct, tag=True):
@@ -39,69 +60,95 @@ class Batch(msgspec.Struct, tag=True):
     sampled: list[int] = []  # the tokens whose logits are wanted
     scored: list[int] = []  # those whose logits judge the prompt's next token
     new_blocks: list[tuple[int, int, int]] = []  # seat, index, block
+    stage: int = 0  # the target, or one of a proposer's
+    carried: list[int] = []
+
+
+class Seats:
+    """What all of a rank's stages share."""
+
+    def __init__(self, paging: Paging, limits: Limits, device: torch.device) -> None:
+        self.paging = paging
+        self.tables = np.zeros((limits.max_seqs, paging.tail + paging.spanning(limits.max_len)), np.int32)
+        self.device_tables = torch.from_numpy(self.tables).to(device)  # on a CPU, the same memory
+        # The sampler writes here, and the next batch reads here. The extra last entry stays 0.
+        self.latest = torch.zeros(limits.max_rows + 1, dtype=torch.int32, device=device)
+        self.capture_stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+
+    def update(self, new_blocks: list[tuple[int, int, int]]) -> None:
+        update = np.array(new_blocks, np.int32).T.copy()
+        self.tables[update[0], update[1]] = update[2]
+        seats, indices, blocks = upload(update, self.device_tables.device)
+        self.device_tables[seats, indices] = blocks
 
 
 class Forward:
-    def __init__(self, model: Model, kernels: Kernels, limits: Limits, group: Group, device: torch.device) -> None:
-        self._model, self._layout = model, model.attention.layout
-        self._limits, self._group, self._device = limits, group, device
-        self._planner = kernels.planner(model.attention, limits.max_seqs, limits.max_tokens, device)
-        tokens = (limits.max_tokens,)
-        self._inputs = InputBuffer(
-            device, tokens=tokens, unread=tokens, positions=tokens, slots=tokens, sampled=(limits.max_seqs,)
-        )
-        paging = self._layout.paging
-        self._tables = np.zeros((limits.max_seqs, paging.tail + paging.spanning(limits.max_len)), np.int32)
-        self._device_tables = torch.from_numpy(self._tables).to(device)  # on a CPU, the same memory
-        self._capture_stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        # The sampler writes here, and the next step reads here. The extra last entry stays 0.
-        self.latest = torch.zeros(limits.max_seqs + 1, dtype=torch.int32, device=device)
+    def __init__(self, stage: Stage, seats: Seats, storage: KVStorage, group: Group) -> None:
+        limits, device = stage.limits, seats.latest.device
+        self._stage, self._model, self._layout = stage, stage.model, stage.model.attention.layout
+        self._seats, self._limits, self._group, self._device = seats, limits, group, device
+        self._shape = replace(stage.model.attention, longest_run=stage.longest_run)
+        if stage.attends:
+            self._planner = stage.kernels.planner(self._shape, limits.max_seqs, limits.max_tokens, device)
+        names = ("tokens", "unread", "positions", "slots", "carried")[: 4 + (not stage.prompts)]
+        self._inputs = InputBuffer(device, sampled=(limits.max_rows,), **dict.fromkeys(names, (limits.max_tokens,)))
+        first = 0 if self._layout.paging.tail else seats.paging.tail + seats.paging.lead
+        self._tables, self._device_tables = seats.tables[:, first:], seats.device_tables[:, first:]
+        self._capture_stream = seats.capture_stream if stage.attends else None
         self.graphs: Graphs | None = None
         self.steps: Counter[str] = Counter()  # since the pool was made, by how they were launched
-        self.storage = KVStorage(self._layout, 1, device)  # enough to rehearse on
+        self.storage = storage
 
-    def allocate(self, num_blocks: int) -> None:
+    def use(self, storage: KVStorage) -> None:
         assert self.graphs is None, "graphs hold the old pool's address"
-        self.storage = KVStorage(self._layout, num_blocks, self._device)
+        self.storage = storage
         self.steps.clear()
 
     @torch.inference_mode()
     def capture(self, rehearse: bool) -> None:
         if self._capture_stream is None:
             return
+        limits, run = self._limits, self._stage.longest_run
+        kinds = {Kind.DECODES: (1, limits.max_seqs)}  # the tokens of one span that makes such a step, and the most
+        kinds |= {Kind.MIXED: (run + 1, limits.max_tokens)} if self._stage.prompts else {}
+        kinds |= {Kind.RUNS: (2, limits.max_rows)} if run > 1 else {}
         sizes = [
-            (size, with_prompts)
-            for with_prompts in (False, True)
-            for size in graph_sizes(self._limits.max_seqs, self._limits.max_tokens, with_prompts)
-            if size > with_prompts and self._planner.graph_tokens(self._tiny_spans(with_prompts))
+            (size, kind, least)
+            for kind, (least, most) in kinds.items()
+            for size in graph_sizes(most, kind)
+            if size >= least and self._planner.graph_tokens(self._one_span(least))
         ]
-        for size, with_prompts in sorted(sizes, reverse=True):
-            spans = self._tiny_spans(with_prompts)
-            self._stage(spans, Batch(tokens=[0] * int(spans.counts[0])), size)
+        for size, kind, least in sorted(sizes, reverse=True):
+            self._fill_inputs(spans := self._one_span(least), Batch(tokens=[0] * least), size)
             forward = partial(self._forward, size, self._planner.plan(spans, size))
             if self.graphs is None:
                 self.graphs = Graphs(self._capture_stream, forward())
-            self.graphs.capture(size, with_prompts, forward, rehearse)
+            self.graphs.capture(size, kind, forward, rehearse)
 
     @torch.inference_mode()
     def run(self, batch: Batch, on_layers: OnLayers | None = None, on_scores: OnScores | None = None) -> Tensor | None:
         """The wanted logits, if any are. `on_layers` hears nothing of a step that is small enough for a graph."""
         if batch.new_blocks:
-            update = np.array(batch.new_blocks, np.int32).T.copy()
-            self._tables[update[0], update[1]] = update[2]
-            seats, indices, blocks = upload(update, self._device)
-            self._device_tables[seats, indices] = blocks
+            self._seats.update(batch.new_blocks)
         if batch.unread:
-            self._group.broadcast(self.latest)
+            self._group.broadcast(self._seats.latest)
         seats, starts, counts = np.array(batch.spans).T
         spans = Spans(seats, starts, counts, self._tables)
-        with_prompts, needed = spans.num_decodes < len(counts), self._planner.graph_tokens(spans)
-        size = self.graphs.size_for(needed, with_prompts) if self.graphs and needed else None
-        self._stage(spans, batch, size or len(batch.tokens))
-        plan = self._planner.plan(spans, size)
+        kind = (
+            Kind.DECODES
+            if len(counts) == len(batch.tokens)
+            else Kind.RUNS
+            if self._shape.is_runs(spans)
+            else Kind.MIXED
+        )
+        size = None
+        if self.graphs and (needed := self._planner.graph_tokens(spans)):
+            size = self.graphs.size_for(needed, kind)
+        self._fill_inputs(spans, batch, size or len(batch.tokens))
+        plan = self._planner.plan(spans, size) if self._stage.attends else None
         self.steps["graph" if size else "eager"] += 1
         if self.graphs and size:
-            hidden = self.graphs.replay(size, with_prompts)
+            hidden = self.graphs.replay(size, kind)
         else:
             hidden = self._forward(len(batch.tokens), plan, on_layers)
         # No more rows than a step may sample, for that is what the memory was measured with.
@@ -114,7 +161,7 @@ class Forward:
             hidden = hidden.index_select(0, self._inputs.device["sampled"][:count])
         return self._model.head(hidden[:count]) if count else None
 
-    def _stage(self, spans: Spans, batch: Batch, size: int) -> None:
+    def _fill_inputs(self, spans: Spans, batch: Batch, size: int) -> None:
         host, count, block_size = self._inputs.host, len(batch.tokens), self._layout.block_size
         positions = np.arange(count) + np.repeat(spans.starts - spans.offsets, spans.counts)
         blocks = self._tables[np.repeat(spans.seats, spans.counts), positions // block_size]
@@ -124,20 +171,23 @@ class Forward:
             ("slots", blocks * block_size + positions % block_size, -1),
         ):
             host[name][:count], host[name][count:size] = values, padding
-        host["unread"][:size] = self._limits.max_seqs
+        host["unread"][:size] = len(self._seats.latest) - 1
         host["unread"][list(batch.unread)] = list(batch.unread.values())
         host["sampled"][: len(batch.sampled)] = batch.sampled
+        if "carried" in host:
+            host["carried"][: len(batch.carried)] = batch.carried
         self._inputs.flush()
 
     def _forward(self, size: int, plan: object, on_layers: OnLayers | None = None) -> Tensor:
         inputs = {name: tensor[:size] for name, tensor in self._inputs.device.items()}
         # Of each pair one is 0. This also turns the sampler's NO_TOKEN into a token that exists.
-        tokens = torch.maximum(inputs["tokens"], self.latest.index_select(0, inputs["unread"]))
-        metadata = AttentionMetadata(self._layout, inputs["positions"], inputs["slots"], self._device_tables, plan)
+        tokens = torch.maximum(inputs["tokens"], self._seats.latest.index_select(0, inputs["unread"]))
+        places = inputs["positions"], inputs["slots"], self._device_tables
+        metadata = AttentionMetadata(self._layout, *places, plan, carried=inputs.get("carried"))
         if on_layers:
             layers = itertools.count(1)
             metadata = replace(metadata, on_attended=lambda: on_layers(next(layers)))
         return self._model.forward(tokens, metadata, self.storage.layers)
 
-    def _tiny_spans(self, with_prompts: bool) -> Spans:
-        return Spans(np.array([0]), np.array([0]), np.array([1 + with_prompts]), self._tables)
+    def _one_span(self, tokens: int) -> Spans:
+        return Spans(np.array([0]), np.array([0]), np.array([tokens]), self._tables)

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable
+from enum import IntEnum
 
 import torch
 from torch import Tensor
@@ -9,12 +10,20 @@ from torch import Tensor
 _LARGEST_MIXED = 640  # tokens; from here on the GPU is slower than Python
 
 
-def graph_sizes(max_seqs: int, max_tokens: int, with_prompts: bool) -> list[int]:
+class Kind(IntEnum):
+    """Of step. Each has kernels of its own."""
+
+    DECODES = 0
+    MIXED = 1
+    RUNS = 2
+
+
+def graph_sizes(most_tokens: int, kind: Kind) -> list[int]:
     """Token counts to capture. Padding is nearly free while a step is bound by reading the weights."""
-    if with_prompts:
-        limit, sizes = min(max_tokens, _LARGEST_MIXED), [16, *range(32, 256, 32), *range(256, _LARGEST_MIXED, 64)]
+    if kind is Kind.MIXED:
+        limit, sizes = min(most_tokens, _LARGEST_MIXED), [16, *range(32, 256, 32), *range(256, _LARGEST_MIXED, 64)]
     else:
-        limit, sizes = max_seqs, [1, 2, 4, 8, *range(16, 256, 16), *range(256, max_seqs, 64)]
+        limit, sizes = most_tokens, [1, 2, 4, 8, *range(16, 256, 16), *range(256, most_tokens, 64)]
     return [*(size for size in sizes if size < limit), limit]
 
 
@@ -24,10 +33,10 @@ class Graphs:
     def __init__(self, stream: torch.cuda.Stream, output: Tensor) -> None:
         self._stream, self._output = stream, output
         self._pool = torch.cuda.graph_pool_handle()
-        self._graphs: dict[tuple[int, bool], torch.cuda.CUDAGraph] = {}
-        self._sizes: dict[bool, list[int]] = {False: [], True: []}
+        self._graphs: dict[tuple[int, Kind], torch.cuda.CUDAGraph] = {}
+        self._sizes: dict[Kind, list[int]] = {kind: [] for kind in Kind}
 
-    def capture(self, size: int, with_prompts: bool, forward: Callable[[], Tensor], rehearse: bool) -> None:
+    def capture(self, size: int, kind: Kind, forward: Callable[[], Tensor], rehearse: bool) -> None:
         """Capture the largest first, so that the others fit in its memory. A rehearsal compiles what it will need."""
         graph = torch.cuda.CUDAGraph()
         self._stream.wait_stream(torch.cuda.current_stream())
@@ -41,14 +50,14 @@ class Graphs:
                 graph.capture_end()
             graph.replay()  # the first launch uploads it
         torch.cuda.current_stream().wait_stream(self._stream)
-        self._graphs[size, with_prompts] = graph
-        self._sizes[with_prompts] = sorted([*self._sizes[with_prompts], size])
+        self._graphs[size, kind] = graph
+        self._sizes[kind] = sorted([*self._sizes[kind], size])
 
-    def size_for(self, tokens: int, with_prompts: bool) -> int | None:
-        sizes = self._sizes[with_prompts]
+    def size_for(self, tokens: int, kind: Kind) -> int | None:
+        sizes = self._sizes[kind]
         index = bisect_left(sizes, tokens)
         return sizes[index] if index < len(sizes) else None
 
-    def replay(self, size: int, with_prompts: bool) -> Tensor:
-        self._graphs[size, with_prompts].replay()
+    def replay(self, size: int, kind: Kind) -> Tensor:
+        self._graphs[size, kind].replay()
         return self._output

@@ -10,6 +10,7 @@ from typing import Any
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TextColumn
 
+from disagg.engine.calibration import calibrate
 from disagg.engine.sequence import Output, Sequence
 from disagg.engine.startup import start_engine
 from disagg.protocol.errors import DisaggError, InvalidRequest
@@ -49,6 +50,8 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], *, tokenizer: str | None = None, **settings: Any) -> None:
         self._engine = start_engine(os.fspath(model), EngineSettings.parse(**settings))
+        if (governor := self._engine.scheduler.governor) and governor.adaptive:
+            calibrate(self._engine)
         self._card = card = self._engine.card
         self._tokenizer = load_tokenizer(tokenizer, card.source, card.revision)  # without, it takes token ids alone
         if self._tokenizer:
@@ -113,6 +116,8 @@ class LLM:
                     scheduler.submit(sequence)
                 while not scheduler.idle:
                     for output in self._engine.step():
+                        if replies[output.sequence].result.outputs[0].finish_reason:
+                            continue  # drafts held past a stop string
                         tokens += 1
                         if replies[output.sequence].add(output):
                             scheduler.release(output.sequence)

@@ -1,6 +1,7 @@
 """From logits to tokens, without waiting for the device."""
 
 import struct
+from collections import abc
 from dataclasses import dataclass
 from hashlib import sha256
 
@@ -10,11 +11,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from disagg.engine.logprobs import Scores, score
-from disagg.engine.sequence import Chunk, Sequence
+from disagg.engine.sequence import Sequence
 from disagg.kernels.interface import Ints, Kernels, Knobs
 from disagg.kernels.upload import InputBuffer, download, upload
 from disagg.protocol.sampling import Sample
 
+Row = tuple[Sequence, abc.Sequence[int]]  # and the drafts that come before the token to be drawn
 Masks = tuple[Ints, NDArray[np.uint8]]  # some rows, and a bit for each token that they allow
 
 _COLDEST = 1e-5  # a lower temperature is greedy
@@ -46,17 +48,17 @@ class Drawn:
 class Sampler:
     """All that it keeps of a sequence is rebuilt from the tokens, so a sequence may move between seats and workers."""
 
-    def __init__(self, kernels: Kernels, out: Tensor, vocab_size: int) -> None:
-        max_seqs, device = len(out), out.device
+    def __init__(self, kernels: Kernels, out: Tensor, max_seqs: int, vocab_size: int) -> None:
+        rows, device = (len(out),), out.device
         self._kernels, self._out, self._device = kernels, out, device
         self._seen = torch.zeros(max_seqs, vocab_size, dtype=torch.int32, device=device)  # 2 * in output + in prompt
+        self._counted = [0] * max_seqs  # tokens that are in that
         self._floats = np.zeros((3, max_seqs), np.float32)  # temperature, top_p, min_p
         self._top_k = np.zeros(max_seqs, np.int32)
         self._streams = np.zeros(max_seqs, np.uint64)
         self._plain = np.ones(max_seqs, bool)  # the kernel's knobs are all that it asks for
         self._bits = 2 ** torch.arange(8, dtype=torch.uint8, device=device)
-        rows = (max_seqs,)
-        self._buffer = InputBuffer(device, temperature=rows, top_p=rows, min_p=rows, top_k=rows, keys=(max_seqs, 2))
+        self._buffer = InputBuffer(device, temperature=rows, top_p=rows, min_p=rows, top_k=rows, keys=(*rows, 2))
         on_device = self._buffer.device
         floats = {name: on_device[name].view(torch.float32) for name in ("temperature", "top_p", "min_p")}
         self._knobs = Knobs(top_k=on_device["top_k"], keys=on_device["keys"], **floats)
@@ -73,35 +75,59 @@ class Sampler:
             tokens, vocab = np.array(sequence.tokens), self._seen.shape[1]
             seen = 2 * np.bincount(tokens[sequence.prompt_len :], minlength=vocab).astype(np.int32)
             seen[tokens[: sequence.prompt_len]] |= 1
-            self._seen[seat] = upload(seen, self._device)
+            self._seen[seat], self._counted[seat] = upload(seen, self._device), len(tokens)
 
-    def sample(self, logits: Tensor, chunks: list[Chunk], seats: Ints, positions: Ints, masks: Masks | None) -> Drawn:
+    def guess(self, logits: Tensor, seats: Ints, positions: Ints) -> Tensor:
+        """A drafter's tokens. With the noise that the target will have, they agree wherever the logits nearly do."""
+        self._kernels.sample(logits, self._knobs_for(seats, positions), tokens := self._out[: len(seats)])
+        return download(tokens)
+
+    def sample(self, logits: Tensor, rows: list[Row], seats: Ints, positions: Ints, masks: Masks | None) -> Drawn:
         """`positions` are those of the tokens to be drawn."""
-        count, host = len(chunks), self._buffer.host
+        special = {row: rows[row][0] for row in np.flatnonzero(~self._plain[seats]).tolist()}
+        scores = self._bias(logits, special, positions)
+        if penalised := [row for row, sequence in special.items() if _is_penalised(sequence)]:
+            scores = scores.to(torch.float32, copy=scores is logits)
+            places, their_seats = upload(np.array([penalised, seats[penalised]]), self._device)
+            seen = self._seen_before([rows[row] for row in penalised], their_seats)
+            scores[places] = self._penalise(scores[places], seen, [special[row] for row in penalised])
+        if masks:
+            scores = scores.clone() if scores is logits else scores
+            self._forbid(scores, masks)
+        self._kernels.sample(scores, self._knobs_for(seats, positions), tokens := self._out[: len(rows)])
+        # The next step may be launched before the host has these. One with drafts is waited for, and counted then.
+        if penalised and not any(drafts for _, drafts in rows):
+            self._seen[their_seats, tokens[places].clamp(min=0)] += 2
+            for row in penalised:
+                self._counted[seats[row]] += 1
+        wanted = {row: s.params.logprobs for row, s in special.items() if s.params.logprobs is not None}
+        if not wanted:
+            return Drawn(download(tokens), [], None)
+        places = upload(np.array(list(wanted)), self._device)
+        return Drawn(download(tokens), list(wanted), score(logits[places], tokens[places], list(wanted.values())))
+
+    def _knobs_for(self, seats: Ints, positions: Ints) -> Knobs:
+        count, host = len(seats), self._buffer.host
         floats = self._floats[:, seats].view(np.int32)
         host["temperature"][:count], host["top_p"][:count], host["min_p"][:count] = floats
         host["top_k"][:count] = self._top_k[seats]
         host["keys"][:count] = noise_keys(self._streams[seats], positions)
         self._buffer.flush()
+        return Knobs(*(knob[:count] for knob in self._knobs))
 
-        special = {row: chunks[row].sequence for row in np.flatnonzero(~self._plain[seats]).tolist()}
-        scores = self._bias(logits, special, positions)
-        if penalised := {row: sequence for row, sequence in special.items() if _is_penalised(sequence)}:
-            scores = scores.to(torch.float32, copy=scores is logits)
-            rows, their_seats = upload(np.array([list(penalised), seats[list(penalised)]]), self._device)
-            scores[rows] = self._penalise(scores[rows], their_seats, list(penalised.values()))
-        if masks:
-            scores = scores.clone() if scores is logits else scores
-            self._forbid(scores, masks)
-        tokens = self._out[:count]
-        self._kernels.sample(scores, Knobs(*(knob[:count] for knob in self._knobs)), tokens)
-        if penalised:
-            self._seen[their_seats, tokens[rows].clamp(min=0)] += 2
-        wanted = {row: s.params.logprobs for row, s in special.items() if s.params.logprobs is not None}
-        if not wanted:
-            return Drawn(download(tokens), [], None)
-        rows = upload(np.array(list(wanted)), self._device)
-        return Drawn(download(tokens), list(wanted), score(logits[rows], tokens[rows], list(wanted.values())))
+    def _seen_before(self, rows: list[Row], seats: Tensor) -> Tensor:
+        accepted: list[tuple[int, int]] = []
+        for sequence, _ in rows:
+            accepted += [(sequence.seat, token) for token in sequence.tokens[self._counted[sequence.seat] :]]
+            self._counted[sequence.seat] = max(self._counted[sequence.seat], len(sequence.tokens))
+        drafted = [(row, token) for row, (_, drafts) in enumerate(rows) for token in drafts]
+        return self._count(self._count(self._seen, accepted)[seats], drafted)
+
+    def _count(self, seen: Tensor, places: list[tuple[int, int]]) -> Tensor:
+        if places:
+            flat = upload(np.array(places) @ np.array([seen.shape[1], 1]), self._device)
+            seen.view(-1).index_add_(0, flat, seen.new_full(flat.shape, 2))
+        return seen
 
     def _bias(self, logits: Tensor, sequences: dict[int, Sequence], positions: Ints) -> Tensor:
         places: list[int] = []
@@ -118,12 +144,11 @@ class Sampler:
         scores.view(-1)[upload(np.array(places), self._device)] += upload(np.array(amounts, np.float32), self._device)
         return scores
 
-    def _penalise(self, scores: Tensor, seats: Tensor, sequences: list[Sequence]) -> Tensor:
+    def _penalise(self, scores: Tensor, seen: Tensor, sequences: list[Sequence]) -> Tensor:
         amounts = [
             (s.params.repetition_penalty, s.params.frequency_penalty, s.params.presence_penalty) for s in sequences
         ]
         repetition, frequency, presence = upload(np.array(amounts, np.float32), self._device).T[..., None]
-        seen = self._seen[seats]
         scores *= torch.where(seen > 0, torch.where(scores > 0, 1 / repetition, repetition), 1.0)
         seen >>= 1
         return scores.addcmul_(seen, frequency, value=-1).addcmul_(seen > 0, presence, value=-1)

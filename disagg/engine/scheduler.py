@@ -1,11 +1,14 @@
 """Continuous batching over a paged pool. Plain Python, with no tensors, I/O or clock."""
 
+import sys
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from functools import partial
+from itertools import islice
 from typing import Protocol
 
 from disagg.engine.sequence import Chunk, Output, Sequence, State, Step, work_of
+from disagg.engine.speculation.governor import Governor
 from disagg.kvcache.blocks import BlockPool
 from disagg.protocol.hashing import chain_root, extend_chain
 from disagg.protocol.paging import Paging
@@ -36,9 +39,10 @@ class Scheduler:
         token_budget: int,
         fingerprint: str,
         prefix_caching: bool = True,
+        governor: Governor | None = None,
     ) -> None:
         self.paging, self.block_size = paging, paging.size
-        self.token_budget = token_budget
+        self.token_budget, self.governor = token_budget, governor
         self.step_time: StepTime | None = None
         self.step_target_s = 0.0  # with both, a step that has streams in it takes only as much prompt as fits
         self.compile: Callable[[Sequence], None] = lambda sequence: None  # is to give it its constraint, in time
@@ -146,26 +150,39 @@ class Scheduler:
         """The next step, which is empty when nothing can run until something completes or arrives."""
         if not self._grow_running():
             return []
+        # Drafts follow from tokens that the host has seen, so a step that has some overlaps with no other.
+        running, width = len(self.running), self._draft_width()
+        if width and self.in_flight:
+            return []
         if step := self._fill_with_suspect() if self._suspects else self._fill():
             self.in_flight.append(step)
+        if width and len(self.running) == running:  # or else a prompt has joined
+            for chunk in step:
+                chunk.room = self._room_for_drafts(chunk, width)
         return step
 
     def complete(self, step: Step, samples: Iterable[Sample]) -> list[Output]:
-        """The oldest step has finished on the device. `samples` has one entry for each chunk that samples."""
+        """The oldest step has finished on the device. A chunk that samples has one, and one more for each draft."""
         assert step is self.in_flight[0]
         self.in_flight.popleft()
-        outputs = []
-        drawn = iter(samples)
+        outputs: list[Output] = []
+        drawn, verified = iter(samples), []
         for chunk in step:
-            sequence = chunk.sequence
+            sequence, end = chunk.sequence, chunk.start + chunk.count
             sample = next(drawn) if chunk.samples else None
+            later = list(islice(drawn, len(chunk.drafts))) if chunk.drafts else ()
             if sequence.state is State.RUNNING:
-                self._advance(sequence, chunk.start + chunk.count, "computed")
+                self._advance(sequence, end, "computed", chunk.lags_from)
                 if sample is not None:
                     sequence.unread -= 1
                     self._suspects.pop(sequence, None)
                     outputs.append(self._emit(sequence, sample))
+                if chunk.room:
+                    outputs += self._verify(chunk, later)
+                    verified.append((chunk.room, len(chunk.drafts), sequence.computed - end))
             self.unpin(sequence)
+        if self.governor and verified:
+            self.governor.on_verified(verified)
         return outputs
 
     def fail(self) -> list[Output]:
@@ -175,12 +192,42 @@ class Scheduler:
         for sequence in involved:
             self.unpin(sequence)
             if sequence.state is State.RUNNING:
+                sequence.computed = sequence.settled
                 if self.paging.tail:  # whose pages a void step may have gone on to fill with the next block's tokens
                     sequence.computed -= sequence.computed % self.block_size
                 sequence.scheduled, sequence.unread, sequence.fresh = sequence.computed, 0, True
                 self._suspects[sequence] = None
         alone = len(set(involved)) == 1 and involved[0].state is State.RUNNING
         return [self._emit(involved[0], Sample(NO_TOKEN))] if alone else []
+
+    def _draft_width(self) -> int:
+        """None beside a prompt, whose step is bound by arithmetic already."""
+        if self.governor is None or self._suspects or any(sequence.gap > 1 for sequence in self.running):
+            return 0
+        contexts = [sequence.scheduled + 1 for sequence in self.running if sequence.gap]
+        return self.governor.width(len(contexts), sum(contexts)) if contexts else 0
+
+    def _room_for_drafts(self, chunk: Chunk, width: int) -> int:
+        sequence, size = chunk.sequence, self.block_size
+        if not chunk.is_stream:
+            return 0
+        last = min(chunk.start + width, sequence.max_len - 2)
+        if self.paging.tail:  # a block's last token packs it for good, so that one must not be a draft
+            last = min(last, (chunk.start + 1) // size * size + size - 2)
+        if (lacking := self.paging.spanning(last + 1) - len(sequence.blocks)) > 0:
+            sequence.blocks += self.pool.take(lacking) or []  # nobody is preempted for a guess
+        return min(last, self.paging.tokens_in(len(sequence.blocks)) - 1) - chunk.start
+
+    def _verify(self, chunk: Chunk, samples: Iterable[Sample]) -> list[Output]:
+        """A draft holds if it is the token that was just drawn. Then its KV is right, and so is the sample after it."""
+        sequence, outputs = chunk.sequence, []
+        for draft, sample in zip(chunk.drafts, samples, strict=True):
+            if sequence.state is not State.RUNNING or draft != sequence.tokens[-1]:
+                break
+            sequence.scheduled += 1
+            self._advance(sequence, sequence.scheduled, "computed", chunk.lags_from)
+            outputs.append(self._emit(sequence, sample))
+        return outputs
 
     def _fill_with_suspect(self) -> Step:
         sequence = next(iter(self._suspects))
@@ -236,7 +283,7 @@ class Scheduler:
         sequence.state, sequence.seat, sequence.fresh = State.RESERVED, self._seats.pop(), True
         sequence.blocks, sequence.tail = blocks[:wanted], blocks[wanted:]
         sequence.published, self._seated[sequence] = len(hit), None
-        if sequence.choice and known == sequence.prompt_len and len(hit) == self.paging.whole(known - 1):
+        if sequence.choice and known == sequence.prompt_len and len(hit) == len(self._reusable(sequence)):
             sequence.counted = known  # by the request's first choice, whose blocks these are
         self._take_hit(sequence, len(hit))
         if sequence.grammar and not sequence.constraint:
@@ -282,13 +329,15 @@ class Scheduler:
         sequence.pins += 1
         return chunk
 
-    def _advance(self, sequence: Sequence, computed: int, source: str) -> None:
-        sequence.computed = computed
+    def _advance(self, sequence: Sequence, computed: int, source: str, lags_from: int = sys.maxsize) -> None:
+        sequence.computed, sequence.settled = computed, min(computed, lags_from)
         if sequence.counted < sequence.prompt_len and computed > sequence.counted:
             counted = min(computed, sequence.prompt_len)
             self.prompt_tokens[source] += counted - sequence.counted
             sequence.counted = counted
-        full = self.paging.whole(computed)
+        full = self.paging.whole(sequence.settled)
+        if self.paging.behind:
+            full = min(full, self.paging.hashed(len(sequence.tokens)))
         if full > sequence.published:
             hashes = self.hashes(sequence)[sequence.published : full]
             for index, block_hash in enumerate(hashes, sequence.published):
@@ -311,7 +360,7 @@ class Scheduler:
         """One for each of its whole blocks."""
         if self._prefix_caching or sequence.family:
             root = chain_root(self._fingerprint, sequence.cache_salt if self._prefix_caching else sequence.family)
-            extend_chain(sequence.hashes, root, sequence.tokens, self.block_size, self.paging.lead)
+            extend_chain(sequence.hashes, root, sequence.tokens, self.paging)
         return sequence.hashes
 
     def _unseat(self, sequence: Sequence) -> None:

@@ -1,5 +1,7 @@
 """A sequence, and the pieces of it that a step computes."""
 
+import sys
+from collections import abc
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import TYPE_CHECKING
@@ -46,6 +48,7 @@ class Sequence:
         self.tail: list[int] = []  # pages, in a format that has them
         self.hashes: list[bytes] = []
         self.computed = 0
+        self.settled = 0  # of those, the leading ones that a drafter has its KV for too
         self.scheduled = 0
         self.unread = 0  # tokens sampled on the device that the host has not seen
         self.pins = 0  # steps, copies and leases that touch its blocks
@@ -84,6 +87,14 @@ class Chunk:
     count: int
     samples: bool  # it closes the gap, so its last position gives a token
     fresh: bool  # whatever the runner remembers of this seat is another's
+    room: int = 0  # for drafts after its one token
+    drafts: abc.Sequence[int] = ()  # from the runner. Each is computed too, and gives one more sample
+    lags_from: int = sys.maxsize  # from the runner: where a drafter's KV will still be missing after this step
+
+    @property
+    def is_stream(self) -> bool:
+        """It is a token that was sampled, and more will follow it."""
+        return self.samples and self.count == 1 and self.sequence.prompt_len <= self.start < self.sequence.max_len - 2
 
 
 Step = list[Chunk]  # one-token chunks first

@@ -7,7 +7,7 @@ import torch
 
 from disagg.engine.meters import GIB, Meter, gpus_of_machine, host_room
 from disagg.protocol.errors import DisaggError
-from disagg.protocol.layout import KVLayout
+from disagg.protocol.layout import Cache, KVLayout
 from disagg.protocol.settings import EngineSettings
 
 _MOST_POOLS_ON_HOST = 2  # pinning takes time at start
@@ -42,7 +42,7 @@ class Footprint:
     def total(self) -> int:
         return self.runtime + self.weights + self.step + self.graphs + self.buffers
 
-    def table(self, layout: KVLayout, num_blocks: int, max_model_len: int, host_blocks: int) -> str:
+    def table(self, layout: Cache, num_blocks: int, max_model_len: int, host_blocks: int) -> str:
         rows = {name: in_units(getattr(self, name)) for name in ("runtime", "weights", "step", "graphs", "buffers")}
         rows |= {"pool": in_units(num_blocks * layout.block_bytes), "tokens": f"{layout.paging.capacity(num_blocks):,}"}
         rows |= {"host": in_units(host_blocks * layout.block_bytes)} if host_blocks else {}
@@ -54,7 +54,7 @@ class Footprint:
         return "\n".join(f"  {name:<8}{value:>12}  {notes.get(name, '')}".rstrip() for name, value in rows.items())
 
 
-def count_blocks(settings: EngineSettings, layout: KVLayout, footprint: Footprint, meter: Meter) -> int:
+def count_blocks(settings: EngineSettings, layout: Cache | KVLayout, footprint: Footprint, meter: Meter) -> int:
     budget, available, limit = meter.budget, meter.available, meter.default_pool_limit
     asked = settings.num_kv_blocks * layout.block_bytes if settings.num_kv_blocks else settings.kv_cache_memory_bytes
     if asked is not None:
@@ -78,7 +78,7 @@ def count_blocks(settings: EngineSettings, layout: KVLayout, footprint: Footprin
     return min(room, limit or room) // layout.block_bytes
 
 
-def count_host_blocks(asked: int | None, layout: KVLayout, pool_blocks: int, device: torch.device, sharers: int) -> int:
+def count_host_blocks(asked: int | None, layout: Cache, pool_blocks: int, device: torch.device, sharers: int) -> int:
     """For one rank. Unasked, all the ranks that the machine may have take half of its room between them."""
     # A pool on the host counts as room until it has been written.
     room = host_room() - (sharers * pool_blocks * layout.block_bytes if device.type == "cpu" else 0)

@@ -11,13 +11,16 @@ from typing import cast
 import torch
 
 from disagg.engine.engine import Engine
-from disagg.engine.forward import Limits
+from disagg.engine.forward import Limits, Stage
 from disagg.engine.meters import CpuMeter, GpuMeter, Meter, measuring_alone
 from disagg.engine.ranks import Followers
 from disagg.engine.rehearsal import rehearse
 from disagg.engine.runner import Runner
 from disagg.engine.scheduler import Scheduler
 from disagg.engine.sizing import NO_HOST_USE, Footprint, HostUse, count_blocks, count_host_blocks, fit_length, in_units
+from disagg.engine.speculation.governor import Governor
+from disagg.engine.speculation.methods import METHODS
+from disagg.engine.speculation.proposer import Target
 from disagg.kernels.interface import kernels_for
 from disagg.kvcache.storage import SPARE_BLOCKS
 from disagg.models.config import ModelConfig, ModelFiles
@@ -29,7 +32,6 @@ from disagg.models.weights import Weights
 from disagg.protocol.card import ModelCard
 from disagg.protocol.errors import DisaggError
 from disagg.protocol.identity import Identity
-from disagg.protocol.layout import Format
 from disagg.protocol.settings import EngineSettings
 
 logger = logging.getLogger(__name__)
@@ -81,11 +83,11 @@ def start_rank(
             meter = GpuMeter(device, settings.gpu_memory_utilization / sharers, len(devices))
         else:
             meter = CpuMeter(max(sharers, len(devices)))
-        weights.prepare(group, allowed_bytes=(meter.available if on_gpu else meter.budget) - meter.used())
+        weights.prepare(group, _room(meter, device))
         try:
-            runner, digest, footprint, rehearsal_s = _measure(config, weights, settings.kv_storage, limits, meter)
-            layout = runner.forward.storage.layout
-            extra = SPARE_BLOCKS * layout.block_bytes + (0 if on_gpu else host.staging_bytes)
+            runner, identity, footprint, rehearsal_s = _measure(config, weights, settings, limits, meter)
+            layout = runner.cache
+            extra = SPARE_BLOCKS * layout.block_bytes + (0 if on_gpu else host.staging_bytes * len(layout.groups))
             footprint = replace(footprint, buffers=footprint.buffers + extra)
             num_blocks = min(group.exchange(count_blocks(settings, layout, footprint, meter), device))
             max_len = fit_length(settings.max_model_len, limits.max_len, layout.paging.capacity(num_blocks))
@@ -93,10 +95,10 @@ def start_rank(
             host_blocks = count_host_blocks(
                 asked, layout, num_blocks, device, max(sharers, 1 if on_gpu else len(devices))
             )
-            runner.forward.graphs = None
+            runner.drop_graphs()
             meter.used()  # which also hands their memory back
-            runner.forward.allocate(num_blocks)
-            runner.forward.capture(rehearse=False)
+            runner.allocate(num_blocks)
+            runner.capture(rehearse=False)
             meter.set_aside(footprint.transient)
         except torch.OutOfMemoryError:
             raise DisaggError(
@@ -104,9 +106,10 @@ def start_rank(
                 f"{device} has free: lower --max-num-batched-tokens, or run fewer workers on the device"
             ) from None
     place = f"{device}, for each of {len(devices)} ranks" if meeting_file else device
-    kind = layout.dtype + ("" if layout.format == "plain" else f", with KV in {layout.format}")
+    packed = [f"{'draft ' * (g.owner == 'drafter')}KV in {g.format}" for g in layout.groups if g.format != "plain"]
+    kind = layout.groups[0].dtype + (f", with {' and '.join(packed)}" if packed else "")
     logger.info("memory on %s, in %s:\n%s", place, kind, footprint.table(layout, num_blocks, max_len, host_blocks))
-    identity = Identity(model=config.digest, weights=digest, layouts=(layout,))
+    drafting = settings.speculation
     scheduler = Scheduler(
         num_blocks=num_blocks,
         paging=layout.paging,
@@ -114,6 +117,7 @@ def start_rank(
         token_budget=limits.max_tokens,
         fingerprint=identity.fingerprint,
         prefix_caching=settings.enable_prefix_caching,
+        governor=Governor(limits.longest_run - 1, limits.max_rows, drafting.adaptive) if drafting else None,
     )
     card = ModelCard(
         source=model,
@@ -138,19 +142,24 @@ def pick_devices(name: str, ranks: int) -> list[torch.device]:
 
 
 def _measure(
-    config: ModelConfig, weights: Weights, storage: tuple[Format, int], limits: Limits, meter: Meter
-) -> tuple[Runner, str, Footprint, float]:
-    kernels = kernels_for(weights.device, storage[0])
-    at_start = meter.used()
-    model = FAMILIES[config.family](config.values, Builder(weights, kernels, *storage, limits.max_len))
+    config: ModelConfig, weights: Weights, settings: EngineSettings, limits: Limits, meter: Meter
+) -> tuple[Runner, Identity, Footprint, float]:
+    kernels, proposer = kernels_for(weights.device, settings.kv_storage[0]), None
+    at_start, build = meter.used(), Builder(weights, kernels, *settings.kv_storage, limits.max_len)
+    model = FAMILIES[config.family](config.values, build)
     digest = weights.finish()
+    if drafting := settings.speculation:
+        target = Target(model, config, build, limits, settings, drafting, _room(meter, weights.device))
+        proposer = METHODS[drafting.method](target)
     gc.collect()
     loaded = meter.used()
-    runner = Runner(model, kernels, limits, weights.group, weights.device)
+    runner = Runner(Stage(model, kernels, limits, limits.longest_run), proposer, weights.group, weights.device)
+    drafter = proposer.digest if proposer else ""
+    identity = Identity(model=config.digest, weights=digest, layouts=runner.cache.groups, drafter=drafter)
     built, began = meter.used(), time.monotonic()
     transient = meter.transient(lambda: rehearse(runner))
     rehearsal_s, rehearsed = time.monotonic() - began, meter.used()
-    runner.forward.capture(rehearse=True)
+    runner.capture(rehearse=True)
     footprint = Footprint(
         runtime=at_start + meter.headroom,
         weights=max(loaded - at_start, 0),
@@ -159,7 +168,12 @@ def _measure(
         graphs=max(meter.used() - rehearsed, 0),
         transient=transient,
     )
-    return runner, digest, footprint, rehearsal_s
+    return runner, identity, footprint, rehearsal_s
+
+
+def _room(meter: Meter, device: torch.device) -> int:
+    """For more weights."""
+    return (meter.available if device.type == "cuda" else meter.budget) - meter.used()
 
 
 def pick_limits(settings: EngineSettings, config: ModelConfig, device: torch.device) -> Limits:
@@ -173,7 +187,8 @@ def pick_limits(settings: EngineSettings, config: ModelConfig, device: torch.dev
         )
     max_tokens = settings.max_num_batched_tokens or max(8192 if on_gpu else 512, settings.max_num_seqs or 0)
     max_seqs = min(settings.max_num_seqs or (256 if on_gpu else 64), max_tokens)
-    return Limits(max_seqs, max_tokens, max_len, config.values.vocab_size)
+    drafts = settings.speculation.num_speculative_tokens if settings.speculation else 0
+    return Limits(max_seqs, max_tokens, max_len, config.values.vocab_size, 1 + drafts)
 
 
 def pick_dtype(name: str, config: ModelConfig, device: torch.device) -> torch.dtype:

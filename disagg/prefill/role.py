@@ -13,8 +13,8 @@ logger = logging.getLogger(__name__)
 class PrefillRole:
     def __init__(self, facilities: Facilities) -> None:
         self._info, self._send, self._transfers = facilities.info, facilities.send, facilities.transfers
-        (layout,), max_len = self._info.identity.layouts, self._info.card.max_model_len
-        self._leases = leases = Leases(facilities.engine.scheduler, max_len, layout.layers, self._transfers, self._send)
+        layers, max_len = self._info.identity.cache.layers, self._info.card.max_model_len
+        self._leases = leases = Leases(facilities.engine.scheduler, max_len, layers, self._transfers, self._send)
         self.handoffs: Handoffs = leases
         self.on_launch, self.on_step, self.on_tick = leases.on_launch, leases.on_step, leases.on_tick
 

@@ -6,7 +6,7 @@ from typing import Literal
 import msgspec
 
 from disagg.protocol.card import ModelCard
-from disagg.protocol.layout import KVLayout
+from disagg.protocol.layout import Cache, KVLayout
 from disagg.protocol.steptime import StepTime
 
 PROTOCOL_VERSION = 1
@@ -23,10 +23,21 @@ class Identity(msgspec.Struct, frozen=True, kw_only=True):
     model: str  # a digest of the config
     weights: str  # a digest of every tensor
     layouts: tuple[KVLayout, ...]
+    drafter: str = ""  # a digest of one that has KV
+
+    @property
+    def target(self) -> str:
+        """Equal for two workers that give the same tokens."""
+        return f"{self.model}-{self.weights}"
 
     @property
     def fingerprint(self) -> str:
-        return f"{self.model}-{self.weights}"
+        """Equal for two whose blocks hold the same."""
+        return f"{self.target}-{self.drafter}" if self.drafter else self.target
+
+    @property
+    def cache(self) -> Cache:
+        return Cache(self.layouts)
 
     @property
     def kind(self) -> bytes:
@@ -48,6 +59,11 @@ class Identity(msgspec.Struct, frozen=True, kw_only=True):
             yield f"speaks protocol {theirs.protocol}, not {self.protocol}: run the same release on both"
         elif theirs.model != self.model:
             yield f"serves another model (config {theirs.model}, not {self.model}): give both the same model"
+        elif theirs.drafter != self.drafter:
+            yield (
+                f"has another drafter ({theirs.drafter or 'none'}, not {self.drafter or 'none'}): "
+                "give both the same --speculative-config"
+            )
         elif len(theirs.layouts) != len(self.layouts):
             yield f"has {len(theirs.layouts)} groups of layers in its KV layout, not {len(self.layouts)}"
         else:
@@ -63,7 +79,8 @@ class Identity(msgspec.Struct, frozen=True, kw_only=True):
 def _layout_differences(ours: KVLayout, theirs: KVLayout) -> Iterator[str]:
     for field in KVLayout.__struct_fields__:
         if field != "shard" and getattr(theirs, field) != getattr(ours, field):
-            advice = f": give both the same {_LAYOUT_FLAGS[field]}" if field in _LAYOUT_FLAGS else ""
+            flag = "--speculative-config" if (ours.owner, field) == ("drafter", "format") else _LAYOUT_FLAGS.get(field)
+            advice = f": give both the same {flag}" if flag else ""
             yield f"has a KV layout with {field} {getattr(theirs, field)}, not {getattr(ours, field)}{advice}"
 
 

@@ -1,7 +1,7 @@
 """The one definition of a KV block."""
 
 import math
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import msgspec
 
@@ -32,6 +32,7 @@ class KVLayout(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     block_size: int
     shard: tuple[int, int] = (0, 1)  # rank, ranks
     owner: Owner = "target"
+    reads_next_token: bool = False  # its KV at a position depends on the token after it
 
     @property
     def own_heads(self) -> range:
@@ -83,3 +84,26 @@ class KVLayout(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
             raise DisaggError(
                 f"--kv-cache-dtype kvarn4 takes heads of width {widths}, not {self.width}: give fp8 or auto"
             )
+
+
+class Cache(NamedTuple):
+    """All of a worker's groups of layers, the target's first. A block has the same number and tokens in each."""
+
+    groups: tuple[KVLayout, ...]
+
+    @property
+    def layers(self) -> int:
+        return sum(group.layers for group in self.groups)
+
+    @property
+    def block_size(self) -> int:
+        return self.groups[0].block_size
+
+    @property
+    def block_bytes(self) -> int:
+        return sum(group.block_bytes for group in self.groups)
+
+    @property
+    def paging(self) -> Paging:
+        first, behind = self.groups[0].paging, any(group.reads_next_token for group in self.groups)
+        return first._replace(mixed=any(group.paging != first for group in self.groups), behind=int(behind))

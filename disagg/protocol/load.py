@@ -20,6 +20,7 @@ _GAUGES = {
     "link_bytes_a_second": ("disagg_kv_transfer_bytes_per_second", "Of recent hand-offs. 0 if there were none."),
     "link_backlog_bytes": ("disagg_kv_transfer_backlog_bytes", "KV that hand-offs under way have yet to move."),
 }
+_SPEEDUP = "disagg_speculation_speedup"
 _BLOCKS, _STATES = "disagg_kv_blocks", ("free", "cached", "active", "leased")
 _STEP, _KNEE = "disagg_step_model_seconds", "disagg_step_model_knee_tokens"
 _TERMS = ("base", "early_token", "token", "context", "pair")
@@ -40,6 +41,7 @@ class Load:
     link_bytes_a_second: float = 0
     link_backlog_bytes: float = 0
     blocks: dict[str, float] = field(default_factory=dict)  # by state
+    speedup: float = 1.0
 
     def series(self) -> Iterator[Metric]:
         for attribute, (name, description) in _GAUGES.items():
@@ -53,6 +55,7 @@ class Load:
             terms.add_metric([term], getattr(self.step_time, f"{term}_s"))
         yield terms
         yield GaugeMetricFamily(_KNEE, "The tokens of a step that count as early.", self.step_time.knee_tokens)
+        yield GaugeMetricFamily(_SPEEDUP, "How much faster streams run than a token a step would.", self.speedup)
 
     @classmethod
     def parse(cls, exposition: str) -> "Load":
@@ -68,5 +71,6 @@ class Load:
         return cls(
             step_time=msgspec.convert(terms | {"knee_tokens": values[_KNEE,]}, StepTime),
             blocks={state: values[_BLOCKS, state] for state in _STATES},
+            speedup=values.get((_SPEEDUP,)) or 1.0,
             **{attribute: values[name,] for attribute, (name, _) in _GAUGES.items()},
         )

@@ -19,6 +19,8 @@ class Paging(NamedTuple):
 
     size: int  # tokens in a block
     tail: int = 0  # the pages that stand for one block; 0 in a format that has none
+    mixed: bool = False  # another group has no pages. It uses `d`, `e`, `f` and `g` as plain blocks
+    behind: int = 0  # the whole blocks that must follow one before its content is determined
 
     @property
     def lead(self) -> int:
@@ -40,10 +42,17 @@ class Paging(NamedTuple):
         """The longest sequence."""
         return self.tokens_in(pool_blocks - self.tail)
 
+    def hashed(self, tokens: int) -> int:
+        """The leading blocks that so many tokens determine."""
+        return self.whole(tokens - self.behind * self.size)
+
     def count_written(self, tokens: int) -> int:
-        return self.whole(tokens) + blocks_for(tokens % self.size, self.size // max(self.tail, 1))
+        if self.mixed and tokens < self.size:
+            return self.tail
+        unfinished = blocks_for(tokens % self.size, self.size // max(self.tail, 1))
+        return self.whole(tokens) + unfinished + (self.mixed and unfinished > 0)
 
     def written(self, blocks: list[int], tail: list[int], tokens: int) -> list[int]:
         """Those that hold the KV of so many tokens, the whole ones first."""
-        in_order = blocks[: self.whole(tokens)] + tail if tail and tokens >= self.size else blocks
+        in_order = blocks[: self.whole(tokens) + self.mixed] + tail if tail and tokens >= self.size else blocks
         return in_order[: self.count_written(tokens)]

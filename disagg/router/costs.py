@@ -24,7 +24,7 @@ class Demand:
     output_tokens: float  # a guess at how many are still to come
     chains: Chains
     waited_s: float = 0.0
-    fingerprint: str | None = None  # a stream that has begun stays on the same weights
+    target: str | None = None  # a stream that has begun stays on the same weights
     failed_on: frozenset[str] = frozenset()  # workers to try last
     beside: str | None = None  # the decode worker that has just prefilled its prompt, for another choice
 
@@ -61,6 +61,7 @@ class Estimate(NamedTuple):
 def held_tokens(worker: WorkerView, demand: Demand) -> int:
     size = worker.block_size
     held = worker.prefixes.blocks_held(demand.chains.get((worker.fingerprint, size), [])) * size
+    held = held and held - worker.given_up_tokens
     return held if held < demand.known_tokens else held - size  # the last token is always computed
 
 
@@ -106,16 +107,17 @@ def need_of_headroom(decode: WorkerView, situation: Situation) -> float:
 
 def decoding_cost(worker: WorkerView, demand: Demand, situation: Situation) -> float:
     """Its own time between tokens, and what it adds to that of the others."""
-    step, streams, context, itl_s = worker.step_time, worker.streams, worker.context_tokens, situation.targets.itl_s
-    before = step.seconds(streams, context) / itl_s
-    after = step.seconds(streams + 1, context + demand.known_tokens) / itl_s
+    step, streams, context = worker.step_time, worker.streams, worker.context_tokens
+    allowed_s = situation.targets.itl_s * worker.speedup
+    before = step.seconds(streams, context) / allowed_s
+    after = step.seconds(streams + 1, context + demand.known_tokens) / allowed_s
     return _PACE_RISK * ((streams + 1) * after * after - streams * before * before)
 
 
 def joins_late(decode: WorkerView, demand: Demand, situation: Situation) -> bool:
     """Whether the wait for a seat in the batch, after the hand-off, would carry a short reply over the target."""
     itl_s, gaps = situation.targets.itl_s, demand.output_tokens - 1
-    step_s = decode.step_time.seconds(decode.streams + 1, decode.context_tokens + demand.known_tokens)
+    step_s = decode.step_time.seconds(decode.streams + 1, decode.context_tokens + demand.known_tokens) / decode.speedup
     if decode.busy_until > situation.now:
         step_s = max(step_s, AIM * itl_s)
     return gaps > 0 and step_s <= itl_s < step_s * (1 + _STEPS_AHEAD / gaps)

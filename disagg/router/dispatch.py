@@ -47,7 +47,7 @@ class Request:
     placement: Placement | None = None  # of the live attempt
     started_at: float = 0.0
     decode_worker: str | None = None  # that gave the first token
-    fingerprint: str | None = None
+    target: str | None = None
     failed_on: frozenset[str] = frozenset()
     was_passed: bool = False
     was_refused: bool = False
@@ -230,7 +230,7 @@ class Dispatcher:
             output_tokens,
             request.chains,
             waited_s,
-            request.fingerprint,
+            request.target,
             request.failed_on,
             request.leader.decode_worker if request.leader and not request.attempts else None,
         )
@@ -274,7 +274,7 @@ class Dispatcher:
                 worker.on_prefilled(token.attempt)
             request.fruitless_attempts, request.fruitful_attempt = 0, request.attempts
             request.decode_worker = request.decode_worker or placement.decode.id
-            request.fingerprint = placement.decode.fingerprint
+            request.target = placement.decode.target
         request.output.append(token.sample.token)
         if token.finish_reason:
             self._end_attempt(request, release=False)

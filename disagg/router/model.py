@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from disagg.protocol.card import ModelCard
 from disagg.protocol.errors import InvalidRequest
 from disagg.protocol.hashing import chain_root, extend_chain, hints
+from disagg.protocol.paging import Paging
 from disagg.protocol.sampling import Grammar, Job
 from disagg.router.bodies import (
     ChatBody,
@@ -175,7 +176,7 @@ class ServedModel:
         job = replace(job, family=family, grammar=order.grammar, prompt_logprobs=body.prompt_top)
         for fingerprint, block_size in self.caches if job.prompt_logprobs is None else ():  # or else it takes no hit
             hashes: list[bytes] = []
-            extend_chain(hashes, chain_root(fingerprint, job.cache_salt), tokens, block_size)
+            extend_chain(hashes, chain_root(fingerprint, job.cache_salt), tokens, Paging(block_size))
             chains[fingerprint, block_size] = hints(reversed(hashes))
         if isinstance(body, CompletionBody):
             echo = (echo or self.tokenizer.decode(tokens)) if body.echo else ""

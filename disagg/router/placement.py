@@ -71,7 +71,7 @@ class _Option(NamedTuple):
 
 
 def can_serve(worker: WorkerView, demand: Demand) -> bool:
-    same_weights = demand.fingerprint is None or demand.fingerprint == worker.fingerprint
+    same_weights = demand.target in (None, worker.target)
     fits = demand.most_tokens <= worker.info.card.max_model_len
     return worker.role == "decode" and not worker.draining and same_weights and fits
 
@@ -105,9 +105,7 @@ def _shortlist(workers: list[WorkerView], demand: Demand) -> list[tuple[WorkerVi
     if len(workers) > 3 * _SHORTLISTED:
         workers = [worker for worker in workers if worker.id not in demand.failed_on] or workers
         # The quickest also come first among those that are alike in the other two measures.
-        workers = sorted(
-            workers, key=lambda worker: worker.step_time.seconds(worker.streams + 1, worker.context_tokens)
-        )
+        workers = sorted(workers, key=lambda w: w.step_time.seconds(w.streams + 1, w.context_tokens) / w.speedup)
         by_queue = sorted(workers, key=lambda worker: worker.busy_until)
         workers = list(dict.fromkeys(workers[:_SHORTLISTED] + _holding_most(workers, demand) + by_queue[:_SHORTLISTED]))
     return [(worker, held_tokens(worker, demand)) for worker in workers]

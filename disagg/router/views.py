@@ -29,12 +29,13 @@ class WorkerView:
     def __init__(self, info: WorkerInfo, host: str) -> None:
         self.info, self.host = info, host
         self.id, self.role, self.fingerprint = info.id, info.role, info.identity.fingerprint
-        self.block_size, self.token_bytes = info.identity.layouts[0].block_size, info.identity.token_bytes
-        paging = info.identity.layouts[0].paging
+        self.target, paging = info.identity.target, info.identity.cache.paging
+        self.block_size, self.token_bytes = paging.size, info.identity.token_bytes
+        self.given_up_tokens = paging.behind * paging.size  # of a prefix hit
         self.extra_tokens = (paging.lead + paging.tail) * paging.size  # of the pool, that each request takes
         self.kind = info.identity.kind
         self.prefixes = Prefixes()
-        self.step_time = info.step_time
+        self.step_time, self.speedup = info.step_time, 1.0
         self.streams = self.context_tokens = self.link_bytes = 0.0
         self.room_tokens: float = info.capacity_tokens
         self.link_bytes_a_second = math.inf
@@ -59,7 +60,7 @@ class WorkerView:
 
     def on_scrape(self, load: Load, shown: list[str], now: float) -> None:
         self.step_time, self.streams = load.step_time, load.waiting + load.running
-        self.context_tokens, self.busy_until = load.context_tokens, now + load.backlog_s
+        self.context_tokens, self.busy_until, self.speedup = load.context_tokens, now + load.backlog_s, load.speedup
         self.room_tokens = (load.blocks["free"] + load.blocks["cached"]) * self.block_size
         self.link_bytes, self.link_bytes_a_second = load.link_backlog_bytes, load.link_bytes_a_second or math.inf
         for attempt in shown:

@@ -29,6 +29,11 @@ class Constraint:
         return self._matcher
 
 
+def after(matcher: LLMatcher | None, draft: int) -> LLMatcher | None:
+    """Where it would be. A copy, since not every grammar can be rolled back."""
+    return copy if matcher and not matcher.is_error() and (copy := matcher.deep_copy()).consume_token(draft) else None
+
+
 class Compiler:
     """Slow calls let other threads run."""
 

@@ -60,4 +60,5 @@ def read_load(info: WorkerInfo, scheduler: Scheduler, handoffs: Handoffs, step_b
         link_bytes_a_second=handoffs.link.blocks_a_second(now) * block_bytes,
         link_backlog_bytes=handoffs.unmoved_blocks * block_bytes,
         blocks={"free": pool.num_free, "cached": pool.num_cached, held: pool.num_held},
+        speedup=scheduler.governor.speedup if scheduler.governor else 1.0,
     )

@@ -72,6 +72,10 @@ class WorkerMetrics:
         for source in ("computed", "cached", "transferred"):
             tokens.add_metric([source], scheduler.prompt_tokens[source])
         yield tokens
+        drafts = CounterMetricFamily("disagg_draft_tokens", "Drafts that were verified.", labels=["result"])
+        for result in ("accepted", "rejected"):
+            drafts.add_metric([result], scheduler.governor.drafts[result] if scheduler.governor else 0)
+        yield drafts
         steps = CounterMetricFamily("disagg_steps", "Engine steps, by how they were launched.", labels=["launch"])
         for launch in ("graph", "eager"):
             steps.add_metric([launch], runner.forward.steps[launch])

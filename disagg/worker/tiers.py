@@ -46,13 +46,14 @@ class Tiers:
         return bool(self._saving)
 
     async def open(self, store_url: str | None, transfers: Transfers, metrics: WorkerMetrics) -> None:
-        scheduler, size = self._scheduler, self._engine.runner.forward.storage.layout.block_bytes
+        scheduler, size = self._scheduler, self._engine.runner.cache.block_bytes
         if slots := self._engine.host_blocks:
             try:
                 rates = await transfers.order(OpenArea("host", slots), float)
             except TransferError as error:
                 logger.warning("going on without a host tier: %s", error)
             else:
+                rates = rates[: len(rates) // len(self._engine.runner.storages)]  # the target's, on each rank
                 self.shelf, self.host_bytes_a_second = BlockPool(slots), min(rates) * len(rates)
                 # So that no one request, and seldom a burst, evicts a block that has not been saved.
                 longest = scheduler.paging.spanning(self._engine.card.max_model_len) + 2 * scheduler.paging.tail

@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from typing import TypeVar
 
 import msgspec
+from msgspec.structs import replace
 
 from disagg.engine.engine import Engine
 from disagg.protocol.errors import DisaggError
@@ -19,23 +20,34 @@ from disagg.transfer.interface import TransferError
 Answer = TypeVar("Answer")
 
 
-class Transfers:
+class Docks:
+    """One rank's: one for each group of layers, whose number is an order's first byte."""
+
     def __init__(self, engine: Engine) -> None:
-        self._storage = engine.runner.forward.storage
-        self._dock, self._followers = Dock(self._storage, engine.runner.kernels), engine.followers
+        self._docks = [Dock(storage, engine.runner.kernels) for storage in engine.runner.storages.values()]
+
+    def handle(self, encoded: bytes) -> Future[bytes]:
+        return self._docks[encoded[0]].handle(encoded[1:])
+
+
+class Transfers:
+    """Orders speak of the whole cache, whose layers are those of its groups end to end. Answers come group by group."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._groups, self._num_blocks = engine.runner.cache.groups, engine.runner.forward.storage.num_blocks
+        self._docks, self._followers = Docks(engine), engine.followers
         self._siblings: str | None = None  # the link among ranks that hold the same heads, and its grant
         self.exports: list[Export] = []
 
     async def open(self, role: Role, transport: str, host: str, port: int) -> None:
-        layout = self._storage.layout
-        relays = role == "decode" and layout.shard[1] > layout.heads
+        relays = role == "decode" and any(layout.shard[1] > layout.heads for layout in self._groups)
         try:
             self.exports = await self._gather(
                 self._send(Open(transport, host, port, relays or role == "prefill")), Export
             )
             if relays:
                 self._siblings = secrets.token_hex(16)
-                self.grant(self._siblings, range(self._storage.num_blocks))
+                self.grant(self._siblings, range(self._num_blocks))
                 await self._gather(self._send(Connect(self._siblings, host, self.exports, siblings=True)), list[Choice])
         except TransferError as error:
             raise DisaggError(str(error)) from None
@@ -68,9 +80,26 @@ class Transfers:
         return sum(map(Counter, received), Counter())
 
     def _send(self, order: Order) -> list[Future[bytes]]:
-        encoded = msgspec.msgpack.encode(order)
-        others = self._followers.call(encoded) if self._followers else []
-        return [self._dock.handle(encoded), *others]
+        answers = []
+        for group in range(len(self._groups)):
+            if own := self._for_group(order, group):
+                encoded = bytes([group]) + msgspec.msgpack.encode(own)
+                others = self._followers.call(encoded) if self._followers else []
+                answers += [self._docks.handle(encoded), *others]
+        return answers
+
+    def _for_group(self, order: Order, group: int) -> Order | None:
+        layout = self._groups[group]
+        match order:
+            case Open():
+                return replace(order, port=order.port and order.port + group * layout.shard[1])
+            case Connect():
+                return replace(order, exports=[e for e in order.exports if e.layout.owner == layout.owner])
+            case Pull():
+                before = sum(other.layers for other in self._groups[:group])
+                first, end = (min(max(layer - before, 0), layout.layers) for layer in order.layers)
+                return replace(order, layers=(first, end)) if first < end else None
+        return order
 
     @staticmethod
     async def _gather(answers: list[Future[bytes]], kind: type[Answer]) -> list[Answer]:

@@ -8,6 +8,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from disagg.kernels.gpu.plan import Plan
 from disagg.kernels.gpu.softmax import (
+    LEAST_MASS,
     LOG2_E,
     absorb,
     find_blocks,
@@ -15,6 +16,7 @@ from disagg.kernels.gpu.softmax import (
     merge,
     product,
     read_segment,
+    segment_rows,
     start_rows,
 )
 from disagg.kernels.gpu.tiles import launch_early, padded
@@ -60,6 +62,8 @@ def _decode(
     segments: tl.tensor,
     partials: tl.tensor,
     partial_weights: tl.tensor,
+    positions: tl.tensor,
+    run_lengths: tl.tensor,
     scale: float,
     table_stride: int,
     block_stride: tl.constexpr,
@@ -72,11 +76,13 @@ def _decode(
     BLOCK_SIZE: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
+    QUERIES: tl.constexpr,
+    WINDOW: tl.constexpr,
+    CAUSAL: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     kv_head, lane = tl.program_id(0), tl.program_id(1)
     cache += kv_head * head_stride
-    heads, real_heads = kv_head * GROUP + tl.arange(0, ROWS), tl.arange(0, ROWS) < GROUP
     columns = tl.arange(0, PADDED)[None, :]
     first_segment, end_segment = tl.load(lanes + lane), tl.load(lanes + lane + 1)
     if EARLY:
@@ -84,6 +90,9 @@ def _decode(
         gdc_launch_dependents()
     for segment in range(first_segment, end_segment):
         token, seat, first, end, partial = read_segment(segments, segment)
+        heads, real_heads = segment_rows(run_lengths, token, kv_head, HEADS, GROUP, ROWS, QUERIES)
+        if QUERIES > 1:
+            own = (tl.load(positions + token) + tl.arange(0, ROWS) // GROUP)[:, None]
         table = tables + seat * table_stride
         query = tl.load(
             q + (token * HEADS + heads[:, None]) * WIDTH + columns, real_heads[:, None] & (columns < WIDTH), 0.0
@@ -92,8 +101,15 @@ def _decode(
         for start in range(first, end, KEYS):
             keys = start + tl.arange(0, KEYS)
             k, v = LOAD(cache, table, keys, end, block_stride, WIDTH, PADDED, BLOCK_SIZE, True, query.dtype)
-            scores = tl.where(keys[None, :] < end, product(query.to(k.dtype), tl.trans(k)), -float("inf"))
+            seen = keys[None, :] < end
+            if QUERIES > 1 and CAUSAL:
+                seen = seen & (keys[None, :] <= own)
+            if QUERIES > 1 and WINDOW > 0:
+                seen = seen & (keys[None, :] > own - WINDOW)
+            scores = tl.where(seen, product(query.to(k.dtype), tl.trans(k)), -float("inf"))
             peak, mass, total = absorb(scores, v, peak, mass, total, scale)
+        if QUERIES > 1:
+            mass = tl.maximum(mass, LEAST_MASS)
         finish_segment(
             total / mass[:, None], peak + tl.log2(mass), out, partials, partial_weights,
             token, partial, heads, real_heads, HEADS, WIDTH,
@@ -182,8 +198,9 @@ def attend(
     if plan.num_decodes:
         tiling, work = plan.decode_tiling, plan.decodes[window]
         _decode[(cache.shape[1], len(work.lanes) - 1)](
-            q, out, cache, tables, work.lanes, work.segments, plan.partials, plan.partial_weights, scale * LOG2_E,
-            *shape, tiling.rows, tiling.columns, **tiling.launch, **launch_early(q.device),
+            q, out, cache, tables, work.lanes, work.segments, plan.partials, plan.partial_weights, metadata.positions,
+            plan.run_lengths, scale * LOG2_E, *shape, tiling.rows, tiling.columns, plan.queries, window,
+            plan.causal or window > 0, **tiling.launch, **launch_early(q.device),
         )  # fmt: skip
         merge(work, plan, out)
     return out

@@ -11,7 +11,17 @@ from disagg.kernels import kvarn
 from disagg.kernels.gpu import plan as planning
 from disagg.kernels.gpu import write
 from disagg.kernels.gpu.kvarn4_rows import PAGE, TILE, load_unpacked, pack_finished, store_unfinished, tile_row
-from disagg.kernels.gpu.softmax import LOG2_E, absorb, finish_segment, merge, product, read_segment, start_rows
+from disagg.kernels.gpu.softmax import (
+    LEAST_MASS,
+    LOG2_E,
+    absorb,
+    finish_segment,
+    merge,
+    product,
+    read_segment,
+    segment_rows,
+    start_rows,
+)
 from disagg.kernels.interface import AttentionMetadata, AttentionShape, Spans
 
 write_kv = partial(kvarn.write_rotated, write.write_kv)
@@ -114,19 +124,27 @@ def _decode(
     segments: tl.tensor,
     partials: tl.tensor,
     partial_weights: tl.tensor,
+    run_lengths: tl.tensor,
     ROWS: tl.constexpr,
+    QUERIES: tl.constexpr,
+    WINDOW: tl.constexpr,
 ) -> None:
     kv_head, lane = tl.program_id(0), tl.program_id(1)
-    heads, real_heads = kv_head * GROUP + tl.arange(0, ROWS), tl.arange(0, ROWS) < GROUP
     for segment in range(tl.load(lanes + lane), tl.load(lanes + lane + 1)):
         token, seat, first, end, partial = read_segment(segments, segment)
-        position = tl.load(spans + 2 * seat)
+        heads, real_heads = segment_rows(run_lengths, token, kv_head, HEADS, GROUP, ROWS, QUERIES)
+        least = tl.load(spans + 2 * seat) + token - tl.load(spans + 2 * seat + 1)
+        if QUERIES == 1:
+            own, most = least, least
+        else:
+            own, most = least + tl.arange(0, ROWS)[:, None] // GROUP, least + tl.load(run_lengths + token) - 1
         query = tl.load(q + (token * HEADS + heads[:, None]) * WIDTH + tl.arange(0, WIDTH), real_heads[:, None], 0.0)
         peak, mass, total = _attend(
-            query, position, first, end, position, position, cache + kv_head * head_stride,
+            query, own, first, end, least, most, cache + kv_head * head_stride,
             tables + seat * table_stride, fresh + kv_head * 2 * WIDTH, spans + 2 * seat, scale,
-            block_stride, HEADS // GROUP * 2 * WIDTH, 0,
+            block_stride, HEADS // GROUP * 2 * WIDTH, WINDOW,
         )  # fmt: skip
+        mass = tl.maximum(mass, LEAST_MASS)
         finish_segment(
             total / mass[:, None], peak + tl.log2(mass), out, partials, partial_weights,
             token, partial, heads, real_heads, HEADS, WIDTH,
@@ -183,8 +201,9 @@ def attend(q: Tensor, cache: Tensor, metadata: AttentionMetadata, scale: float, 
     if plan.num_decodes:
         tiling, work = plan.decode_tiling, plan.decodes[window]
         _decode[(kv_heads, len(work.lanes) - 1)](
-            *common, work.lanes, work.segments, plan.partials, plan.partial_weights, tiling.rows, **tiling.launch
-        )
+            *common, work.lanes, work.segments, plan.partials, plan.partial_weights, plan.run_lengths, tiling.rows,
+            plan.queries, window, **tiling.launch,
+        )  # fmt: skip
         merge(work, plan, out)
     store_unfinished(cache, writes)
     return out @ kvarn.rotations(width, q.dtype, q.device)[1]

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from disagg.kernels.gpu.tiles import Tiling, decode_tiling, multiprocessors, prefill_tiling
+from disagg.kernels.gpu.tiles import Tiling, decode_tiling, multiprocessors, prefill_tiling, run_tiling
 from disagg.kernels.interface import AttentionShape, Ints, Spans
 from disagg.kernels.upload import InputBuffer, upload
 from disagg.protocol.paging import blocks_for
@@ -25,6 +25,7 @@ class DecodeWork:
         lanes     |---- 0 ----|---- 1 ----|---- 2 ----|--- 3 ---|
 
     A segment is the part of one context in one lane. A context with several has their partial results merged.
+    A token and its drafts are one context, or several if a tile cannot hold all their queries.
     """
 
     lanes: Tensor  # [lane + 1]: each lane's first segment
@@ -50,6 +51,9 @@ class Plan:
     partial_weights: Tensor  # float32 [partial, head]: log2 of the softmax's denominator
     tiles: Tensor | None  # GQA: [tile, (first token, tokens, first position, seat)]
     pieces: list[Piece]  # MLA
+    queries: int  # that a segment has at most. It takes as many partials
+    run_lengths: Tensor  # [token]: if that is more than 1, how many the segments have that start at this token
+    causal: bool
 
 
 def _lane_starts(ends: Ints, lanes: int) -> Ints:
@@ -58,6 +62,19 @@ def _lane_starts(ends: Ints, lanes: int) -> Ints:
     edges = np.append(0, ends)
     whole = edges[np.searchsorted(edges, np.linspace(0, ends[-1], lanes + 1))]
     return whole if np.diff(whole).max() <= _UNCUT_SLACK * even[1] else even
+
+
+def _cut(spans: Spans, first: int, size: int) -> tuple[Ints, Ints, Ints, Ints]:
+    """The spans from the `first` on, in parts of at most `size`: each one's first token, tokens, position and span."""
+    per_span = -(-spans.counts[first:] // size)
+    span = np.repeat(np.arange(first, len(spans.counts)), per_span)
+    within = (np.arange(len(span)) - np.repeat(np.cumsum(per_span) - per_span, per_span)) * size
+    return (
+        spans.offsets[span] + within,
+        np.minimum(spans.counts[span] - within, size),
+        spans.starts[span] + within,
+        span,
+    )
 
 
 class Planner:
@@ -69,17 +86,20 @@ class Planner:
         programs_a_lane = -(-shape.query_heads // self._decode.rows) if self._mla else len(layout.own_heads)
         self._lanes = lanes = max(1, self._decode.resident * multiprocessors(device) // programs_a_lane)
         self._tile_tokens = self._prefill.rows // (1 if self._mla else shape.group)
-        lists = {"lanes": (lanes + 1,), "segments": (lanes + max_seqs, 5), "merges": (lanes, 3)}
+        self._queries, self._runs = run_tiling(shape, self._decode)
+        longest = min(max_seqs * shape.longest_run, max_tokens)
+        lists = {"lanes": (lanes + 1,), "segments": (lanes + longest, 5), "merges": (lanes * self._queries, 3)}
         self._buffer = InputBuffer(
             device,
+            run_lengths=(longest if self._queries > 1 else 1,),
             tiles=(max_tokens // self._tile_tokens + max(max_seqs, _SPARE_TILES), 4),
             **{f"{name}{window}": size for window in shape.windows for name, size in lists.items()},
         )
-        self._partials = torch.empty(2 * lanes, shape.query_heads, layout.latent_width, device=device)
-        self._partial_weights = torch.empty(2 * lanes, shape.query_heads, device=device)
+        self._partials = torch.empty(2 * lanes * self._queries, shape.query_heads, layout.latent_width, device=device)
+        self._partial_weights = torch.empty(self._partials.shape[:2], device=device)
 
     def graph_tokens(self, spans: Spans) -> int | None:
-        prompts = spans.counts[spans.num_decodes :]
+        prompts = spans.counts[len(spans.counts) if self._shape.is_runs(spans) else spans.num_decodes :]
         if self._mla and len(prompts):
             return None  # the number of pieces, and their sizes, follow the contexts
         tiles = int((-(-prompts // self._tile_tokens)).sum())
@@ -87,11 +107,12 @@ class Planner:
 
     def plan(self, spans: Spans, graph_tokens: int | None = None) -> Plan:
         device = self._buffer.device
-        has_prompts = spans.num_decodes < len(spans.counts)
-        num_decodes = graph_tokens or spans.num_decodes
+        is_runs = self._shape.is_runs(spans)
+        has_prompts, queries = not is_runs and spans.num_decodes < len(spans.counts), self._queries if is_runs else 1
+        num_decodes = graph_tokens or (int(spans.counts.sum()) if is_runs else spans.num_decodes)
         decodes = {}
         for window in self._shape.windows if num_decodes else ():
-            self._plan_decodes(spans, window)
+            self._plan_decodes(spans, window, is_runs)
             merges = device[f"merges{window}"][:num_decodes]
             decodes[window] = DecodeWork(device[f"lanes{window}"], device[f"segments{window}"], merges)
         tiles = None
@@ -101,17 +122,26 @@ class Planner:
         self._buffer.flush()
         pieces = self._plan_pieces(spans) if has_prompts and self._mla else []
         return Plan(
-            self._decode, self._prefill, num_decodes, decodes, self._partials, self._partial_weights, tiles, pieces
-        )
+            self._runs if is_runs else self._decode, self._prefill, num_decodes, decodes, self._partials,
+            self._partial_weights, tiles, pieces, queries, device["run_lengths"], self._shape.causal,
+        )  # fmt: skip
 
-    def _plan_decodes(self, spans: Spans, window: int) -> None:
+    def _plan_decodes(self, spans: Spans, window: int, is_runs: bool) -> None:
         lanes, segments, merges = (self._buffer.host[f"{name}{window}"] for name in ("lanes", "segments", "merges"))
         lanes[:] = merges[:] = 0
-        if not (count := spans.num_decodes):
+        if is_runs:
+            queries, (tokens, counts, positions, span) = self._queries, _cut(spans, 0, self._queries)
+            sees_all = not (self._shape.causal or window)
+            end_keys: Ints = (spans.starts + spans.counts)[span] if sees_all else positions + counts
+            if queries > 1:
+                self._buffer.host["run_lengths"][tokens] = counts
+        elif count := spans.num_decodes:
+            queries, positions, end_keys = 1, spans.starts[:count], spans.starts[:count] + 1
+            tokens = span = np.arange(count)
+        else:
             return
         unit = self._decode.columns
-        end_keys = spans.starts[:count] + 1
-        first_keys = np.maximum(end_keys - window, 0) if window else np.zeros_like(end_keys)
+        first_keys = np.maximum(positions + 1 - window, 0) if window else np.zeros_like(end_keys)
         lengths = -(-(end_keys - first_keys) // unit)
         ends = np.cumsum(lengths)
         lane_starts = _lane_starts(ends, self._lanes)
@@ -122,23 +152,25 @@ class Planner:
         split = shares[owner] > 1
         lanes[:] = np.searchsorted(cuts[:-1], lane_starts)
         segments[: len(owner)].T[:] = (
-            owner,
-            spans.seats[owner],
+            tokens[owner],
+            spans.seats[span[owner]],
             origin + cuts[:-1] * unit,
             np.minimum(origin + cuts[1:] * unit, end_keys[owner]),
-            np.where(split, np.cumsum(split) - 1, -1),
+            np.where(split, (np.cumsum(split) - 1) * queries, -1),
         )
         merged = np.flatnonzero(shares > 1)
-        merges[: len(merged)].T[:] = merged, np.cumsum(shares[merged]) - shares[merged], shares[merged]
+        entries = np.column_stack(
+            [tokens[merged], (np.cumsum(shares[merged]) - shares[merged]) * queries, shares[merged]]
+        )
+        if queries > 1:
+            within = np.arange(queries)
+            entries = (entries[:, None] + np.outer(within, [1, 1, 0]))[within < counts[merged, None]]
+        merges[: len(entries)] = entries
 
     def _query_tiles(self, spans: Spans) -> tuple[Ints, Ints]:
         """The prompts' tiles as (first token, tokens, first position), longest context first, and each one's span."""
-        prompts = np.arange(spans.num_decodes, len(spans.counts))
-        per_span = -(-spans.counts[prompts] // self._tile_tokens)
-        span = np.repeat(prompts, per_span)
-        within = (np.arange(len(span)) - np.repeat(np.cumsum(per_span) - per_span, per_span)) * self._tile_tokens
-        sizes = np.minimum(spans.counts[span] - within, self._tile_tokens)
-        tiles = np.stack([spans.offsets[span] + within, sizes, spans.starts[span] + within], axis=1)
+        *columns, span = _cut(spans, spans.num_decodes, self._tile_tokens)
+        tiles = np.stack(columns, axis=1)
         order = np.argsort(-tiles[:, 2], kind="stable")
         return tiles[order], span[order]
 

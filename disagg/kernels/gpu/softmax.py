@@ -14,6 +14,8 @@ LOG2_E = math.log2(math.e)
 # Stands in for minus infinity as the first maximum, so that a row that has seen no key yet gives 0 and not NaN.
 LOWEST = tl.constexpr(-1.0e30)
 
+LEAST_MASS = tl.constexpr(1.0e-30)  # for the same end: all of a segment's keys may lie after a draft
+
 
 @triton.jit
 def product(a: tl.tensor, b: tl.tensor, total: tl.tensor = None) -> tl.tensor:
@@ -42,6 +44,26 @@ def absorb(
 def read_segment(segments: tl.tensor, index: tl.tensor) -> tuple[tl.tensor, ...]:
     entry = segments + index * 5
     return tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3), tl.load(entry + 4)
+
+
+@triton.jit
+def segment_rows(
+    run_lengths: tl.tensor,
+    token: tl.tensor,
+    kv_head: tl.tensor,
+    HEADS: tl.constexpr,
+    GROUP: tl.constexpr,
+    ROWS: tl.constexpr,
+    QUERIES: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Each row's head, counted on through the tokens after the first, and which rows exist."""
+    rows = tl.arange(0, ROWS)
+    if QUERIES == 1:
+        heads, real = kv_head * GROUP + rows, rows < GROUP
+    else:
+        heads = rows // GROUP * HEADS + kv_head * GROUP + rows % GROUP
+        real = rows < tl.load(run_lengths + token) * GROUP
+    return heads, real
 
 
 @triton.jit
@@ -83,6 +105,7 @@ def _merge(
     WIDTH: tl.constexpr,
     PADDED: tl.constexpr,
     AT_ONCE: tl.constexpr,
+    QUERIES: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     head, entry = tl.program_id(0), merges + tl.program_id(1) * 3
@@ -96,7 +119,7 @@ def _merge(
     peak, mass, total = tl.full([], LOWEST, tl.float32), 0.0, tl.zeros([PADDED], tl.float32)
     for start in range(0, count, AT_ONCE):
         index = start + tl.arange(0, AT_ONCE)
-        rows = (first + index) * HEADS + head
+        rows = (first + index * QUERIES) * HEADS + head
         logs = tl.load(partial_weights + rows, index < count, LOWEST)
         values = tl.load(partials + rows[:, None] * WIDTH + columns, (index < count)[:, None] & (columns < WIDTH), 0.0)
         new_peak = tl.maximum(peak, tl.max(logs))
@@ -112,6 +135,6 @@ def merge(work: DecodeWork, plan: Plan, out: Tensor) -> None:
     warps = 1 if plan.num_decodes >= 16 else 4
     at_once = max(1024 * warps // padded(width), 1)
     _merge[(heads, len(work.merges))](
-        work.merges, plan.partials, plan.partial_weights, out, heads, width, padded(width), at_once,
+        work.merges, plan.partials, plan.partial_weights, out, heads, width, padded(width), at_once, plan.queries,
         num_warps=warps, **launch_early(out.device),
     )  # fmt: skip

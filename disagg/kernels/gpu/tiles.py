@@ -84,6 +84,17 @@ def decode_tiling(shape: AttentionShape, device: torch.device) -> Tiling:
     return _fit(tiling, ELEMENT_BYTES[layout.dtype], device, group)
 
 
+def run_tiling(shape: AttentionShape, decode: Tiling) -> tuple[int, Tiling]:
+    """How many of a token and its drafts share one reading of their context, and the tile that holds their queries."""
+    layout = shape.layout
+    if layout.kind == "mla":  # whose heads fill a tile already
+        return 1, decode
+    most_rows = 64 if layout.width <= 128 and ELEMENT_BYTES[layout.dtype] == 2 else 32
+    queries = min(shape.longest_run, max(most_rows // shape.group, 1))
+    rows = padded(queries * shape.group)
+    return queries, replace(decode, rows=rows, warps=8 if layout.format == "kvarn4" and rows > 16 else decode.warps)
+
+
 def prefill_tiling(shape: AttentionShape, device: torch.device) -> Tiling:
     """Rows are tokens times the query heads that share a key head."""
     layout = shape.layout

@@ -62,6 +62,8 @@ class Planner:
         rows = first[None, :, None, :] + within[:, None, :, None]
         age = self._tensor((starts + queries)[:, None, :, None]) - self._tensor(keys)
         masks = {window: self._mask((age >= 0) & (age < (window or len(keys)))) for window in self._shape.windows}
+        if not self._shape.causal:
+            masks[0] = self._mask((self._tensor(keys) < self._tensor(starts + counts))[:, None, None])
         places = spans.offsets[members, None] + queries, blocks * size + written % size, rows.ravel()
         tokens, slots, vectors = map(self._tensor, places)
         return Group(tokens, slots, vectors, masks)

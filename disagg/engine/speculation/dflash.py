@@ -1,0 +1,81 @@
+"""`dflash`: a few Qwen3 blocks that fill in a row of masks in one pass, with the target's hidden states as context."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from torch import Tensor
+
+from disagg.engine.forward import Batch, Stage
+from disagg.engine.sequence import Chunk, Step
+from disagg.engine.speculation.fed import ABSORBING, DRAFTING, FedModel, absorbing_stage, as_decoder, tap
+from disagg.engine.speculation.proposer import Proposer, Ranks, Target
+from disagg.kernels.interface import AttentionMetadata, Layer
+from disagg.models.config import Config
+from disagg.models.layers import Builder
+from disagg.models.llama import Qwen3
+from disagg.protocol.errors import DisaggError
+
+
+class DFlashModel(Qwen3, FedModel):
+    def __init__(self, target: Target, config: Config, build: Builder) -> None:
+        options, self._target = getattr(config, "dflash_config", None) or {}, as_decoder(target)
+        self.mask: int = options.get("mask_token_id", -1)
+        if config.model_type != "qwen3" or self.mask not in range(config.vocab_size):
+            raise DisaggError("a dflash drafter has a Qwen3 config with a dflash_config.mask_token_id, unlike this one")
+        if config.hidden_size != self._target.config.hidden_size:
+            raise DisaggError("the drafter's hidden_size is not the target's: give one that was trained for it")
+        super().__init__(config, build)
+        refused = [name for name in ("use_swa", "sample_from_anchor") if options.get(name)]
+        if refused := refused + ["windows that are not causal"] * (
+            options.get("causal") is False and any(self.windows)
+        ):
+            raise DisaggError(f"a dflash drafter with {', '.join(refused)} is not supported")
+        self.attention = replace(self.attention, causal=bool(options.get("causal")))
+        layers = options.get("target_layer_ids") or _spread(len(self._target.blocks), len(self.blocks))
+        self._features = tap(target, [layer + 1 for layer in layers])
+        self._blend = build.linear(self._features.shape[1], {"fc": config.hidden_size})
+        self._context_norm = self.make_norm("hidden_norm")
+
+    def make_vocabulary(self) -> tuple[Layer, Layer]:
+        return self._target.embed, self._target.head
+
+    def absorb(self, tokens: Tensor, metadata: AttentionMetadata, caches: Iterable[Tensor]) -> Tensor:
+        context = self.build.kernels.rms_norm(self._blend(self._features[: len(tokens)]), self._context_norm)[0]
+        for block, cache in zip(self.blocks, caches, strict=True):
+            block.attention.write(context, cache, metadata)
+        return context
+
+
+def _spread(target_layers: int, count: int) -> list[int]:
+    """The layers that a config with no list was trained on."""
+    if count == 1:
+        return [target_layers // 2]
+    return [round(1 + index * (target_layers - 4) / (count - 1)) for index in range(count)]
+
+
+class DFlash(Proposer):
+    """The masks' KV goes where the context's will be, and is overwritten once the target has been there."""
+
+    def __init__(self, target: Target) -> None:
+        config, build = target.open_drafter()
+        model, limits = DFlashModel(target, config.values, build), target.limits
+        if limits.longest_run > (block_size := getattr(config.values, "block_size", limits.longest_run)):
+            raise DisaggError(
+                f"the drafter has blocks of {block_size}: give num_speculative_tokens at most {block_size - 1}"
+            )
+        drafting = Stage(model, build.kernels, limits, limits.longest_run, prompts=False)
+        self.stages, self._mask = [absorbing_stage(model, build.kernels, target), drafting], model.mask
+        self.digest = target.finish_drafter(config, build)
+
+    def propose(self, chunks: list[Chunk], ranks: Ranks) -> None:
+        batch = Batch(stage=DRAFTING)
+        for chunk in chunks:
+            batch.spans.append((chunk.sequence.seat, chunk.start, 1 + chunk.room))
+            batch.tokens += [chunk.sequence.tokens[chunk.start], *[self._mask] * chunk.room]
+            batch.sampled += range(len(batch.tokens) - chunk.room, len(batch.tokens))
+        logits = ranks.run(batch)
+        assert logits is not None
+        ranks.draw(logits, [(chunk, depth) for chunk in chunks for depth in range(1, 1 + chunk.room)])
+
+    def follow(self, step: Step, batch: Batch, ranks: Ranks) -> None:
+        ranks.run(Batch(batch.spans, batch.tokens, stage=ABSORBING))

@@ -1,0 +1,191 @@
+"""Small random drafters under their publishers' configs and tensor names, and plain forward passes of them."""
+
+import json
+import shutil
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from tests.support.checkpoints import FAMILIES, GQA, VOCAB, byte_tokenizer, reference_model
+
+WIDTH, HEADS, KV_HEADS, HEAD, INNER, DRAFT_VOCAB, MASK, EPS = 64, 4, 2, 24, 80, 300, 319, 1e-6
+LAYERS = 6  # of the targets, so that the tapped layers differ
+SHAPE = {**GQA, "head_dim": HEAD, "intermediate_size": INNER, "rms_norm_eps": EPS, "rope_theta": 5000.0}
+MTP = f"model.layers.{FAMILIES['deepseek_v3'][1]['num_hidden_layers']}."
+
+
+def _random(shapes):
+    return {name: torch.randn(shape) * 0.15 + (len(shape) == 1) for name, shape in shapes.items()}
+
+
+def _block(name, inputs, qk_norms=False):
+    shapes = {
+        **{f"self_attn.{x}_proj": (n * HEAD, inputs) for x, n in zip("qkv", (HEADS, KV_HEADS, KV_HEADS), strict=True)},
+        **{f"self_attn.{x}_norm": (HEAD,) for x in "qk" * qk_norms},
+        "self_attn.o_proj": (WIDTH, HEADS * HEAD),
+        "mlp.gate_proj": (INNER, WIDTH),
+        "mlp.up_proj": (INNER, WIDTH),
+        "mlp.down_proj": (WIDTH, INNER),
+        "input_layernorm": (WIDTH,),
+        "post_attention_layernorm": (WIDTH,),
+    }
+    return {f"{name}.{part}.weight": shape for part, shape in shapes.items()}
+
+
+def _model(family, fields, seed=0):
+    torch.manual_seed(seed)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **fields), dtype=torch.float32)
+    for name, tensor in model.state_dict().items():
+        tensor.normal_(float(tensor.dim() == 1 and name.endswith("weight")), 0.15)
+    return model.eval()
+
+
+def _save(folder, config, tensors):
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(config))
+    save_file(tensors, folder / "model.safetensors")
+
+
+def _save_eagle3(folder, speculators):
+    block = "layers.0" if speculators else "midlayer"
+    shapes = _block(block, 2 * WIDTH) | {f"{block}.hidden_norm.weight": (WIDTH,), "norm.weight": (WIDTH,)}
+    shapes |= {"fc.weight": (WIDTH, 3 * WIDTH), "lm_head.weight": (DRAFT_VOCAB, WIDTH)}
+    shapes |= {"embed_tokens.weight": (VOCAB, WIDTH)} if speculators else {}
+    ids = torch.randperm(VOCAB)[:DRAFT_VOCAB].sort().values
+    tables = {"d2t": ids - torch.arange(DRAFT_VOCAB), "t2d": torch.isin(torch.arange(VOCAB), ids)}
+    config = {**SHAPE, "model_type": "llama", "num_hidden_layers": 1, "max_position_embeddings": 64}
+    if speculators:
+        own = {"speculators_model_type": "eagle3", "eagle_aux_hidden_state_layer_ids": [1, 2, 5]}
+        config = {"transformer_layer_config": config, "norm_before_residual": True, **own}
+    _save(folder, config | {"draft_vocab_size": DRAFT_VOCAB}, _random(shapes) | tables)
+
+
+def _save_dflash(folder, windowed):
+    shapes = _block("layers.0", WIDTH, True) | _block("layers.1", WIDTH, True)
+    shapes |= {"fc.weight": (WIDTH, 2 * WIDTH), "hidden_norm.weight": (WIDTH,), "norm.weight": (WIDTH,)}
+    config = {**SHAPE, "model_type": "qwen3", "block_size": 8, "num_target_layers": LAYERS}
+    config |= {"dflash_config": {"mask_token_id": MASK} | ({"target_layer_ids": [0, 4]} if windowed else {})}
+    if windowed:
+        config |= {"use_sliding_window": True, "sliding_window": 9}
+        config |= {"layer_types": ["sliding_attention", "full_attention"]}
+    _save(folder, config, _random(shapes))
+
+
+def _save_with_mtp(folder):
+    """DeepSeek keeps the head as one more layer, with copies of the embedding and the output matrix."""
+    family, fields = FAMILIES["deepseek_v3"]
+    _model(family, fields | {"num_hidden_layers": fields["num_hidden_layers"] + 1}).save_pretrained(folder)
+    tensors, config = load_file(folder / "model.safetensors"), json.loads((folder / "config.json").read_text())
+    gains = {f"{MTP}{name}.weight": (WIDTH,) for name in ("enorm", "hnorm", "shared_head.norm")}
+    tensors |= _random(gains | {f"{MTP}eh_proj.weight": (WIDTH, 2 * WIDTH)})
+    tensors[f"{MTP}embed_tokens.weight"] = tensors["model.embed_tokens.weight"].clone()
+    tensors[f"{MTP}shared_head.head.weight"] = tensors["lm_head.weight"].clone()
+    shutil.rmtree(folder)
+    _save(folder, config | {"num_hidden_layers": fields["num_hidden_layers"], "num_nextn_predict_layers": 1}, tensors)
+
+
+class Drafters:
+    """By case: the target's folder and a `--speculative-config` that always drafts."""
+
+    METHODS = ("ngram", "draft_model", "mtp", "eagle3", "dflash")
+
+    def __init__(self, root):
+        self._root = root
+        (target := _model("llama", {**GQA, "num_hidden_layers": LAYERS, "head_dim": 64})).save_pretrained(root / "gqa")
+        target.model.layers, target.config.num_hidden_layers = target.model.layers[:-1], LAYERS - 1
+        target.save_pretrained(root / "draft_model")
+        _save_with_mtp(root / "mla")
+        for name in ("gqa", "mla"):
+            byte_tokenizer().save_pretrained(root / name)
+        for variant in (False, True):
+            _save_eagle3(root / f"eagle3{'-speculators' * variant}", variant)
+            _save_dflash(root / f"dflash{'-windowed' * variant}", variant)
+
+    def __call__(self, case, **more):
+        method = case.partition("-")[0]
+        config = {"method": method, "num_speculative_tokens": 3, "adaptive": False}
+        config |= {"ngram": {"prompt_lookup_min": 1}, "mtp": {}}.get(method, {"model": str(self._root / case)})
+        return str(self._root / ("mla" if method == "mtp" else "gqa")), config | more
+
+
+def _norm(x, gain):
+    return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + EPS) * gain
+
+
+def _turn(x):
+    """RoPE on `[head, position, width]`, from position 0."""
+    angles = torch.outer(torch.arange(x.shape[1]), SHAPE["rope_theta"] ** -(torch.arange(0, HEAD, 2) / HEAD)).repeat(1, 2)
+    return x * angles.cos() + torch.cat([-x[..., HEAD // 2 :], x[..., : HEAD // 2]], -1) * angles.sin()
+
+
+def _attention(w, name, x, seen):
+    q, k, v = (F.linear(x, w[f"{name}.self_attn.{p}_proj.weight"]).unflatten(1, (-1, HEAD)).transpose(0, 1) for p in "qkv")
+    if f"{name}.self_attn.q_norm.weight" in w:
+        q, k = _norm(q, w[f"{name}.self_attn.q_norm.weight"]), _norm(k, w[f"{name}.self_attn.k_norm.weight"])
+    out = F.scaled_dot_product_attention(_turn(q), _turn(k), v, seen, enable_gqa=True)
+    return F.linear(out.transpose(0, 1).flatten(1), w[f"{name}.self_attn.o_proj.weight"])
+
+
+def _with_mlp(w, name, x):
+    h = _norm(x, w[f"{name}.post_attention_layernorm.weight"])
+    gate, up, down = (w[f"{name}.mlp.{part}_proj.weight"] for part in ("gate", "up", "down"))
+    return x + F.linear(F.silu(F.linear(h, gate)) * F.linear(h, up), down)
+
+
+def _ages(length):
+    return torch.arange(length)[:, None] - torch.arange(length)
+
+
+def _eagle3(target, folder, states, tokens, drafts):
+    w, own = load_file(folder / "model.safetensors"), "speculators" in folder.name
+    block, layers = ("layers.0", (1, 2, 5)) if own else ("midlayer", (2, LAYERS // 2, LAYERS - 3))
+    hidden, logits = F.linear(torch.cat([states[layer] for layer in layers], 1), w["fc.weight"]), []
+    for depth in range(len(drafts)):
+        embedded = w.get("embed_tokens.weight", target.model.embed_tokens.weight)[tokens[1:] + drafts[:depth]]
+        normed = _norm(hidden, w[f"{block}.hidden_norm.weight"])
+        x = torch.cat([_norm(embedded, w[f"{block}.input_layernorm.weight"]), normed], 1)
+        x = _with_mlp(w, block, (normed if own else hidden) + _attention(w, block, x, _ages(len(x)) >= 0))[-1:]
+        hidden = torch.cat([hidden, x])
+        logits.append(torch.full((VOCAB,), -torch.inf))
+        logits[-1][w["t2d"]] = F.linear(_norm(x[0], w["norm.weight"]), w["lm_head.weight"])
+    return torch.stack(logits)
+
+
+def _dflash(target, folder, states, tokens, drafts):
+    w, windowed = load_file(folder / "model.safetensors"), "windowed" in folder.name
+    features = torch.cat([states[layer + 1] for layer in ((0, 4) if windowed else (1, LAYERS - 3))], 1)
+    context = _norm(F.linear(features, w["fc.weight"]), w["hidden_norm.weight"])
+    x, ages = target.model.embed_tokens.weight[tokens[-1:] + [MASK] * len(drafts)], _ages(len(tokens) + len(drafts))
+    for name, seen in (("layers.0", (ages >= 0) & (ages < 9) if windowed else None), ("layers.1", None)):
+        inputs = torch.cat([context, _norm(x, w[f"{name}.input_layernorm.weight"])])
+        x = _with_mlp(w, name, x + _attention(w, name, inputs, seen)[len(context) :])
+    return target.lm_head(_norm(x[1:], w["norm.weight"]))
+
+
+def _mtp(target, folder, states, tokens, drafts):
+    """The paper's equations, around transformers' own block."""
+    w, layers = load_file(folder / "model.safetensors"), target.config.num_hidden_layers
+    block = AutoModelForCausalLM.from_pretrained(folder, num_hidden_layers=layers + 1).model.layers[layers]
+    hidden, logits = states[-1], []
+    for depth in range(len(drafts)):
+        embedded = _norm(target.model.embed_tokens.weight[tokens[1:] + drafts[:depth]], w[f"{MTP}enorm.weight"])
+        x = F.linear(torch.cat([embedded, _norm(hidden, w[f"{MTP}hnorm.weight"])], 1), w[f"{MTP}eh_proj.weight"])[None]
+        mask = torch.where(_ages(x.shape[1]) >= 0, 0.0, -torch.inf)[None, None]
+        x = block(x, attention_mask=mask, position_embeddings=target.model.rotary_emb(x, torch.arange(x.shape[1])[None]))
+        hidden = torch.cat([hidden, _norm(x[0, -1:], w[f"{MTP}shared_head.norm.weight"])])
+        logits.append(target.lm_head(hidden[-1]))
+    return torch.stack(logits)
+
+
+@torch.inference_mode()
+def drafter_logits(source, config, tokens, drafts):
+    """Those from which each of the `drafts` after `tokens` is to be drawn."""
+    folder = Path(config.get("model", source))
+    if config["method"] == "draft_model":
+        return reference_model(folder)(torch.tensor([tokens + drafts[:-1]])).logits[0, len(tokens) - 1 :]
+    target = reference_model(source)
+    states = [state[0] for state in target(torch.tensor([tokens[:-1]]), output_hidden_states=True).hidden_states]
+    return {"eagle3": _eagle3, "dflash": _dflash, "mtp": _mtp}[config["method"]](target, folder, states, tokens, drafts)
