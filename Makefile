@@ -3,9 +3,10 @@ MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 CLIENTS := .venv/clients
+QUANTISERS := .venv/quantisers
 WITH_TOOLS = PATH="$(CURDIR)/.tools/bin:$$PATH:$(CURDIR)/$(CLIENTS)/bin" $(BIN)/pytest --dist loadfile -n 2
 
-.PHONY: run test test-faults test-kv test-clients test-helm test-cluster test-slow test-k8s lint parity chaos
+.PHONY: run test test-faults test-kv test-clients test-helm test-cluster test-slow test-k8s lint parity chaos quantisers
 
 run: $(INSTALLED)
 	$(BIN)/disagg serve $(MODEL) $(FLAGS)
@@ -22,7 +23,7 @@ test-faults test-kv test-clients test-helm: test-%: $(INSTALLED)
 test-cluster: $(INSTALLED)
 	$(WITH_TOOLS) tests/faults tests/clients tests/kv tests/helm
 
-test-slow: $(CLIENTS)/.installed
+test-slow: $(CLIENTS)/.installed quantisers
 	$(WITH_TOOLS) -m slow --ignore tests/k8s
 
 # As root: it installs Kubernetes, and runs it in namespaces of its own.
@@ -42,6 +43,9 @@ chaos: $(INSTALLED)
 parity: $(INSTALLED)
 	$(BIN)/pytest tests/handoff/test_parity.py::test_a_named_checkpoint --timeout 0 --checkpoint $(MODEL)
 
+# The libraries that write quantised checkpoints, for slow tests and benchmarks.
+quantisers: $(QUANTISERS)/.installed
+
 $(INSTALLED): pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: set PYTHON=")'
 	$(PYTHON) -m venv .venv
@@ -49,8 +53,10 @@ $(INSTALLED): pyproject.toml
 	touch $@
 
 # Apart, since transformers would import some of their dependencies in every worker. They share torch with .venv.
-$(CLIENTS)/.installed: $(INSTALLED)
-	$(BIN)/python -m venv $(CLIENTS)
-	echo $(CURDIR)/.venv/lib/python*/site-packages > $$(echo $(CLIENTS)/lib/python*/site-packages)/base.pth
-	$(CLIENTS)/bin/pip install --quiet accelerate 'guidellm==0.8.*' 'lm-eval[api]==0.4.*'
+$(CLIENTS)/.installed: PACKAGES := accelerate 'guidellm==0.8.*' 'lm-eval[api]==0.4.*'
+$(QUANTISERS)/.installed: PACKAGES := 'auto-round==0.16.*' 'compressed-tensors==0.21.*'
+$(CLIENTS)/.installed $(QUANTISERS)/.installed: $(INSTALLED)
+	$(BIN)/python -m venv $(@D)
+	echo $(CURDIR)/.venv/lib/python*/site-packages > $$(echo $(@D)/lib/python*/site-packages)/base.pth
+	$(@D)/bin/pip install --quiet $(PACKAGES)
 	touch $@

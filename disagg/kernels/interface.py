@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from disagg.kernels.packed import Matrix, Packed
 from disagg.protocol.errors import DisaggError
 from disagg.protocol.layout import Format, KVLayout
 
@@ -120,6 +121,9 @@ class Kernels(Protocol):
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Layer:
         """The product with an `[out, in]` matrix, which it keeps in whatever form it reads fastest."""
 
+    def packed_linear(self, weight: Packed, bias: Tensor | None = None) -> Layer:
+        """The product with a quantised matrix, which stays packed."""
+
     def rms_norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The norm of `x + residual`, and that sum."""
 
@@ -153,7 +157,7 @@ class Kernels(Protocol):
         """Each token's weights and experts, `[token, top_k]`. `bias` sways the choice but not the weights."""
 
     def experts(
-        self, x: Tensor, gate_up: Tensor, down: Tensor, weights: Tensor, chosen: Tensor, base: Tensor
+        self, x: Tensor, gate_up: Matrix, down: Matrix, weights: Tensor, chosen: Tensor, base: Tensor
     ) -> Tensor:
         """`base` plus the weighted sum of each token's chosen experts."""
 

@@ -9,6 +9,7 @@ from typing import Any
 from huggingface_hub import errors, hf_hub_download
 from transformers import AutoConfig
 
+from disagg.models.schemes import read_quantization
 from disagg.protocol.card import NEUTRAL_SAMPLING
 from disagg.protocol.errors import DisaggError
 from disagg.protocol.sampling import SamplingParams
@@ -70,9 +71,8 @@ class ModelConfig:
                 f"{files.source} is of the family {self.family!r}, which is not supported. "
                 f"Supported: {', '.join(sorted(families))}"
             )
-        if quantization := raw.get("quantization_config"):
-            method = quantization.get("quant_method", "an unnamed method")
-            raise DisaggError(f"{files.source} is quantised with {method}: only 16- and 32-bit weights are supported")
+        quantization = raw.get("quantization_config") or (raw.get("text_config") or {}).get("quantization_config")
+        self.quantization = read_quantization(quantization, files.source) if quantization else None
         meaningful = {key: value for key, value in raw.items() if key not in _INCIDENTAL}
         self.digest = sha256(json.dumps(meaningful, sort_keys=True).encode()).hexdigest()[:16]
         try:

@@ -9,7 +9,7 @@ from disagg.kernels.interface import AttentionMetadata, AttentionShape, Layer, R
 from disagg.models.config import Config
 from disagg.models.decoder import Attention, Decoder, MtpNames
 from disagg.models.experts import Experts
-from disagg.models.group import Share, own_size
+from disagg.models.group import Dimension, Share, own_size
 from disagg.models.layers import Builder
 from disagg.protocol.errors import DisaggError
 
@@ -29,12 +29,12 @@ class LatentAttention:
             self.q_norm = build.norm(f"{name}.q_a_layernorm", self.q_rank, _LATENT_EPS)
             self.q_up = build.linear(self.q_rank, {f"{name}.q_b_proj": queries})
         q_name, kv_name = f"{name}.q_a_proj" if self.q_rank else f"{name}.q_proj", f"{name}.kv_a_proj_with_mqa"
-        outputs = {q_name: self.q_rank or queries, kv_name: entry}
+        outputs: dict[str, Dimension] = {q_name: self.q_rank or queries, kv_name: entry}
         self.split = [own_size(width) for width in outputs.values()]
         biased = {q_name: bias and bool(self.q_rank), kv_name: bias}
         self.down = build.linear(hidden, outputs, biased)
         self.kv_norm = build.norm(f"{name}.kv_a_layernorm", latent, _LATENT_EPS)
-        up = build.weights.take(f"{name}.kv_b_proj.weight", heads.of_width(self.widths[0] + value), latent)
+        up = build.matrix(f"{name}.kv_b_proj", heads.of_width(self.widths[0] + value), latent)
         self.up = up.view(len(heads), -1, latent)
         self.output = build.summed(build.partial_linear(f"{name}.o_proj", heads.of_width(value), hidden, bias))
         self.scale = sum(self.widths) ** -0.5 * _yarn_gain(config) ** 2

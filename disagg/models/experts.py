@@ -5,6 +5,7 @@ from torch import Tensor
 
 from disagg.kernels.interface import Layer, Routing
 from disagg.models.layers import Builder
+from disagg.models.matrices import load_fused, load_stacked
 
 _PROJECTIONS, _MIXTRALS_PROJECTIONS = ("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")
 
@@ -27,19 +28,17 @@ class Experts:
     ) -> None:
         self.kernels, self.routing, self.shared = build.kernels, routing, shared
         weights, own = build.weights, build.group.share(inner)
-        self.gate = weights.take(f"{name}.gate.weight", count, hidden)
+        self.gate = build.matrix(f"{name}.gate", count, hidden)
         bias = f"{name}.gate.e_score_correction_bias"
         self.bias = weights.take(bias, count, dtype=torch.float32) if routing.sigmoid else None
         if weights.has(f"{name}.experts.gate_up_proj"):
-            self.gate_up = weights.take(f"{name}.experts.gate_up_proj", count, own.repeated(2), hidden)
-            self.down = weights.take(f"{name}.experts.down_proj", count, hidden, own)
+            self.gate_up = load_fused(weights, f"{name}.experts.gate_up_proj", count, own.repeated(2), hidden)
+            self.down = load_fused(weights, f"{name}.experts.down_proj", count, hidden, own)
         else:
-            gate, up, down = _MIXTRALS_PROJECTIONS if weights.has(f"{name}.experts.0.w1.weight") else _PROJECTIONS
-            self.gate_up, self.down = weights.empty(count, own.repeated(2), hidden), weights.empty(count, hidden, own)
-            for index in range(count):
-                for part, rows in zip((gate, up), self.gate_up[index].chunk(2), strict=True):
-                    weights.fill(rows, f"{name}.experts.{index}.{part}.weight", own, hidden)
-                weights.fill(self.down[index], f"{name}.experts.{index}.{down}.weight", hidden, own)
+            gate, up, down = _MIXTRALS_PROJECTIONS if weights.has_layer(f"{name}.experts.0.w1") else _PROJECTIONS
+            experts = [f"{name}.experts.{index}" for index in range(count)]
+            self.gate_up = load_stacked(weights, [{f"{e}.{gate}": own, f"{e}.{up}": own} for e in experts], hidden)
+            self.down = load_stacked(weights, [{f"{e}.{down}": hidden} for e in experts], own)
 
     def __call__(self, x: Tensor) -> Tensor:
         weights, chosen = self.kernels.route(x, self.gate, self.bias, self.routing)
@@ -49,5 +48,5 @@ class Experts:
 def gated_shared_expert(name: str, build: Builder, hidden: int, inner: int) -> Layer:
     """Qwen's one shared expert, which each token weighs for itself."""
     expert = build.partial_gated_mlp(f"{name}.shared_expert", hidden, inner)
-    gate = build.linear(hidden, {f"{name}.shared_expert_gate": 1})
+    gate = build.kernels.linear(build.matrix(f"{name}.shared_expert_gate", 1, hidden))
     return lambda x: expert(x).mul_(gate(x).sigmoid())

@@ -12,8 +12,10 @@ from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from disagg.kernels.interface import AttentionMetadata, AttentionShape, Kernels, Layer, Norm, Rotary
+from disagg.kernels.packed import Packed
 from disagg.models.config import Config
 from disagg.models.group import Dimension, Group, Share, own_size
+from disagg.models.matrices import Projections, load_merged, load_widened
 from disagg.models.weights import Weights
 from disagg.protocol.errors import DisaggError
 from disagg.protocol.layout import Format, KVLayout, Owner
@@ -81,23 +83,40 @@ class Builder:
             )
         return self.group.share(heads)
 
-    def linear(self, inputs: int, outputs: dict[str, Dimension], bias: bool | dict[str, bool] = False) -> Layer:
+    def linear(
+        self, inputs: int, outputs: Projections, bias: bool | dict[str, bool] = False, transposed: bool = False
+    ) -> Layer:
         """Projections of one input, by name and width, merged into one product. `bias` is for all, or for each."""
-        sizes = [own_size(width) for width in outputs.values()]
-        matrix = self.weights.empty(sum(sizes), inputs)
-        biased, biases = bias if isinstance(bias, dict) else dict.fromkeys(outputs, bias), matrix.new_zeros(sum(sizes))
-        for (name, width), rows, offsets in zip(outputs.items(), matrix.split(sizes), biases.split(sizes), strict=True):
-            self.weights.fill(rows, f"{name}.weight", width, inputs)
-            if biased[name]:
-                self.weights.fill(offsets, f"{name}.bias", width)
-        return self.kernels.linear(matrix, biases if any(biased.values()) else None)
+        biased, biases = bias if isinstance(bias, dict) else dict.fromkeys(outputs, bias), None
+        if any(biased.values()):
+            sizes = [own_size(width) for width in outputs.values()]
+            biases = self.weights.empty(sum(sizes)).zero_()
+            for (name, width), offsets in zip(outputs.items(), biases.split(sizes), strict=True):
+                if biased[name]:
+                    self.weights.fill(offsets, f"{name}.bias", width)
+        return self._product(inputs, outputs, biases, transposed)
 
     def partial_linear(self, name: str, inputs: Share, outputs: int, bias: bool, transposed: bool = False) -> Layer:
         """This rank's term of a product whose inputs are spread over the ranks."""
-        take, weight = self.weights.take, f"{name}.weight"
-        matrix = take(weight, inputs, outputs).T if transposed else take(weight, outputs, inputs)
-        offsets = take(f"{name}.bias", outputs) if bias else None
-        return self.kernels.linear(matrix, offsets if self.group.rank == 0 else None)
+        offsets = self.weights.take(f"{name}.bias", outputs) if bias else None
+        return self._product(inputs, {name: outputs}, offsets if self.group.rank == 0 else None, transposed)
+
+    def _product(self, inputs: Dimension, outputs: Projections, biases: Tensor | None, transposed: bool) -> Layer:
+        """Neighbours that are quantised differently cannot share a matrix, and their results are joined."""
+        products, first = [], 0
+        for matrix in load_merged(self.weights, outputs, inputs, transposed):
+            rows = slice(first, first := first + (matrix.outputs if isinstance(matrix, Packed) else len(matrix)))
+            bias = None if biases is None else biases[rows]
+            products.append(
+                self.kernels.packed_linear(matrix, bias)
+                if isinstance(matrix, Packed)
+                else self.kernels.linear(matrix, bias)
+            )
+        return products[0] if len(products) == 1 else lambda x: torch.cat([each(x) for each in products], dim=1)
+
+    def matrix(self, name: str, outputs: Dimension, inputs: Dimension) -> Tensor:
+        """A layer's weights themselves, dequantised if need be."""
+        return load_widened(self.weights, name, outputs, inputs)
 
     def summed(self, term: Layer) -> Layer:
         total = self.group.sum
@@ -121,6 +140,9 @@ class Builder:
         """The embedding and the head. When they are tied, a checkpoint may hold either or both."""
         rows, head_name = self.group.share(config.vocab_size), "lm_head.weight"
         tied, has_head = config.tie_word_embeddings, self.weights.has(head_name)
+        if (not tied or self.weights.has_layer("lm_head")) and self.weights.scheme("lm_head"):
+            product = self.linear(width, {"lm_head": rows})
+            return self.embedding(self.weights.take(name, rows, width), rows), self._gathered(product, rows)
         if tied and has_head and not self.weights.has(name):
             name, has_head = head_name, False
         table = self.weights.take(name, rows, width)
@@ -139,7 +161,10 @@ class Builder:
         return partial(table.index_select, 0) if self.group.size == 1 else embed
 
     def head(self, matrix: Tensor, rows: Share) -> Layer:
-        product, group = self.kernels.linear(matrix), self.group
+        return self._gathered(self.kernels.linear(matrix), rows)
+
+    def _gathered(self, product: Layer, rows: Share) -> Layer:
+        group = self.group
         return product if group.size == 1 else lambda x: group.gather_columns(product(x), rows.total)
 
     def rotary(self, config: Config, width: int, interleaved: bool = False) -> Rotary:

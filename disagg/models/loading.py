@@ -8,6 +8,7 @@ from disagg.protocol.settings import EngineSettings
 
 
 def open_weights(config: ModelConfig, settings: EngineSettings, dtype: torch.dtype, device: torch.device) -> Weights:
-    if settings.load_format == "dummy":
-        return DummyWeights(dtype, device)
-    return CheckpointWeights(config.files, dtype, device)
+    dummy = settings.load_format == "dummy"
+    weights = DummyWeights(dtype, device) if dummy else CheckpointWeights(config.files, dtype, device)
+    weights.quantization, weights.activations = config.quantization, settings.quantize_activations
+    return weights

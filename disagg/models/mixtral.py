@@ -8,7 +8,7 @@ from disagg.models.llama import Mistral, Qwen3
 class Mixtral(Mistral):
     def make_mlp(self, name: str, layer: int) -> Layer:
         config, build = self.config, self.build
-        if not build.weights.has(f"{name}.gate.weight"):  # as it is published
+        if not build.weights.has_layer(f"{name}.gate"):  # as it is published
             name = name.removesuffix("mlp") + "block_sparse_moe"
         routing = Routing(config.num_experts_per_tok, normalize=True)
         return build.summed(

@@ -4,9 +4,9 @@ import math
 import re
 import struct
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import torch
@@ -15,15 +15,17 @@ from safetensors import safe_open
 from torch import Tensor
 
 from disagg.kernels.noise import uniform
+from disagg.kernels.packed import FP8, LARGEST_CODE
+from disagg.models import containers
 from disagg.models.config import ModelFiles
+from disagg.models.containers import MIDDLE_CODE, Codes
 from disagg.models.group import Dimension, Group, own_part, own_size, whole_size
+from disagg.models.names import short
+from disagg.models.schemes import Quantization, Scheme
 from disagg.protocol.errors import DisaggError
 
-# Checkpoints of a bare backbone lack the prefix that its language model adds. Beside a vision tower it is longer.
-_BACKBONE_PREFIX = re.compile(r"^(model\.language_model|model|transformer)\.")
 # Buffers that older releases of transformers saved, and that follow from the config.
 _KNOWN_EXTRAS = (r".*\.rotary_emb\.inv_freq", r"h\.\d+\.attn\.(masked_)?bias", r"decoder\.version")
-_FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 
 
 class Weights(ABC):
@@ -32,7 +34,10 @@ class Weights(ABC):
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         self.dtype, self.device, self.group = dtype, device, Group()
         self._allowed_bytes = math.inf
-        self._taken_bytes = 0
+        self.taken_bytes = 0
+        self.quantization: Quantization | None = None
+        self.activations = "auto"  # as --quantize-activations
+        self._narrowed: set[Scheme] = set()
 
     def prepare(self, group: Group, allowed_bytes: int) -> None:
         """Loading stops with an error past `allowed_bytes`. A CPU would go on until the process was killed."""
@@ -40,8 +45,8 @@ class Weights(ABC):
 
     def empty(self, *shape: Dimension, dtype: torch.dtype | None = None) -> Tensor:
         sizes = [own_size(dimension) for dimension in shape]
-        self._taken_bytes += math.prod(sizes) * (dtype or self.dtype).itemsize
-        if self._taken_bytes > self._allowed_bytes:
+        self.taken_bytes += math.prod(sizes) * (dtype or self.dtype).itemsize
+        if self.taken_bytes > self._allowed_bytes:
             raise DisaggError(
                 f"too little memory: the weights in {self.dtype} take more than the {self._allowed_bytes / 2**30:.1f} "
                 f"GiB free on {self.device}: use a 16-bit --dtype, fewer workers on the device, or a smaller model"
@@ -64,12 +69,53 @@ class Weights(ABC):
         """For tensors that a checkpoint may or may not hold."""
         return False
 
+    def has_layer(self, name: str) -> bool:
+        """Whether it holds this layer's matrix, plain or quantised."""
+        return any(self.has(name + suffix) for suffix in (".weight", *containers.MARKS))
+
     def ignore(self, pattern: str) -> None:  # noqa: B027
         """Names that match are known extras."""
+
+    def scheme(self, name: str) -> Scheme | None:
+        """How a layer is quantised, if it is."""
+        return self.quantization.scheme(name) if self.quantization and not self.quantization.skips(name) else None
+
+    def groups(self, name: str, scheme: Scheme, inputs: Dimension) -> Tensor:
+        """The group of each of this rank's inputs, on the host."""
+        return _own_groups(scheme.group, inputs, scheme.act_order)
+
+    def codes(self, name: str, scheme: Scheme, outputs: Dimension, inputs: Dimension) -> Codes:
+        """This rank's part of a quantised layer. Its `groups` and its bias are to be read first."""
+        raise DisaggError(f"{type(self).__name__} has no values for the quantised layer {name}")
+
+    def fused_codes(
+        self, name: str, scheme: Scheme, count: int, outputs: Dimension, inputs: Dimension
+    ) -> Callable[[int], Codes]:
+        """The same for each expert of one tensor."""
+        return lambda index: self.codes(f"{name}.{index}", scheme, outputs, inputs)
+
+    def narrows_inputs(self, scheme: Scheme) -> bool:
+        """Whether such a layer's activations are quantised. That changes the KV, so the digest tells of it."""
+        declared = scheme.narrow_inputs and self.device.type == "cuda"
+        if narrows := self.activations == "always" or (self.activations == "auto" and declared):
+            self._narrowed.add(scheme)
+        return narrows
+
+    def _with_activations(self, digest: str) -> str:
+        return digest + (f"+a8.{len(self._narrowed)}" if self._narrowed else "")
 
     @abstractmethod
     def finish(self) -> str:
         """Check that nothing is left over, and return a digest of what was taken."""
+
+
+@cache
+def _own_groups(size: int, inputs: Dimension, shuffled: bool) -> Tensor:
+    """The shuffle stands in for a checkpoint's act-order."""
+    places = torch.arange(whole_size(inputs))
+    if shuffled:
+        places = uniform(places.int(), 0, 0).argsort(stable=True)
+    return own_part(places, inputs) // (size or len(places))
 
 
 class DummyWeights(Weights):
@@ -79,61 +125,105 @@ class DummyWeights(Weights):
     _SPREAD = 0.02 * 12**0.5  # uniform, with the standard deviation that transformers initialises with
 
     def _read(self, name: str, shape: tuple[int, ...], out: Tensor) -> Tensor:
-        tensor = out if out.shape == shape else out.new_empty(shape)
-        keys = struct.unpack("<2i", xxhash.xxh3_64_digest(name.encode()))
         centre = 1.0 if len(shape) == 1 and name.endswith("weight") else 0.0  # a norm's gain
-        for index, piece in enumerate(tensor.view(-1).split(self._PIECE)):
+        tensor = out if out.shape == shape and out.is_contiguous() else out.new_empty(shape)
+        return self._draw(name, tensor, centre, self._SPREAD)
+
+    def codes(self, name: str, scheme: Scheme, outputs: Dimension, inputs: Dimension) -> Codes:
+        fp8, shape = scheme.container == "fp8", (whole_size(outputs), whole_size(inputs))
+        # At 4 bits they are cut down to whole numbers, from 1 to 15.
+        centre, span = (0.0, 2 * LARGEST_CODE[FP8]) if fp8 else (MIDDLE_CODE + 0.5, 14.99)
+        values = torch.empty(shape, dtype=FP8 if fp8 else torch.uint8, device=self.device)
+        scales, step = values.new_empty(scheme.scales_shape(*shape), dtype=torch.float32), self._SPREAD / span
+        scales = containers.by_row(self._draw(f"{name}.scales", scales, step, step / 2), scheme, outputs)
+        zeros = None if fp8 else torch.full_like(scales, MIDDLE_CODE)
+        return Codes(own_part(self._draw(name, values, centre, span), outputs, inputs), scales, zeros)
+
+    def _draw(self, name: str, out: Tensor, centre: float, span: float) -> Tensor:
+        keys = struct.unpack("<2i", xxhash.xxh3_64_digest(name.encode()))
+        for index, piece in enumerate(out.view(-1).split(self._PIECE)):
             counters = torch.arange(len(piece), dtype=torch.int32, device=self.device)
-            piece.copy_(uniform(counters, keys[0], keys[1] ^ index).sub_(0.5).mul_(self._SPREAD).add_(centre))
-        return tensor
+            piece.copy_(uniform(counters, keys[0], keys[1] ^ index).sub_(0.5).mul_(span).add_(centre))
+        return out
 
     def finish(self) -> str:
-        return "dummy"
+        return self._with_activations("dummy")
 
 
 class CheckpointWeights(Weights):
     def __init__(self, files: ModelFiles, dtype: torch.dtype, device: torch.device) -> None:
         super().__init__(dtype, device)
-        self._source = files.source
+        self.source = files.source
         self._unread: dict[str, tuple[str, Callable[[], Tensor]]] = {}
         self._count = self._digest = 0
         self._extras = list(_KNOWN_EXTRAS)
         for path in _weight_files(files):
             for name, read in _open(path).items():
-                self._unread[_short(name)] = name, read
+                self._unread[short(name)] = name, read
 
     def has(self, name: str) -> bool:
-        return _short(name) in self._unread
+        return short(name) in self._unread
 
     def ignore(self, pattern: str) -> None:
         self._extras.append(pattern)
 
+    def scheme(self, name: str) -> Scheme | None:
+        """The tensors say which layers are quantised: libraries leave out more than their configs list."""
+        if not self._is_quantised(name):
+            return None
+        if scheme := self.quantization and self.quantization.scheme(name):
+            return scheme
+        raise DisaggError(f"{self.source} has {name} quantised, but no quantization_config in config.json covers it")
+
+    def _is_quantised(self, name: str) -> bool:
+        return any(self.has(name + mark) for mark in containers.MARKS)
+
+    def groups(self, name: str, scheme: Scheme, inputs: Dimension) -> Tensor:
+        listed = containers.read_groups(self, name, scheme, whole_size(inputs))
+        return super().groups(name, scheme, inputs) if listed is None else own_part(listed, inputs)
+
+    def codes(self, name: str, scheme: Scheme, outputs: Dimension, inputs: Dimension) -> Codes:
+        return containers.read_codes(self, name, scheme, outputs, inputs)
+
+    def fused_codes(
+        self, name: str, scheme: Scheme, count: int, outputs: Dimension, inputs: Dimension
+    ) -> Callable[[int], Codes]:
+        return containers.read_fused(self, name, scheme, count, outputs, inputs)
+
+    def dtype_of(self, name: str) -> torch.dtype | None:
+        return self._unread[short(name)][1]().dtype if self.has(name) else None
+
     def _read(self, name: str, shape: tuple[int, ...], out: Tensor) -> Tensor:
+        if name.endswith(".weight") and self._is_quantised(layer := name.removesuffix(".weight")):
+            raise DisaggError(
+                f"{self.source} has {layer} quantised, which is not supported: use one that leaves it out"
+            )
+        return self.read(name, shape, containers.FLOATS if out.is_floating_point() else None)
+
+    def read(self, name: str, shape: tuple[int, ...], dtypes: Sequence[torch.dtype] | None) -> Tensor:
+        """A whole tensor, as it is saved but for dimensions of one."""
         if not self.has(name):
-            raise DisaggError(f"{self._source} lacks the tensor {name}, which its config calls for")
-        tensor = self._unread.pop(_short(name))[1]()  # mapped, so only what is used of it is read
-        if tensor.shape != shape:
-            raise DisaggError(f"{self._source} has {name} as {tuple(tensor.shape)}, but its config calls for {shape}")
-        if out.is_floating_point() and tensor.dtype not in _FLOATS:
-            raise DisaggError(f"{self._source} has {name} in {tensor.dtype}: quantised weights are not supported")
+            raise DisaggError(f"{self.source} lacks the tensor {name}, which its config calls for")
+        tensor = self._unread.pop(short(name))[1]()  # mapped, so only what is used of it is read
+        if tensor.squeeze().shape != tuple(size for size in shape if size != 1):
+            raise DisaggError(f"{self.source} has {name} as {tuple(tensor.shape)}, but its config calls for {shape}")
+        if dtypes and tensor.dtype not in dtypes:
+            wanted = "16- or 32-bit floats" if dtypes == containers.FLOATS else dtypes[0]
+            raise DisaggError(f"{self.source} has {name} in {tensor.dtype}, but its config calls for {wanted}")
         # Ranks take turns to digest whole tensors, so the sum is the same for any number of ranks.
         self._count += 1
         if self._count % self.group.size == self.group.rank:
-            content = tensor.contiguous().view(torch.uint8).numpy().data
-            self._digest += xxhash.xxh3_64_intdigest(content, xxhash.xxh3_64_intdigest(_short(name).encode()))
-        return tensor
+            content = tensor.contiguous().view(-1).view(torch.uint8).numpy().data
+            self._digest += xxhash.xxh3_64_intdigest(content, xxhash.xxh3_64_intdigest(short(name).encode()))
+        return tensor.view(shape)
 
     def finish(self) -> str:
-        known = re.compile("|".join(self._extras))
-        if left := sorted(name for short, (name, _) in self._unread.items() if not known.fullmatch(short)):
+        known = re.compile("|".join([*self._extras, containers.EXTRAS] if self.quantization else self._extras))
+        if left := sorted(name for key, (name, _) in self._unread.items() if not known.fullmatch(key)):
             more = f" and {len(left) - 5} more" if len(left) > 5 else ""
-            raise DisaggError(f"{self._source} holds unexpected tensors: {', '.join(left[:5])}{more}")
+            raise DisaggError(f"{self.source} holds unexpected tensors: {', '.join(left[:5])}{more}")
         self._unread.clear()  # which unmaps the files
-        return f"{sum(self.group.exchange(self._digest % 2**63, self.device)) % 2**63:016x}"
-
-
-def _short(name: str) -> str:
-    return _BACKBONE_PREFIX.sub("", name)
+        return self._with_activations(f"{sum(self.group.exchange(self._digest % 2**63, self.device)) % 2**63:016x}")
 
 
 def _weight_files(files: ModelFiles) -> list[Path]:

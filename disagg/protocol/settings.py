@@ -36,6 +36,10 @@ class EngineSettings(Settings):
     load_format: Literal["auto", "dummy"] = Field(
         default="auto", description="dummy makes up weights from the config alone."
     )
+    quantize_activations: Literal["auto", "always", "never"] = Field(
+        default="auto",
+        description="To 8 bits, for quantised weights. auto does on a GPU, where the checkpoint was made for it.",
+    )
     max_model_len: int | None = Field(
         default=None,
         description="Most tokens of prompt and output. Unset: the model's own limit. -1: the most that fits.",

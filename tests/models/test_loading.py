@@ -126,7 +126,7 @@ def test_a_missing_unexpected_or_misshapen_tensor_is_named(copy):
     ("change", "message"),
     [
         ({"model_type": "mamba"}, "'mamba', which is not supported. Supported: .*llama"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantised with awq"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "quantised with bitsandbytes"),
         ({"hidden_act": "relu"}, "'relu' is not supported"),
         ({"hidden_size": "wide"}, "config.json.*not valid.*hidden_size"),
         ({"rope_parameters": {"rope_type": "novel", "rope_theta": 1e4}}, "'novel' is not supported"),

@@ -112,14 +112,14 @@ def byte_tokenizer():
     return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|endoftext|>", chat_template=template)
 
 
-def random_model(name, seed=0):
+def random_model(name, seed=0, spread=0.15, **changes):
     family, fields = (FAMILIES | VARIANTS)[name]
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **fields), dtype=torch.float32)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **fields | changes), dtype=torch.float32)
     # transformers' own start (zero biases, unit gains, tiny weights) would hide most mistakes.
     for key, tensor in model.state_dict().items():
         is_gain = tensor.dim() == 1 and key.endswith("weight")
-        tensor.normal_(1.0 if is_gain else 0.0, 0.15)
+        tensor.normal_(1.0 if is_gain else 0.0, spread)
     return model.eval()
 
 

@@ -40,10 +40,9 @@ class _Shapes(Weights):
     def __init__(self, dtype: torch.dtype, ranks: int) -> None:
         super().__init__(dtype, torch.device("meta"))
         self.group = Group(0, ranks)
-        self.size = 0  # bytes
 
     def fill(self, out: Tensor, name: str, *shape: Dimension) -> None:
-        self.size += out.nbytes
+        """There is nothing to read."""
 
     def _read(self, name: str, shape: tuple[int, ...], out: Tensor) -> Tensor:
         return out
@@ -85,9 +84,10 @@ def _check(config: ModelConfig, cluster: Cluster, seat: Seat) -> Finding:
     token_bytes = layout.block_bytes // layout.block_size
     figures: dict[str, float] = {"weights_bytes": footprint.weights, "kv_bytes_per_token": token_bytes}
     who = f"each of a worker's {ranks} ranks" if ranks > 1 else "a worker"
+    kind = "packed weights" if config.quantization else f"weights in {layout.dtype}"
     found = (
         f"{who} has {in_units(min(need.meter.budget, need.meter.available))}: {in_units(footprint.weights)} for "
-        f"weights in {layout.dtype}, about {in_units(footprint.total - footprint.weights)} to run them"
+        f"{kind}, about {in_units(footprint.total - footprint.weights)} to run them"
     )
     try:
         tokens, longest = need.fit(cluster.engine)
@@ -139,6 +139,8 @@ def _estimate(config: ModelConfig, settings: EngineSettings, seat: Seat) -> _Nee
     meter.budget = int(whole.budget * (settings.gpu_memory_utilization if on_gpu else 1)) // seat.sharers
     inner = getattr(values, "intermediate_size", None) or 4 * values.hidden_size
     activations = limits.max_tokens * (6 * values.hidden_size + 3 * inner // ranks) * dtype.itemsize
+    if config.quantization and on_gpu:  # a large step widens one matrix at a time
+        activations += 2 * inner // ranks * values.hidden_size * dtype.itemsize
     logits = limits.max_seqs * limits.vocab_size * 4
     footprint = Footprint(
         runtime=own_bytes + meter.headroom + (_NCCL_BYTES if on_gpu and ranks > 1 else 0),
@@ -162,5 +164,6 @@ def _measure(device: torch.device) -> tuple[Meter, int]:
 def _build(config: ModelConfig, dtype: torch.dtype, ranks: int, storage: tuple[Format, int]) -> tuple[KVLayout, int]:
     """The first rank's KV layout, and the bytes of its weights."""
     shapes = _Shapes(dtype, ranks)
+    shapes.quantization = config.quantization
     model = FAMILIES[config.family](config.values, Builder(shapes, kernels_for(shapes.device), *storage, 1))
-    return model.attention.layout, shapes.size
+    return model.attention.layout, shapes.taken_bytes

@@ -6,6 +6,7 @@ Nothing may compile while serving, so no argument that changes from step to step
 from disagg.kernels.gpu.experts import experts, route
 from disagg.kernels.gpu.gqa import attend
 from disagg.kernels.gpu.mla import attend_latent
+from disagg.kernels.gpu.packed import packed_linear
 from disagg.kernels.gpu.plan import Planner as planner
 from disagg.kernels.gpu.rows import copy_rows, gated_silu, linear, rms_norm
 from disagg.kernels.gpu.sampling import sample
@@ -18,6 +19,7 @@ __all__ = [
     "experts",
     "gated_silu",
     "linear",
+    "packed_linear",
     "planner",
     "rms_norm",
     "route",

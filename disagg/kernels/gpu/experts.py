@@ -8,9 +8,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from disagg.kernels.gpu.activations import prepare
+from disagg.kernels.gpu.packed_tiles import packed_tiling, size_class
 from disagg.kernels.gpu.softmax import product
 from disagg.kernels.gpu.tiles import expert_tiling
+from disagg.kernels.gpu.unpack import accumulate, describe, groups_a_step
 from disagg.kernels.interface import Routing
+from disagg.kernels.packed import Matrix, Packed
 
 
 @triton.jit
@@ -98,6 +102,20 @@ def _group_picks(
     tl.store(counts + expert, count)
 
 
+@triton.jit
+def _find_tile(
+    counts: tl.tensor, EXPERTS: tl.constexpr, PADDED_EXPERTS: tl.constexpr, ROWS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """This program's expert, its rows in that expert's list, and which of them exist. Spare programs get no expert."""
+    experts = tl.arange(0, PADDED_EXPERTS)
+    all_counts = tl.load(counts + experts, experts < EXPERTS, 0)
+    tiles = tl.cdiv(all_counts, ROWS)
+    earlier = tl.cumsum(tiles) <= tl.program_id(1)
+    expert = tl.sum(earlier.to(tl.int32))
+    rows = (tl.program_id(1) - tl.sum(tl.where(earlier, tiles, 0))) * ROWS + tl.arange(0, ROWS)
+    return expert, rows, rows < tl.sum(tl.where(experts == expert, all_counts, 0))
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def _grouped_product(
     x: tl.tensor,
@@ -117,15 +135,9 @@ def _grouped_product(
     DEPTH: tl.constexpr,
 ) -> None:
     """`out[pick] = x[pick // PICKS_A_ROW] @ matrices[its expert].T`, through the gated activation if `GATED`."""
-    experts = tl.arange(0, PADDED_EXPERTS)
-    all_counts = tl.load(counts + experts, experts < EXPERTS, 0)
-    tiles = tl.cdiv(all_counts, ROWS)
-    earlier = tl.cumsum(tiles) <= tl.program_id(1)
-    expert = tl.sum(earlier.to(tl.int32))
+    expert, rows, real = _find_tile(counts, EXPERTS, PADDED_EXPERTS, ROWS)
     if expert >= EXPERTS:
         return
-    rows = (tl.program_id(1) - tl.sum(tl.where(earlier, tiles, 0))) * ROWS + tl.arange(0, ROWS)
-    real = rows < tl.sum(tl.where(experts == expert, all_counts, 0))
     pick = tl.load(picks + expert * tokens + rows, real, 0).to(tl.int64)
     columns, depth = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS), tl.arange(0, DEPTH)
     a = x + (pick // PICKS_A_ROW * INPUTS)[:, None] + depth[None, :]
@@ -141,6 +153,57 @@ def _grouped_product(
     if GATED:
         total *= tl.sigmoid(total) * up
     tl.store(out + pick[:, None] * OUTPUTS + columns[None, :], total, real[:, None] & (columns < OUTPUTS)[None, :])
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _grouped_packed_product(
+    x: tl.tensor,
+    x_scales: tl.tensor,
+    out: tl.tensor,
+    picks: tl.tensor,
+    counts: tl.tensor,
+    tokens: int,
+    EXPERTS: tl.constexpr,
+    PADDED_EXPERTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    PICKS_A_ROW: tl.constexpr,
+    GATED: tl.constexpr,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    GROUPS: tl.constexpr,
+    SIZE: tl.constexpr,
+    SCALES: tl.constexpr,
+    STEP: tl.constexpr,
+    STAGES: tl.constexpr,
+    PTX: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """The same with quantised matrices. If `GATED`, a tile's first half is gates, and its second what they gate."""
+    expert, rows, real = _find_tile(counts, EXPERTS, PADDED_EXPERTS, ROWS)
+    if expert >= EXPERTS:
+        return
+    pick = tl.load(picks + expert * tokens + rows, real, 0).to(tl.int64)
+    WIDTH: tl.constexpr = OUTPUTS // 2 if GATED else OUTPUTS
+    RESULTS: tl.constexpr = COLUMNS // 2 if GATED else COLUMNS
+    first, lanes = tl.program_id(0) * RESULTS, tl.arange(0, COLUMNS)
+    channels = (first + lanes % RESULTS) % WIDTH + lanes // RESULTS * WIDTH
+    before = expert.to(tl.int64) * OUTPUTS
+    A_BYTE: tl.constexpr = 2 if codes.dtype.element_ty == tl.uint8 else 1  # codes, and as many entries to a scale
+    codes += before * (GROUPS * SIZE // A_BYTE)
+    scales += before * (SCALES * A_BYTE)
+    total = accumulate(
+        x + pick // PICKS_A_ROW * INPUTS, real, codes, scales, channels, 0, GROUPS // STEP,
+        INPUTS, OUTPUTS, SIZE, SCALES, STEP, STAGES, PTX,
+    )  # fmt: skip
+    if x_scales is not None:
+        total *= tl.load(x_scales + pick // PICKS_A_ROW)[None, :]
+    if GATED:
+        gate, up = total.reshape(2, RESULTS, ROWS).permute(1, 2, 0).split()
+        total = gate * tl.sigmoid(gate) * up
+    columns = first + tl.arange(0, RESULTS)[:, None]
+    tl.store(out + pick[None, :] * WIDTH + columns, total, real[None, :] & (columns < WIDTH))
 
 
 @triton.jit
@@ -162,22 +225,46 @@ def _weighted_sum(
     tl.store(out + token * WIDTH + columns, total, columns < WIDTH)
 
 
-def experts(x: Tensor, gate_up: Tensor, down: Tensor, weights: Tensor, chosen: Tensor, base: Tensor) -> Tensor:
-    tokens, top_k = chosen.shape
-    count, width, inner = down.shape
+def experts(x: Tensor, gate_up: Matrix, down: Matrix, weights: Tensor, chosen: Tensor, base: Tensor) -> Tensor:
+    (tokens, top_k), width = chosen.shape, x.shape[1]
+    count = len(down.codes if isinstance(down, Packed) else down)
     picks, counts = chosen.new_empty(count, tokens), chosen.new_empty(count)
     _group_picks[(count,)](chosen, picks, counts, tokens, top_k, 2048, num_warps=8)
-    tiling = expert_tiling(tokens * top_k / count, x.element_size(), x.device)
-    most_tiles = min(tokens * top_k, tokens * top_k // tiling.rows + count)
-    rows = x
-    for matrices, outputs, picks_a_row, gated in ((gate_up, inner, top_k, True), (down, width, 1, False)):
-        results = x.new_empty(tokens * top_k, outputs)
-        columns = tiling.columns if gated else 2 * tiling.columns
-        _grouped_product[(triton.cdiv(outputs, columns), most_tiles)](
-            rows, matrices, results, picks, counts, tokens, count, triton.next_power_of_2(count),
-            rows.shape[1], outputs, picks_a_row, gated, tiling.rows, columns, tiling.depth, **tiling.launch,
-        )  # fmt: skip
-        rows = results
+    for matrices, gated in ((gate_up, True), (down, False)):
+        if isinstance(matrices, Packed):
+            x = _packed_results(x, matrices, gated, chosen, picks, counts)
+        else:
+            x = _plain_results(x, matrices, gated, chosen, picks, counts)
     out = torch.empty_like(base)
-    _weighted_sum[(tokens, triton.cdiv(width, 1024))](rows, weights, base, out, width, top_k, 1024)
+    _weighted_sum[(tokens, triton.cdiv(width, 1024))](x, weights, base, out, width, top_k, 1024)
     return out
+
+
+def _plain_results(x: Tensor, matrices: Tensor, gated: bool, chosen: Tensor, picks: Tensor, counts: Tensor) -> Tensor:
+    (count, tokens), outputs = picks.shape, matrices.shape[1] // (1 + gated)
+    tiling = expert_tiling(chosen.numel() / count, x.element_size(), x.device)
+    results, columns = x.new_empty(chosen.numel(), outputs), tiling.columns if gated else 2 * tiling.columns
+    _grouped_product[(triton.cdiv(outputs, columns), _most_tiles(chosen.numel(), count, tiling.rows))](
+        x, matrices, results, picks, counts, tokens, count, triton.next_power_of_2(count), x.shape[1], outputs,
+        chosen.numel() // len(x), gated, tiling.rows, columns, tiling.depth, **tiling.launch,
+    )  # fmt: skip
+    return results
+
+
+def _packed_results(x: Tensor, matrices: Packed, gated: bool, chosen: Tensor, picks: Tensor, counts: Tensor) -> Tensor:
+    (count, tokens), (rows, scales) = picks.shape, prepare(x, matrices, chosen)
+    # Half of the experts have more picks than the mean, and a second tile would read their weights again.
+    size = size_class(1.25 * chosen.numel() / count)
+    tiling = packed_tiling(matrices, size, x.dtype, x.device)
+    results = x.new_empty(chosen.numel(), matrices.outputs // (1 + gated))
+    grid = triton.cdiv(matrices.outputs, tiling.columns), _most_tiles(chosen.numel(), count, tiling.rows)
+    _grouped_packed_product[grid](
+        rows, scales, results, picks, counts, tokens, count, triton.next_power_of_2(count), rows.shape[1],
+        chosen.numel() // len(rows), gated, **describe(matrices), STEP=groups_a_step(matrices, rows.dtype),
+        STAGES=tiling.stages, ROWS=tiling.rows, COLUMNS=tiling.columns, **tiling.launch,
+    )  # fmt: skip
+    return results
+
+
+def _most_tiles(picks: int, experts: int, rows: int) -> int:
+    return min(picks, picks // rows + experts)

@@ -3,6 +3,7 @@
 from disagg.kernels.twins.attention import Planner as planner
 from disagg.kernels.twins.attention import attend, attend_latent
 from disagg.kernels.twins.experts import experts, route
+from disagg.kernels.twins.packed import packed_linear
 from disagg.kernels.twins.rows import copy_rows, gated_silu, linear, rms_norm
 from disagg.kernels.twins.sampling import sample
 from disagg.kernels.twins.write import write_kv, write_latent
@@ -14,6 +15,7 @@ __all__ = [
     "experts",
     "gated_silu",
     "linear",
+    "packed_linear",
     "planner",
     "rms_norm",
     "route",

@@ -5,6 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from disagg.kernels.interface import Routing
+from disagg.kernels.packed import Matrix, Packed
+from disagg.kernels.twins.packed import packed_product
 from disagg.kernels.twins.rows import gated_silu
 
 
@@ -22,12 +24,16 @@ def route(x: Tensor, gate: Tensor, bias: Tensor | None, routing: Routing) -> tup
     return weights * routing.scale, chosen.int()
 
 
-def experts(x: Tensor, gate_up: Tensor, down: Tensor, weights: Tensor, chosen: Tensor, base: Tensor) -> Tensor:
+def experts(x: Tensor, gate_up: Matrix, down: Matrix, weights: Tensor, chosen: Tensor, base: Tensor) -> Tensor:
     out = base.to(torch.float32, copy=True)
     by_expert = chosen.flatten().argsort(stable=True)
     used, counts = chosen.unique(return_counts=True)
     for expert, picks in zip(used.tolist(), by_expert.split(counts.tolist()), strict=True):
         tokens = picks // chosen.shape[1]
-        result = F.linear(gated_silu(F.linear(x[tokens], gate_up[expert])), down[expert])
+        result = _product(gated_silu(_product(x[tokens], gate_up[expert])), down[expert])
         out.index_add_(0, tokens, result * weights.flatten()[picks, None])
     return out.to(x.dtype)
+
+
+def _product(x: Tensor, weight: Matrix) -> Tensor:
+    return packed_product(x, weight) if isinstance(weight, Packed) else F.linear(x, weight)

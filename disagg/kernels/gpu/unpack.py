@@ -1,0 +1,167 @@
+"""The inner loop of every product with quantised weights.
+
+Weights are the left operand, `[channel, input]`, and tokens the right. Hopper takes only the left one from registers,
+where codes are unpacked, and it needs 64 rows of that one but few columns of the other, which suits a decode step.
+"""
+
+import math
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from disagg.kernels import packed
+from disagg.kernels.gpu.softmax import product
+from disagg.kernels.packed import Packed
+
+LEAST_SCALE = tl.constexpr(packed.LEAST_SCALE)
+
+# Triton would work on one byte at a time, and convert each on a slow unit. These take two or four at once.
+# A code in the low bits of 128 in bfloat16, or of 1024 in float16, is that number plus the code. 0xEA is `a & b | c`.
+_TO_FLOATS = """{
+.reg .b32 low, high;
+cvt.u32.u16 low, $2;
+prmt.b32 low, low, 0, 0x4140;
+shr.u32 high, low, 4;
+lop3.b32 $0, low, 0x000F000F, TOP, 0xEA;
+lop3.b32 $1, high, 0x000F000F, TOP, 0xEA;
+}"""
+TO_BFLOAT16, TO_FLOAT16 = (tl.constexpr(_TO_FLOATS.replace("TOP", top)) for top in ("0x43004300", "0x64006400"))
+# $3 is 128 less the zero, so no byte's sum carries into the next. Flipping the top bit takes the 128 off again.
+TO_INT8 = tl.constexpr("""{
+.reg .b32 low, high;
+and.b32 low, $2, 0x0F0F0F0F;
+shr.u32 high, $2, 4;
+and.b32 high, high, 0x0F0F0F0F;
+add.u32 low, low, $3;
+add.u32 high, high, $3;
+xor.b32 $0, low, 0x80808080;
+xor.b32 $1, high, 0x80808080;
+}""")
+
+
+def describe(weight: Packed) -> dict[str, Any]:
+    """The arguments by which a kernel is given a matrix."""
+    return {
+        "codes": weight.codes,
+        "scales": weight.scales,
+        "OUTPUTS": weight.outputs,
+        "GROUPS": weight.groups,
+        "SIZE": weight.group_size,
+        "SCALES": weight.scales.shape[-3],
+        "PTX": not triton.knobs.runtime.interpret,
+    }
+
+
+def groups_a_step(weight: Packed, dtype: torch.dtype) -> int:
+    """Small groups are taken several at a time, so that they do not each pay for a turn of the pipeline."""
+    return math.gcd(128 // weight.group_size, weight.groups) if dtype.itemsize <= 2 else 1
+
+
+@triton.jit
+def centred(bytes: tl.tensor, zero: tl.tensor, DTYPE: tl.constexpr, PTX: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The low and the high halves of bytes, less the zero. That is exact in any type."""
+    if not PTX or tl.float32 == DTYPE:
+        zero = zero.to(tl.int32)
+        low, high = ((bytes & 15).to(tl.int32) - zero).to(DTYPE), ((bytes >> 4).to(tl.int32) - zero).to(DTYPE)
+    elif tl.int8 == DTYPE:
+        lift = (128 - zero.to(tl.int32)).to(tl.uint8)
+        low, high = tl.inline_asm_elementwise(TO_INT8, "=r,=r,r,r", [bytes, lift], (tl.int8, tl.int8), True, 4)
+    else:
+        code: tl.constexpr = TO_BFLOAT16 if tl.bfloat16 == DTYPE else TO_FLOAT16
+        low, high = tl.inline_asm_elementwise(code, "=r,=r,h", [bytes], (tl.int16, tl.int16), True, 2)
+        lift = zero + (128.0 if tl.bfloat16 == DTYPE else 1024.0)
+        low, high = low.to(DTYPE, bitcast=True) - lift, high.to(DTYPE, bitcast=True) - lift
+    return low, high
+
+
+@triton.jit
+def load_codes(
+    codes: tl.tensor, channels: tl.tensor, group: tl.tensor, OUTPUTS: tl.constexpr, SIZE: tl.constexpr
+) -> tl.tensor:
+    BYTES: tl.constexpr = SIZE // 2 if codes.dtype.element_ty == tl.uint8 else SIZE
+    return tl.load(codes + group * (OUTPUTS * BYTES) + (channels[:, None] * BYTES + tl.arange(0, BYTES)[None, :]))
+
+
+@triton.jit
+def load_scales(
+    scales: tl.tensor, channels: tl.tensor, group: tl.tensor, OUTPUTS: tl.constexpr, SCALES: tl.constexpr
+) -> tl.tensor:
+    """Of FP8 weights, `[channel, 1]`."""
+    return tl.load(scales + (channels + group * OUTPUTS if SCALES > 1 else channels))[:, None]
+
+
+@triton.jit
+def load_scales_and_zeros(
+    pairs: tl.tensor, channels: tl.tensor, group: tl.tensor, OUTPUTS: tl.constexpr, SCALES: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Of 4-bit weights. A pair is read as one word."""
+    DTYPE: tl.constexpr = pairs.dtype.element_ty
+    WORD: tl.constexpr = tl.uint64 if tl.float32 == DTYPE else tl.uint32
+    HALF: tl.constexpr = tl.uint32 if tl.float32 == DTYPE else tl.uint16
+    words = load_scales(pairs.to(tl.pointer_type(WORD)), channels, group, OUTPUTS, SCALES)
+    scale, zero = words.to(HALF), (words >> DTYPE.primitive_bitwidth).to(HALF)
+    return scale.to(DTYPE, bitcast=True), zero.to(DTYPE, bitcast=True)
+
+
+@triton.jit
+def _load_inputs(
+    rows: tl.tensor, real: tl.tensor, first: tl.tensor, COUNT: tl.constexpr, INPUTS: tl.constexpr, EVEN: tl.constexpr
+) -> tl.tensor:
+    inputs = first + tl.arange(0, COUNT)[:, None]
+    return tl.load(rows[None, :] + inputs, real[None, :] if EVEN else real[None, :] & (inputs < INPUTS), 0.0)
+
+
+@triton.jit
+def accumulate(
+    rows: tl.tensor,
+    real: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    channels: tl.tensor,
+    first_step: tl.tensor,
+    end_step: tl.tensor,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    SIZE: tl.constexpr,
+    SCALES: tl.constexpr,
+    STEP: tl.constexpr,
+    STAGES: tl.constexpr,
+    PTX: tl.constexpr,
+) -> tl.tensor:
+    """float32 `[channel, token]`, over steps of `STEP` groups. `rows` point to tokens, if they are `real`."""
+    DTYPE: tl.constexpr = rows.dtype.element_ty
+    EVEN: tl.constexpr = INPUTS % SIZE == 0
+    total = tl.zeros([channels.shape[0], rows.shape[0]], tl.float32)
+    # FP8 sums are kept in units of the latest scale, so the tensor cores add to them in place: a second set of sums
+    # would halve the tile that fits the registers.
+    unit = tl.full([channels.shape[0], 1], 1.0, tl.float32)
+    tl.assume(first_step < end_step)  # a path around the loop would have ptxas wait for each of its products
+    # Only a loop that names its stages has its scales fetched ahead too.
+    for step in tl.range(first_step, end_step, num_stages=STAGES):
+        for part in tl.static_range(STEP):
+            group = step * STEP + part
+            tile = load_codes(codes, channels, group, OUTPUTS, SIZE)
+            if codes.dtype.element_ty != tl.uint8:
+                if SCALES > 1:
+                    scale = load_scales(scales, channels, group, OUTPUTS, SCALES)
+                    scale = tl.where(tl.abs(scale) < LEAST_SCALE, LEAST_SCALE, scale)
+                    total *= unit / scale
+                    unit = scale
+                if tile.dtype != DTYPE:
+                    tile = tile.to(tl.float16).to(tl.float32).to(DTYPE)  # straight to bfloat16 takes a slow unit
+                total = product(tile, _load_inputs(rows, real, group * SIZE, SIZE, INPUTS, EVEN), total)
+            else:
+                scale, zero = load_scales_and_zeros(scales, channels, group, OUTPUTS, SCALES)
+                low, high = centred(tile, zero, DTYPE, PTX)
+                first = _load_inputs(rows, real, group * SIZE, SIZE // 2, INPUTS, EVEN)
+                second = _load_inputs(rows, real, group * SIZE + SIZE // 2, SIZE // 2, INPUTS, EVEN)
+                if tl.int8 == DTYPE:
+                    sums = tl.dot(high, second, tl.dot(low, first), out_dtype=tl.int32)
+                    total += sums.to(tl.float32) * scale.to(tl.float32)
+                else:
+                    total = product(high * scale, second, product(low * scale, first, total))
+    if codes.dtype.element_ty != tl.uint8:
+        total *= unit if SCALES > 1 else load_scales(scales, channels, 0, OUTPUTS, SCALES)
+    return total

@@ -1,0 +1,77 @@
+"""Loading the matrices of products, each plain or quantised as its checkpoint has it."""
+
+from collections.abc import Iterator
+from itertools import groupby
+
+import torch
+from torch import Tensor
+
+from disagg.kernels.packed import Matrix
+from disagg.models.group import Dimension, own_size
+from disagg.models.packing import pack
+from disagg.models.weights import Weights
+from disagg.protocol.errors import DisaggError
+
+Projections = dict[str, Dimension]  # of one input: each one's name and outputs
+
+
+def load_merged(weights: Weights, parts: Projections, inputs: Dimension, transposed: bool = False) -> Iterator[Matrix]:
+    """As few matrices as hold the projections in order. `transposed` is how plain ones are saved."""
+    schemes = {name: weights.scheme(name) for name in parts}
+    groups = {name: weights.groups(name, scheme, inputs) for name, scheme in schemes.items() if scheme}
+    for (scheme, _), names in groupby(parts, lambda name: (schemes[name], name in groups and groups[name].tolist())):
+        alike = {name: parts[name] for name in names}
+        outputs = sum(map(own_size, alike.values()))
+        if scheme is None:
+            _fill(weights, matrix := weights.empty(outputs, inputs), alike, inputs, transposed)
+            yield matrix
+        else:
+            codes = (weights.codes(name, scheme, rows, inputs) for name, rows in alike.items())
+            yield pack(weights, scheme, outputs, [groups[next(iter(alike))]], [codes])[0]
+
+
+def load_widened(weights: Weights, name: str, outputs: Dimension, inputs: Dimension) -> Tensor:
+    """For a small matrix that is used in more than a product."""
+    if (scheme := weights.scheme(name)) is None or weights.device.type == "meta":
+        return weights.take(f"{name}.weight", outputs, inputs)
+    groups = weights.groups(name, scheme, inputs)
+    values, scales, zeros = weights.codes(name, scheme, outputs, inputs)
+    centred = values.float() if zeros is None else values.float() - zeros[:, groups]
+    return weights.empty(outputs, inputs).copy_(centred * scales[:, groups])
+
+
+def load_stacked(weights: Weights, experts: list[Projections], inputs: Dimension) -> Matrix:
+    """A matrix for each expert. One kernel serves them all, so they must be of one kind."""
+    first, *others = (name for parts in experts for name in parts)
+    scheme, outputs = weights.scheme(first), sum(map(own_size, experts[0].values()))
+    if odd := next((name for name in others if weights.scheme(name) != scheme), None):
+        raise DisaggError(f"{first} and {odd} are not quantised alike: use a checkpoint in which a layer's experts are")
+    if scheme is None:
+        stack = weights.empty(len(experts), outputs, inputs)
+        for matrix, parts in zip(stack, experts, strict=True):
+            _fill(weights, matrix, parts, inputs)
+        return stack
+    groups = []
+    for parts in experts:
+        own, *rest = (weights.groups(name, scheme, inputs) for name in parts)
+        if not all(each is own or torch.equal(each, own) for each in rest):
+            raise DisaggError(f"{' and '.join(parts)} differ in their act-order: use a checkpoint in which they do not")
+        groups.append(own)
+    codes = ((weights.codes(name, scheme, rows, inputs) for name, rows in parts.items()) for parts in experts)
+    return pack(weights, scheme, outputs, groups, codes)
+
+
+def load_fused(weights: Weights, name: str, count: int, outputs: Dimension, inputs: Dimension) -> Matrix:
+    """The same, from one tensor."""
+    if (scheme := weights.scheme(name)) is None:
+        return weights.take(name, count, outputs, inputs)
+    expert, groups = weights.fused_codes(name, scheme, count, outputs, inputs), weights.groups(name, scheme, inputs)
+    return pack(weights, scheme, own_size(outputs), [groups] * count, ([expert(index)] for index in range(count)))
+
+
+def _fill(weights: Weights, matrix: Tensor, parts: Projections, inputs: Dimension, transposed: bool = False) -> None:
+    for (name, outputs), rows in zip(parts.items(), matrix.split(list(map(own_size, parts.values()))), strict=True):
+        if transposed:
+            weights.fill(rows.T, f"{name}.weight", inputs, outputs)
+        else:
+            weights.fill(rows, f"{name}.weight", outputs, inputs)

@@ -1,0 +1,85 @@
+"""From a checkpoint's codes to the layout that the kernels read.
+
+There, inputs come in equal groups with one scale each. A rank's inputs may begin or end inside one of the checkpoint's
+groups, which is then cut into smaller ones. Where that is not enough, or the checkpoint has act-order, the inputs are
+sorted by group and each group is padded, and activations are gathered into that order before the product.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from disagg.kernels.packed import FP8, GROUP_SIZES, Packed
+from disagg.models.containers import Codes
+from disagg.models.schemes import Scheme
+from disagg.models.weights import Weights
+from disagg.protocol.errors import DisaggError
+
+_MOST_PADDING = 1 / 8  # of the inputs, at their end, for the sake of a larger group
+
+
+class _Places(NamedTuple):
+    order: Tensor  # [place]: its input, or -1
+    groups: Tensor  # [group]: the checkpoint's that it is part of
+    in_order: bool
+
+
+def pack(
+    weights: Weights, scheme: Scheme, outputs: int, groups: list[Tensor], parts: Iterable[Iterable[Codes]]
+) -> Packed:
+    """A stack of matrices. Each has its inputs' `groups`, and `parts` that follow each other along its outputs."""
+    fp8, device = scheme.container == "fp8", weights.device
+    if fp8 and device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
+        raise DisaggError("FP8 weights need a GPU of compute capability 8.9 or later: use a 4- or 16-bit checkpoint")
+    distinct = {id(each): each for each in groups}  # experts mostly share one
+    size = min(map(_group_size, distinct.values()))
+    places = {key: _arrange(each, size) for key, each in distinct.items()}
+    count, length = len(groups), max(len(each.groups) for each in places.values())
+    scales_shape = count, length if scheme.group else 1, outputs, 1 if fp8 else 2
+    in_order = all(each.in_order for each in places.values())
+    packed = Packed(
+        codes=weights.empty(count, length, outputs, size if fp8 else size // 2, dtype=FP8 if fp8 else torch.uint8),
+        scales=weights.empty(*scales_shape, dtype=torch.float32 if fp8 else None),
+        order=None if in_order else weights.empty(count, length * size, dtype=torch.int32),
+        narrow_inputs=weights.narrows_inputs(scheme),
+    )
+    if not packed.codes.is_meta:
+        for index, (each, its_parts) in enumerate(zip(groups, parts, strict=True)):
+            _fill(packed[index], places[id(each)], its_parts)
+    return packed
+
+
+def _group_size(groups: Tensor) -> int:
+    counts = groups.unique(return_counts=True)[1].tolist()
+    for size in GROUP_SIZES:
+        if not any(count % size for count in counts[:-1]) and -len(groups) % size <= _MOST_PADDING * len(groups):
+            return size
+    return GROUP_SIZES[-1]
+
+
+def _arrange(groups: Tensor, size: int) -> _Places:
+    by_group = groups.argsort(stable=True).split(groups.unique(return_counts=True)[1].tolist())
+    order = torch.cat([F.pad(inputs, (0, -len(inputs) % size), value=-1) for inputs in by_group])
+    return _Places(order, groups[order[::size]], torch.equal(order[: len(groups)], torch.arange(len(groups))))
+
+
+def _fill(out: Packed, places: _Places, parts: Iterable[Codes]) -> None:
+    width, first = out.groups * out.group_size, 0
+    order = F.pad(places.order, (0, width - len(places.order)), value=-1)
+    groups = F.pad(places.groups, (0, out.groups - len(places.groups)), value=int(places.groups[-1]))[: len(out.scales)]
+    if out.order is not None:
+        out.order.copy_(order)
+    for values, scales, zeros in parts:
+        # Padding may hold any code but FP8's NaN, since its activations are zero.
+        codes, rows = values.view(torch.uint8), slice(first, first := first + len(values))
+        codes = F.pad(codes, (0, width - codes.shape[1])) if places.in_order else codes[:, order.to(codes.device)]
+        codes = codes.unflatten(1, (out.groups, -1)).transpose(0, 1)
+        if not out.is_fp8:
+            low, high = codes.chunk(2, dim=2)
+            codes = low | high << 4
+        out.codes.view(torch.uint8)[:, rows] = codes
+        entries = scales[..., None] if zeros is None else torch.stack([scales, zeros.float()], dim=2)
+        out.scales[:, rows] = entries.transpose(0, 1)[groups.to(entries.device)]
