@@ -9,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
+from benchmarks.loads import Load, start, step_seconds
 from benchmarks.measure import print_header, print_row
 from benchmarks.shapes import SHAPES, save_shape
-from benchmarks.steps import Load, start, step_seconds
 from tests.support.workers_live import Worker
 
 SAVED = "disagg_kv_tier_blocks_total{host}{saved}"

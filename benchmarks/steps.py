@@ -1,51 +1,21 @@
-"""The wall time between steps of the real engine, beside its floor: `python -m benchmarks.steps SHAPE [--profile]`.
-
-A decoding sequence starts as it does after a hand-off, on random KV.
-"""
+"""The wall time between steps of the real engine, beside its floor: `python -m benchmarks.steps SHAPE [--profile]`."""
 
 import argparse
 import math
-import random
 import statistics
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
 from unittest.mock import patch
 
 import torch
 
 from benchmarks.floor import LlamaFloor, read_bytes_a_second
+from benchmarks.loads import Load, running, sequence, start, step_seconds
 from benchmarks.measure import print_header, print_row
-from benchmarks.shapes import SHAPES, save_shape
-from disagg import SamplingParams
-from disagg.engine.engine import Engine
-from disagg.engine.sequence import Sequence
-from disagg.engine.startup import start_engine
+from benchmarks.shapes import SHAPES
 from disagg.kernels import gpu
 from disagg.models.group import own_size
 from disagg.models.weights import Weights
-from disagg.protocol.sampling import Sample
-from disagg.protocol.settings import EngineSettings
 
-
-@dataclass(frozen=True)
-class Load:
-    streams: int = 0
-    context: int = 0  # of each stream, half-way through the timed steps
-    chunk: int = 0  # a new prompt of this length in every step
-    top_p: float | None = None  # None is greedy
-
-    @property
-    def spans(self) -> list[tuple[int, int]]:
-        return [(self.context - 1, 1)] * self.streams + [(0, self.chunk)] * bool(self.chunk)
-
-    @property
-    def steps(self) -> int:
-        return 5 if self.chunk > 4096 else 32
-
-
-WARM_STEPS = 4
 LLAMA_LOADS = {
     "decode 1 x 1k": Load(1, 1024),
     "decode 1 x 1k, top-p": Load(1, 1024, top_p=0.9),
@@ -56,58 +26,6 @@ LLAMA_LOADS = {
     "512-token chunk beside 64 x 2k": Load(64, 2048, chunk=512),
     "prefill 8k": Load(chunk=8192),
 }
-
-
-def start(shape: str, **settings: object) -> Engine:
-    engine = start_engine(save_shape(shape), EngineSettings.parse(load_format="dummy", dtype="bfloat16", **settings))
-    engine.runner.forward.storage.scramble()
-    return engine
-
-
-def sequence(engine: Engine, length: int, max_tokens: int, top_p: float | None = None) -> Sequence:
-    params = SamplingParams(temperature=1.0 if top_p else 0.0, top_p=top_p, max_tokens=max_tokens, ignore_eos=True)
-    return Sequence("", engine.card.job(random.choices(range(engine.card.vocab_size), k=length), params))
-
-
-@contextmanager
-def running(engine: Engine, load: Load) -> Iterator[None]:
-    scheduler, budget = engine.scheduler, engine.scheduler.token_budget
-    for _ in range(load.streams):
-        stream = sequence(engine, load.context - WARM_STEPS - load.steps // 2, 100, load.top_p)
-        assert scheduler.reserve(stream), "the pool is too small for this load"
-        scheduler.commit(stream, Sample(random.randrange(engine.card.vocab_size)))
-    if load.chunk:
-        scheduler.token_budget = load.streams + load.chunk
-        for _ in range(WARM_STEPS + load.steps + 4):
-            scheduler.submit(sequence(engine, load.chunk, 1))
-    for _ in range(WARM_STEPS):
-        engine.step()
-    yield
-    torch.cuda.synchronize()
-    scheduler.token_budget = budget
-    engine.reset()
-
-
-def step_seconds(engine: Engine, load: Load, profile: bool = False) -> float:
-    with running(engine, load):
-        times = []
-        for _ in range(load.steps):
-            began = time.perf_counter()
-            outputs = engine.step()
-            times.append(time.perf_counter() - began)
-            assert len(outputs) == len(load.spans) and all(output.finish_reason != "error" for output in outputs)
-        if profile:
-            print_profile(engine)
-    return statistics.median(times)
-
-
-def print_profile(engine: Engine) -> None:
-    torch.cuda.synchronize()
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
-        engine.step()
-        torch.cuda.synchronize()
-    for kernel in sorted(profiler.key_averages(), key=lambda kernel: -kernel.device_time_total)[:16]:
-        print(f"    {kernel.device_time_total:9.0f} us {kernel.count:4} x {kernel.key[:70]}")
 
 
 def llama(profile: bool) -> None:

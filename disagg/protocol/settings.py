@@ -116,7 +116,7 @@ class ListenSettings(Settings):
 class PortSettings(Settings):
     control_port: int = Field(default=0, ge=0, le=65535, description="For control messages; 0 lets the system pick.")
     transfer_port: int = Field(
-        default=0, ge=0, le=65535, description="For KV, on a prefill worker, plus the rank; 0 lets the system pick."
+        default=0, ge=0, le=65535, description="The first of a prefill worker's for KV; 0 lets the system pick."
     )
     wait_for_router: bool = Field(default=False, description="/ready fails until a router has found this worker.")
 

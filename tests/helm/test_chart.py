@@ -21,6 +21,7 @@ EVERYTHING = (
     "singlePod=true,prefill.replicas=2,decode.tensorParallelSize=4,revision=abc,secrets.hubToken.value=t",
     "prefill.replicas=0,ingress.enabled=true,ingress.host=llm.example,ingress.tlsSecret=tls,secrets.apiKey.value=k",
     "decode.autoscaling.enabled=true,autoscaler.kind=hpa,ttftTarget=0.5,networkPolicy.metricsFrom[0].podSelector.matchLabels.a=b",
+    r'decode.extraArgs[0]=--speculative-config=\{"method":"ngram"\,"num_speculative_tokens":3\}',
     "engineArgs={--kv-cache-memory-bytes,20000000000},router.env[0].name=A,router.env[0].value=b,router.annotations.a=b",
 )
 VARIANTS = [

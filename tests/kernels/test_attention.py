@@ -1,3 +1,4 @@
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -41,7 +42,7 @@ def by_definition(step, q, keys_and_values, scale, window=0):
     for context, query in zip(step.contexts, q.double().split(step.spans.counts.tolist()), strict=True):
         k, v = keys_and_values(step.entries(context).double())
         age = torch.arange(len(k) - len(query), len(k))[:, None] - torch.arange(len(k))
-        hidden = ((age < 0) | (age >= (window or len(k)))).to(q.device)
+        hidden = ((age < 0) & bool(step.shape.causal or window) | (age >= (window or len(k)))).to(q.device)
         scores = torch.einsum("qhw,khw->hqk", query, k).mul(scale).masked_fill(hidden, -torch.inf)
         results.append(torch.einsum("hqk,khw->qhw", scores.softmax(dim=-1), v))
     return torch.cat(results)
@@ -114,6 +115,25 @@ def test_gqa_matches_its_twin_and_the_definition(dtype, shape, kind):
 @pytest.mark.parametrize("kind", ["decode", "mixed"])
 def test_gqa_is_unchanged_by_a_graphs_padding(kind):
     check_gqa(PagedStep(gqa_shape(*GQA_SHAPES[0], DTYPES[1]), STEPS[kind], DEVICE), graph_tokens=64)
+
+
+# The last two end just past a tile of keys, so a segment there has nothing that their first tokens see.
+RUNS = [(400, 5), (0, 1), (3, 9), (127, 2), (62, 5), (125, 9)]
+
+
+@pytest.mark.parametrize("causal", [True, False])
+@pytest.mark.parametrize(("shape", "dtype"), list(zip(GQA_SHAPES, DTYPES[::-1] * 3, strict=False)), ids=str)
+def test_gqa_reads_a_context_once_for_a_token_and_its_drafts(shape, dtype, causal):
+    step = PagedStep(replace(gqa_shape(*shape, dtype), longest_run=9, causal=causal), RUNS, DEVICE)
+    plan = step.metadata(triton_kernels(), 32).plan
+    assert plan.tiles is None and plan.queries > 1 and (shape[3] or plan.decodes[0].merges.any())
+    check_gqa(step, graph_tokens=32)
+
+
+def test_mla_takes_drafts_as_decodes():
+    step = PagedStep(replace(mla_shape(*MLA_SHAPES[-1][:3], DTYPES[1]), longest_run=9), RUNS[1:], DEVICE)
+    assert not step.metadata(triton_kernels()).plan.pieces
+    check_mla(step, *MLA_SHAPES[-1][3:])
 
 
 @pytest.mark.parametrize("kind", STEPS)

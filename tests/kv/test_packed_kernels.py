@@ -12,7 +12,10 @@ from tests.support.attention import Sequences
 from tests.support.devices import DEVICE, DTYPES, ON_GPU, assert_near, built_for_an_h100, triton_kernels
 
 # Tokens of two sequences in each step: blocks end inside prompts, in decodes, and among a few drafts.
-STEPS = {"fp8": [(15, 70), (1, 1), (1, 20)], "kvarn4": [(127, 255), (1, 1), (1, 3), (250, 1), (6, 0), (1, 1)]}
+STEPS = {
+    "fp8": [(15, 70), (1, 1), (1, 20), (5, 2)],
+    "kvarn4": [(127, 255), (1, 1), (1, 3), (250, 1), (6, 0), (1, 1), (5, 4)],
+}
 # query heads, key heads, width, window
 SHAPES = [(2, 1, 64, 0), (2, 2, 128, 150)] + [(32, 8, 128, 0), (4, 2, 256, 0)] * ON_GPU
 
@@ -76,7 +79,9 @@ def run_gqa(kernels, kv_format, shape, dtype):
     size = 128 if kv_format == "kvarn4" else 16
     layout = KVLayout(kind="gqa", layers=2, heads=kv_heads, width=width, dtype=dtype, format=kv_format, block_size=size)
     own, history = in_format(kernels, kv_format), [torch.empty(0, kv_heads, 2 * width).double()] * 2
-    pool = Sequences(AttentionShape(layout, heads, frozenset({window})), own, np.sum(STEPS[kv_format], axis=0), DEVICE)
+    pool = Sequences(
+        AttentionShape(layout, heads, frozenset({window}), 6), own, np.sum(STEPS[kv_format], axis=0), DEVICE
+    )
     torch.manual_seed(0)
     for counts in STEPS[kv_format]:
         padded = sum(counts) + 5 if kernels is not twins else None

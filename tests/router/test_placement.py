@@ -91,7 +91,7 @@ def test_a_short_reply_is_not_made_to_wait_for_a_seat():
     assert (decide(*workers, output=100)[1], decide(*workers, output=3)[1]) == ("p", None)
 
 
-@pytest.mark.parametrize("worse", [{"step_time": SLOW}, {"running": 3}, {"free": 2}])
+@pytest.mark.parametrize("worse", [{"step_time": SLOW}, {"running": 3}, {"free": 2}, {"speedup": 0.5}])
 def test_the_better_decode_worker_is_taken(worse):
     assert decide(worker("d1", **worse), worker("d2"), worker("p"))[0] == "d2"
 

@@ -47,13 +47,10 @@ def read_metrics(url):
 class Process:
     def __init__(self, *arguments, command=COMMAND, env=None, cwd=None):
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
-        self.popen = subprocess.Popen(
-            [*command, *map(str, arguments)],
-            stdout=self._log,
-            stderr=subprocess.STDOUT,
-            env=os.environ | (env or {}),
-            cwd=cwd,
-        )
+        self.popen = self._start([*map(str, (*command, *arguments))], os.environ | (env or {}), cwd)
+
+    def _start(self, command, env, cwd):
+        return subprocess.Popen(command, stdout=self._log, stderr=subprocess.STDOUT, env=env, cwd=cwd)
 
     @property
     def log(self):

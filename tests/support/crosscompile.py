@@ -43,11 +43,13 @@ def compile_only():
 def launch_attention(dtype, heads, /, **layout):
     layout = KVLayout(layers=2, dtype=dtype, block_size=128 if layout.get("format") == "kvarn4" else 16, **layout)
     kernels = in_format(gpu, layout.format)
-    step = Sequences(AttentionShape(layout, heads), kernels, [41, 23], "cpu")
+    step = Sequences(AttentionShape(layout, heads, longest_run=5), kernels, [41, 23], "cpu")
     metadata, norm, rotary = step.advance([1, 20]), Norm(step.random(layout.width), 1e-5), Rotary(torch.zeros(64, 256))
     if layout.kind == "gqa":
         qkv = step.random(21, heads + 2 * layout.heads, layout.width)
         kernels.attend(kernels.write_kv(qkv, step.cache, metadata, rotary, (norm, norm)), step.cache, metadata, 1.0)
+        if (dtype, layout.width) == ("bfloat16", 128):
+            kernels.attend(qkv[:7, :heads].contiguous(), step.cache, step.advance([5, 2]), 1.0)
     else:
         q = step.random(21, heads, 192)
         turned = kernels.write_latent(q[..., 128:], step.random(21, 576), step.cache, metadata, rotary, norm)

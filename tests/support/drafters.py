@@ -117,12 +117,16 @@ def _norm(x, gain):
 
 def _turn(x):
     """RoPE on `[head, position, width]`, from position 0."""
-    angles = torch.outer(torch.arange(x.shape[1]), SHAPE["rope_theta"] ** -(torch.arange(0, HEAD, 2) / HEAD)).repeat(1, 2)
+    angles = torch.outer(torch.arange(x.shape[1]), SHAPE["rope_theta"] ** -(torch.arange(0, HEAD, 2) / HEAD)).repeat(
+        1, 2
+    )
     return x * angles.cos() + torch.cat([-x[..., HEAD // 2 :], x[..., : HEAD // 2]], -1) * angles.sin()
 
 
 def _attention(w, name, x, seen):
-    q, k, v = (F.linear(x, w[f"{name}.self_attn.{p}_proj.weight"]).unflatten(1, (-1, HEAD)).transpose(0, 1) for p in "qkv")
+    q, k, v = (
+        F.linear(x, w[f"{name}.self_attn.{p}_proj.weight"]).unflatten(1, (-1, HEAD)).transpose(0, 1) for p in "qkv"
+    )
     if f"{name}.self_attn.q_norm.weight" in w:
         q, k = _norm(q, w[f"{name}.self_attn.q_norm.weight"]), _norm(k, w[f"{name}.self_attn.k_norm.weight"])
     out = F.scaled_dot_product_attention(_turn(q), _turn(k), v, seen, enable_gqa=True)
@@ -174,7 +178,9 @@ def _mtp(target, folder, states, tokens, drafts):
         embedded = _norm(target.model.embed_tokens.weight[tokens[1:] + drafts[:depth]], w[f"{MTP}enorm.weight"])
         x = F.linear(torch.cat([embedded, _norm(hidden, w[f"{MTP}hnorm.weight"])], 1), w[f"{MTP}eh_proj.weight"])[None]
         mask = torch.where(_ages(x.shape[1]) >= 0, 0.0, -torch.inf)[None, None]
-        x = block(x, attention_mask=mask, position_embeddings=target.model.rotary_emb(x, torch.arange(x.shape[1])[None]))
+        x = block(
+            x, attention_mask=mask, position_embeddings=target.model.rotary_emb(x, torch.arange(x.shape[1])[None])
+        )
         hidden = torch.cat([hidden, _norm(x[0, -1:], w[f"{MTP}shared_head.norm.weight"])])
         logits.append(target.lm_head(hidden[-1]))
     return torch.stack(logits)

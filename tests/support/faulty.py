@@ -32,7 +32,8 @@ if __name__ == "__main__":
         return replace(read_load(*arguments), **lies.get(order(), {}))
 
     def faulty_run(self, batch, *listeners):
-        if POISON in batch.tokens[:-1] or order() == "raise":
+        prompts = [token for row, token in enumerate(batch.tokens) if row not in batch.sampled and not batch.stage]
+        if POISON in prompts or order() == "raise":
             raise ValueError(PRIVATE_TEXT)
         while order() == "hang":
             time.sleep(0.05)

@@ -150,8 +150,8 @@ def start_fleet(model, folder, names, *flags):
 class Undisturbed:
     """What a reply is when nothing goes wrong: the offline engine's, in float32."""
 
-    def __init__(self, model):
-        self._llm = LLM(model, device="cpu", num_kv_blocks=1024, enable_prefix_caching=False)
+    def __init__(self, model, **settings):
+        self._llm = LLM(model, device="cpu", num_kv_blocks=1024, enable_prefix_caching=False, **settings)
 
     def __call__(self, prompt, **params):
         return self.many([(prompt, params)])[0]

@@ -12,9 +12,16 @@ from disagg.protocol.identity import WorkerInfo
 from disagg.protocol.messages import Heartbeat, Peer, Start, Tokens, decode, encode
 from disagg.protocol.sampling import SamplingParams
 from tests.support.cluster import Process, read_metrics
+from tests.support.devices import ON_GPU
+from tests.support.warm import Forked
 
 
 class Worker(Process):
+    def _start(self, command, env, cwd):
+        if ON_GPU or command[1] != "-m":  # CUDA does not survive a fork
+            return super()._start(command, env, cwd)
+        return Forked(command, self._log.name, env, cwd)
+
     def wait_until_ready(self):
         self.address = "127.0.0.1:" + self.wait_for_log(r"ready on port (\d+)")[1]
         self.info = msgspec.json.decode(httpx.get(f"http://{self.address}/info").content, type=WorkerInfo)

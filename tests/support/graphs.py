@@ -1,0 +1,28 @@
+"""CUDA graphs where there is no GPU."""
+
+from disagg.engine.graphs import Graphs, Kind
+from tests.support.devices import ON_GPU
+
+
+class ReplayedGraphs(Graphs):
+    """What was captured is run again, so it sees only what is in the fixed buffers."""
+
+    def __init__(self, stream, output):
+        self._captured, self._sizes = {}, {kind: [] for kind in Kind}
+
+    def capture(self, size, kind, forward, rehearse):
+        self._captured[size, kind] = forward
+        self._sizes[kind].insert(0, size)
+
+    def replay(self, size, kind):
+        return self._captured[size, kind]()
+
+
+def replay_graphs(engine, monkeypatch):
+    """Make an engine on the Triton kernels pad and overlap its steps, as it does on a GPU."""
+    if not ON_GPU:
+        monkeypatch.setattr("disagg.engine.forward.Graphs", ReplayedGraphs)
+        for forward in engine.runner.forwards:
+            forward._capture_stream = "a stream" if forward._stage.attends else None
+        engine.runner.capture(rehearse=False)
+        engine.overlap = True
