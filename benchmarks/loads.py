@@ -37,8 +37,9 @@ class Load:
         return 5 if self.chunk > 4096 else self.decodes
 
 
-def start(shape: str, **settings: object) -> Engine:
-    engine = start_engine(save_shape(shape), EngineSettings.parse(load_format="dummy", dtype="bfloat16", **settings))
+def start(shape: str, quantization: dict[str, object] | None = None, **settings: object) -> Engine:
+    folder = save_shape(shape, quantization=quantization)
+    engine = start_engine(folder, EngineSettings.parse(load_format="dummy", dtype="bfloat16", **settings))
     for storage in engine.runner.storages.values():
         storage.scramble()
     return engine

@@ -23,6 +23,11 @@ def start(kv_format: str, dtype: str) -> LLM:
     return LLM(MODEL, dtype=dtype, kv_cache_dtype=kv_format, max_model_len=HAYSTACK + 512, max_num_batched_tokens=256)
 
 
+def read_text(path: Path) -> list[int]:
+    problems = map(json.loads, path.read_text().splitlines())
+    return Tokenizer(MODEL).encode("\n\n".join(f"Question: {p['question']}\nAnswer: {p['answer']}" for p in problems))
+
+
 def perplexity(llm: LLM, text: list[int], passages: int) -> str:
     """Each token attends to the cache as it would have if it had been generated."""
     engine, logprobs = llm._engine, []
@@ -59,8 +64,7 @@ def main() -> None:
     parser.add_argument("--dtype", default="auto")
     parser.add_argument("--formats", nargs="+", default=["auto", "fp8", "kvarn4"])
     arguments = parser.parse_args()
-    problems = map(json.loads, arguments.problems.read_text().splitlines())
-    text = Tokenizer(MODEL).encode("\n\n".join(f"Question: {p['question']}\nAnswer: {p['answer']}" for p in problems))
+    text = read_text(arguments.problems)
     measure, passages = tables[arguments.table]
     print_header("--kv-cache-dtype", arguments.table)
     for kv_format in arguments.formats:

@@ -65,10 +65,11 @@ SHAPES = {
 }
 
 
-def save_shape(name: str, with_tokenizer: bool = False) -> str:
+def save_shape(name: str, with_tokenizer: bool = False, quantization: dict[str, object] | None = None) -> str:
     """A folder for `--load-format dummy`. Its tokenizer has a word for every id, so each token costs real work."""
     folder = Path(tempfile.mkdtemp(prefix=f"{name}-"))
-    (folder / "config.json").write_text(json.dumps(SHAPES[name]))
+    config = SHAPES[name] | ({"quantization_config": quantization} if quantization else {})
+    (folder / "config.json").write_text(json.dumps(config))
     if with_tokenizer:
         alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
         words = [*alphabet, *(f"Ġw{index:x}" for index in range(len(alphabet), SHAPES[name]["vocab_size"]))]

@@ -54,7 +54,9 @@ def read_groups(tensors: Tensors, name: str, scheme: Scheme, inputs: int) -> Ten
 
 
 def read_codes(tensors: Tensors, name: str, scheme: Scheme, outputs: Dimension, inputs: Dimension) -> Codes:
-    return _READERS[scheme.container](tensors, name, scheme, outputs, inputs)
+    codes = _READERS[scheme.container](tensors, name, scheme, outputs, inputs)
+    _require_finite(tensors, name, codes.scales)
+    return codes
 
 
 def read_fused(
@@ -66,6 +68,7 @@ def read_fused(
     shape = whole_size(outputs), whole_size(inputs)
     values = tensors.read(name, (count, *shape), (FP8,))
     scales = tensors.read(f"{name}_scale_inv", (count, *scheme.scales_shape(*shape)), (*FLOATS, torch.float8_e8m0fnu))
+    _require_finite(tensors, name, scales)
     return lambda index: Codes(own_part(values[index], outputs, inputs), by_row(scales[index], scheme, outputs), None)
 
 
@@ -127,6 +130,11 @@ def _compressed(tensors: Tensors, name: str, scheme: Scheme, outputs: Dimension,
     else:
         zeros = torch.full_like(scales, MIDDLE_CODE)
     return Codes(values, scales, zeros)
+
+
+def _require_finite(tensors: Tensors, name: str, scales: Tensor) -> None:
+    if not scales.float().isfinite().all():
+        raise DisaggError(f"{tensors.source} has scales in {name} that are not finite: quantise the model again")
 
 
 def _drop_zeros(tensors: Tensors, name: str, shape: tuple[int, ...]) -> None:

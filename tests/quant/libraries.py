@@ -4,19 +4,16 @@ Those two run in an environment of their own, which `make quantisers` makes, so 
 """
 
 import json
-import os
-import re
-import shutil
 import subprocess
 import sys
-from collections import defaultdict
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file, save_file
+
+from tests.quant.folders import fuse_experts, load, save
 
 ROOT = Path(__file__).parents[2]
-PYTHON = Path(os.environ.get("QUANTISERS", ROOT / ".venv/quantisers"), "bin/python")
+PYTHON = ROOT / ".venv/quantisers/bin/python"
 
 PRESETS = {"fp8-tensor": "FP8", "fp8-channel": "FP8_DYNAMIC", "fp8-block": "FP8_BLOCK"}
 PRESETS |= {"w4a16": "W4A16", "w4a16-asymmetric": "W4A16_ASYM", "w4a8": "W4A8"}
@@ -24,19 +21,16 @@ EXPORTS = {"awq": ("auto_awq", False), "gptq": ("auto_gptq", True), "gptq-asymme
 FORMATS = [*PRESETS, *EXPORTS]
 
 
-def quantise(sources, root, formats, group):
-    """Writes `root/SOURCE/FORMAT` for each source folder, with the dequantised model in its folder `reference`."""
-    job = json.dumps([list(map(str, sources)), str(root), formats, group])
-    result = subprocess.run([PYTHON, "-m", __name__, job], cwd=ROOT, capture_output=True, text=True)
+def run(module, *arguments):
+    """What the module prints, as a program in their environment."""
+    result = subprocess.run([PYTHON, "-m", module, *arguments], cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
 
 
-def _save(tensors, source, folder):
-    folder.mkdir(parents=True)
-    for file in source.glob("*"):
-        if file.suffix in (".json", ".jinja") and "index" not in file.name:
-            shutil.copyfile(file, folder / file.name)
-    save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, folder / "model.safetensors")
+def quantise(source, root, formats, group):
+    """Writes `root/FORMAT`, with the dequantised model in its folder `reference`."""
+    run(__name__, json.dumps([str(source), str(root), formats, group]))
 
 
 def _with_compressed_tensors(source, folder, preset, group):
@@ -44,7 +38,7 @@ def _with_compressed_tensors(source, folder, preset, group):
     from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config, preset_name_to_scheme
     from compressed_tensors.quantization.utils import calculate_qparams
 
-    tensors = {name: t.float() for file in source.glob("*.safetensors") for name, t in load_file(file).items()}
+    tensors = {name: tensor.float() for name, tensor in load(source).items()}
     # transformers keeps experts fused, which the library passes over. This has a layer for each of the file's matrices.
     model = torch.nn.Module()
     for name in [name for name, tensor in tensors.items() if tensor.dim() == 2 and "embed" not in name]:
@@ -65,58 +59,37 @@ def _with_compressed_tensors(source, folder, preset, group):
         if hasattr(layer, "weight_scale"):
             shape = layer.weight.shape
             block = {"tensor": shape, "channel": (1, shape[1]), "group": (1, group), "block": (128, 128)}
-            least, most = (
-                sign
-                * torch.nn.functional.max_pool2d(
-                    sign * layer.weight[None], block[scheme.weights.strategy], ceil_mode=True
-                )[0]
-                for sign in (-1, 1)
-            )
+            greatest = torch.nn.MaxPool2d(block[scheme.weights.strategy], ceil_mode=True)
+            least, most = -greatest(-layer.weight[None])[0], greatest(layer.weight[None])[0]
             scales, zeros = calculate_qparams(least, most, scheme.weights)
             layer.weight_scale.data.copy_(scales.view_as(layer.weight_scale))
             if hasattr(layer, "weight_zero_point"):
                 layer.weight_zero_point.data.copy_(zeros.view_as(layer.weight_zero_point))
     compressor = ModelCompressor.from_pretrained_model(model)
     compressor.compress_model(model)
-    _save(tensors | model.state_dict(), source, folder)
+    save(tensors | model.state_dict(), source, folder)
     compressor.update_config(folder)
     compressor.decompress_model(model)
     weights = {name: tensor for name, tensor in model.state_dict().items() if name.endswith(".weight")}
-    _save(tensors | weights, source, folder / "reference")
+    save(tensors | weights, source, folder / "reference")
 
 
 def _with_auto_round(source, folder, export, symmetric, group):
     from auto_round import AutoRound
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    # It saves all but the codes in float16, so that is what the reference must start from.
-    model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float16).float()
+    model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
     settings = {"group_size": group, "sym": symmetric, "iters": 0, "disable_opt_rtn": True, "amp": False}
     rounder = AutoRound(model, AutoTokenizer.from_pretrained(source), scheme="W4A16", device_map="cpu", **settings)
     weights = {name: tensor.clone() for name, tensor in rounder.quantize()[0].state_dict().items()}
     rounder.save_quantized(str(folder), format=export)
-    _save(_fuse_experts(weights), source, folder / "reference")
-
-
-def _fuse_experts(tensors):
-    """As transformers has them in memory, which it loads for any family."""
-    stacks = defaultdict(dict)
-    for name in list(tensors):
-        if found := re.fullmatch(r"(.*\.experts)\.(\d+)\.(gate|up|down)_proj\.weight", name):
-            stacks[found[1]][int(found[2]), found[3]] = tensors.pop(name)
-    for name, parts in stacks.items():
-        experts = range(len(parts) // 3)
-        tensors[f"{name}.gate_up_proj"] = torch.stack([torch.cat([parts[e, "gate"], parts[e, "up"]]) for e in experts])
-        tensors[f"{name}.down_proj"] = torch.stack([parts[e, "down"] for e in experts])
-    return tensors
+    save(fuse_experts(weights), source, folder / "reference")
 
 
 if __name__ == "__main__":
-    sources, root, formats, group = json.loads(sys.argv[1])
-    for source in map(Path, sources):
-        for name in formats:
-            folder = Path(root, source.name, name)
-            if name in PRESETS:
-                _with_compressed_tensors(source, folder, PRESETS[name], group)
-            else:
-                _with_auto_round(source, folder, *EXPORTS[name], group)
+    source, root, formats, group = json.loads(sys.argv[1])
+    for name in formats:
+        if name in PRESETS:
+            _with_compressed_tensors(Path(source), Path(root, name), PRESETS[name], group)
+        else:
+            _with_auto_round(Path(source), Path(root, name), *EXPORTS[name], group)

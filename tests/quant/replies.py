@@ -1,5 +1,6 @@
 """Comparing a quantised checkpoint with the plain one in its folder `reference`."""
 
+from functools import partial
 from unittest.mock import patch
 
 import torch
@@ -15,6 +16,8 @@ from disagg.models.layers import Builder
 from disagg.models.loading import open_weights
 from disagg.protocol.settings import EngineSettings
 from tests.support.checkpoints import assert_greedy_matches, random_prompt
+from tests.support.cluster import SMALL as SMALL_FLAGS
+from tests.support.workers_live import ids, start_workers
 
 SMALL = {"dtype": "float32", "num_kv_blocks": 64, "max_num_seqs": 4, "max_num_batched_tokens": 48}
 
@@ -35,6 +38,22 @@ def generate(llm, lengths=(1, 60), max_tokens=5):
 def assert_matches(folder, llm=None, **lengths):
     for reply in generate(llm or start(folder), **lengths):
         assert_greedy_matches(str(folder / "reference"), *reply)
+
+
+def assert_matches_through_the_hand_off(folder):
+    """From a worker of two ranks to a worker of one."""
+    commands = {"prefill": ("prefill", folder, "--tensor-parallel-size", 2), "decode": ("decode", folder)}
+    with start_workers(commands, "--device", "cpu", *SMALL_FLAGS, env={"OMP_NUM_THREADS": "1"}) as workers:
+        prompt, peer = random_prompt(100), workers["prefill"].peer
+        tokens = workers["decode"].generate(prompt, peer, logprobs=0)
+        assert tokens[0].origin.prefill_worker == peer.id, workers["decode"].log
+    logprobs = [token.sample.logprobs.chosen for token in tokens]
+    assert_greedy_matches(str(folder / "reference"), prompt, ids(tokens), logprobs)
+
+
+def _exact_linear(weight, bias=None):
+    """The CPU's own may keep a matrix in 16 bits, if that loses next to nothing."""
+    return partial(torch.nn.functional.linear, weight=weight, bias=bias)
 
 
 def held(folder, rank=0, ranks=1, **settings):
@@ -62,7 +81,7 @@ def held(folder, rank=0, ranks=1, **settings):
             matrices.extend(product(stack[expert])(torch.eye(inputs)) for expert in range(len(self.gate)))
             inputs = matrices[-1].shape[1] // 2
 
-    with patch.object(Experts, "__init__", watch_experts):
+    with patch.object(Experts, "__init__", watch_experts), patch.object(twins, "linear", _exact_linear):
         FAMILIES[config.family](config.values, Watching(weights, twins, "plain", 16, 8))
     return weights, matrices
 

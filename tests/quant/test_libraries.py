@@ -1,28 +1,28 @@
 """Every family in every format, as the libraries write it, against their own dequantised weights."""
 
+import json
+
 import pytest
 
 from tests.quant import libraries
-from tests.quant.replies import assert_matches, assert_same_matrices, assert_sized_from_the_config
-from tests.support.checkpoints import FAMILIES, byte_tokenizer, random_model
+from tests.quant.replies import (
+    assert_matches,
+    assert_matches_through_the_hand_off,
+    assert_same_matrices,
+    assert_sized_from_the_config,
+)
+from tests.support.checkpoints import FAMILIES
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not libraries.PYTHON.exists(), reason="run `make quantisers`")]
 
-# Whole groups of 128, which two ranks cut in half. MLA's 136 rows make a partial block.
-WIDER = {"hidden_size": 256, "intermediate_size": 384, "ffn_dim": 384, "moe_intermediate_size": 128}
-WIDER |= {"kv_lora_rank": 128, "q_lora_rank": 128, "v_head_dim": 32, "head_dim": 32, "word_embed_proj_dim": 128}
-
 
 @pytest.fixture(scope="module")
-def written(tmp_path_factory):
+def written(plain, tmp_path_factory):
     root = tmp_path_factory.mktemp("libraries")
 
     def write(family, name):
-        if not (source := root / "plain" / family).exists():
-            changes = {key: value for key, value in WIDER.items() if FAMILIES[family][1].get(key)}
-            random_model(family, spread=0.07, **changes).save_pretrained(source)
-            byte_tokenizer().save_pretrained(source)
-            libraries.quantise([source], root, libraries.FORMATS, group=128)
+        if not (root / family).exists():
+            libraries.quantise(plain(family), root / family, libraries.FORMATS, group=128)
         return root / family / name
 
     return write
@@ -36,3 +36,13 @@ def test_weights_are_the_librarys_and_replies_are_transformers(written, family, 
     assert_same_matrices(folder, ranks=2)
     assert_sized_from_the_config(folder)
     assert_matches(folder)
+
+
+@pytest.mark.parametrize("name", libraries.FORMATS)
+def test_dense_mla_and_expert_layers_cross_the_hand_off(written, name):
+    assert_matches_through_the_hand_off(written("deepseek_v3", name))
+
+
+def test_the_libraries_read_what_the_other_tests_write():
+    verdicts = json.loads(libraries.run("tests.quant.read_back").splitlines()[-1])
+    assert len(verdicts) == 10 and all(verdicts.values()), verdicts

@@ -103,17 +103,23 @@ def _group_picks(
 
 
 @triton.jit
-def _find_tile(
+def _find_expert(
     counts: tl.tensor, EXPERTS: tl.constexpr, PADDED_EXPERTS: tl.constexpr, ROWS: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """This program's expert, its rows in that expert's list, and which of them exist. Spare programs get no expert."""
+) -> tuple[tl.tensor, tl.tuple]:
+    """This program's expert, which for a spare one is past the last, and what `_find_rows` needs."""
     experts = tl.arange(0, PADDED_EXPERTS)
     all_counts = tl.load(counts + experts, experts < EXPERTS, 0)
     tiles = tl.cdiv(all_counts, ROWS)
     earlier = tl.cumsum(tiles) <= tl.program_id(1)
-    expert = tl.sum(earlier.to(tl.int32))
+    return tl.sum(earlier.to(tl.int32)), (experts, all_counts, tiles, earlier)
+
+
+@triton.jit
+def _find_rows(expert: tl.tensor, census: tl.tuple, ROWS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """This program's rows in its expert's list, and which of them exist."""
+    experts, all_counts, tiles, earlier = census
     rows = (tl.program_id(1) - tl.sum(tl.where(earlier, tiles, 0))) * ROWS + tl.arange(0, ROWS)
-    return expert, rows, rows < tl.sum(tl.where(experts == expert, all_counts, 0))
+    return rows, rows < tl.sum(tl.where(experts == expert, all_counts, 0))
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -135,9 +141,10 @@ def _grouped_product(
     DEPTH: tl.constexpr,
 ) -> None:
     """`out[pick] = x[pick // PICKS_A_ROW] @ matrices[its expert].T`, through the gated activation if `GATED`."""
-    expert, rows, real = _find_tile(counts, EXPERTS, PADDED_EXPERTS, ROWS)
+    expert, census = _find_expert(counts, EXPERTS, PADDED_EXPERTS, ROWS)
     if expert >= EXPERTS:
         return
+    rows, real = _find_rows(expert, census, ROWS)
     pick = tl.load(picks + expert * tokens + rows, real, 0).to(tl.int64)
     columns, depth = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS), tl.arange(0, DEPTH)
     a = x + (pick // PICKS_A_ROW * INPUTS)[:, None] + depth[None, :]
@@ -181,9 +188,10 @@ def _grouped_packed_product(
     COLUMNS: tl.constexpr,
 ) -> None:
     """The same with quantised matrices. If `GATED`, a tile's first half is gates, and its second what they gate."""
-    expert, rows, real = _find_tile(counts, EXPERTS, PADDED_EXPERTS, ROWS)
+    expert, census = _find_expert(counts, EXPERTS, PADDED_EXPERTS, ROWS)
     if expert >= EXPERTS:
         return
+    rows, real = _find_rows(expert, census, ROWS)
     pick = tl.load(picks + expert * tokens + rows, real, 0).to(tl.int64)
     WIDTH: tl.constexpr = OUTPUTS // 2 if GATED else OUTPUTS
     RESULTS: tl.constexpr = COLUMNS // 2 if GATED else COLUMNS

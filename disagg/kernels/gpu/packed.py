@@ -111,7 +111,7 @@ def _widen(
     target = out + columns[:, None].to(tl.int64) * INPUTS + inputs
     if codes.dtype.element_ty != tl.uint8:
         scale = load_scales(scales, columns % OUTPUTS, group, OUTPUTS, SCALES)
-        tl.store(target, tile.to(tl.float32) * scale, real & (inputs < INPUTS))
+        tl.store(target, tile.to(tl.float16).to(tl.float32) * scale, real & (inputs < INPUTS))
     else:
         scale, zero = load_scales_and_zeros(scales, columns % OUTPUTS, group, OUTPUTS, SCALES)
         low, high = centred(tile, zero, out.dtype.element_ty, PTX)

@@ -1,5 +1,7 @@
 """Tile sizes for quantised weights. They are reasoned from an H100's registers and shared memory, and not measured."""
 
+import math
+
 import torch
 import triton
 
@@ -13,7 +15,7 @@ _FEWEST_INPUTS = 512  # of one program, which would otherwise end before its pip
 
 def size_class(tokens: float) -> int:
     """Every choice follows from this alone, so steps of 1, 2, 4, ... tokens compile all that any step needs."""
-    return min(max(16, triton.next_power_of_2(int(tokens))), MANY_TOKENS)
+    return min(max(16, triton.next_power_of_2(math.ceil(tokens))), MANY_TOKENS)
 
 
 def packed_tiling(weight: Packed, size: int, dtype: torch.dtype, device: torch.device) -> Tiling:

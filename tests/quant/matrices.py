@@ -1,0 +1,42 @@
+"""Packed matrices with random codes, for the kernels."""
+
+import torch
+
+from disagg.kernels.packed import FP8
+from disagg.models.containers import Codes
+from disagg.models.packing import pack
+from disagg.models.schemes import Scheme
+from disagg.models.weights import DummyWeights
+from tests.support.devices import DEVICE
+
+SCHEMES = {
+    "fp8-block": Scheme("fp8", 128),
+    "fp8-channel": Scheme("fp8", 0),
+    "int4": Scheme("awq", 128),
+    "int4-64": Scheme("awq", 64),
+    "int4-32": Scheme("awq", 32),
+    "int4-channel": Scheme("gptq", 0),
+    "int4-act-order": Scheme("gptq", 128, act_order=True),
+}
+
+
+def random_codes(fp8, outputs, groups, spread):
+    """Of inputs in these `groups`, and the weights that they stand for. Scales are exact in both 16-bit types."""
+    shape, scales_shape = (outputs, len(groups)), (outputs, int(groups.max()) + 1)
+    scales = (torch.rand(scales_shape) + 0.5).mul(spread / (100 if fp8 else 6)).bfloat16().half().float()
+    if fp8:
+        values = torch.randn(shape).mul(100).clamp(-448, 448).to(FP8)
+        return Codes(values, scales, None), values.float() * scales[:, groups]
+    values, zeros = torch.randint(16, shape, dtype=torch.uint8), torch.randint(16, scales_shape).float()
+    return Codes(values, scales, zeros), (values - zeros[:, groups]) * scales[:, groups]
+
+
+def random_stack(name, count, outputs, inputs, dtype, narrow):
+    """A stack of matrices, and their weights."""
+    scheme, weights = SCHEMES[name], DummyWeights(dtype, DEVICE)
+    weights.activations = "always" if narrow else "never"
+    order = torch.randperm if scheme.act_order else torch.arange
+    groups = [order(inputs) // (scheme.group or inputs) for _ in range(count)]
+    drawn = [random_codes(scheme.container == "fp8", outputs, each, inputs**-0.5) for each in groups]
+    stack = pack(weights, scheme, outputs, groups, [[codes] for codes, _ in drawn])
+    return stack, [plain.to(DEVICE) for _, plain in drawn]

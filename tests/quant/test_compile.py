@@ -1,0 +1,49 @@
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from tests.quant.libraries import ROOT
+from tests.quant.matrices import random_stack
+from tests.support.devices import ON_GPU, triton_kernels
+
+pytestmark = pytest.mark.skipif(ON_GPU, reason="here the other tests run the real binaries")
+
+
+@pytest.mark.parametrize("which", ["few", pytest.param("all", marks=pytest.mark.slow)])
+def test_the_kernels_build_for_an_h100_within_its_registers_and_shared_memory(which):
+    triton_kernels()
+    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    command = [sys.executable, "-m", "tests.quant.crosscompile", which]
+    kernels = json.loads(subprocess.check_output(command, env=env, cwd=ROOT))
+    assert {"_packed_product", "_grouped_packed_product", "_prepare"} <= {name for name, _, _ in kernels}
+    assert [(name, shared, spilled) for name, shared, spilled in kernels if shared > 227 * 1024 or spilled] == []
+
+
+@pytest.mark.parametrize(("experts", "top_k"), [(19, 2), pytest.param(128, 8, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(("name", "narrow"), [("int4", False), ("fp8-block", True)])
+def test_the_rehearsals_sizes_compile_what_any_step_needs(monkeypatch, name, narrow, experts, top_k):
+    gpu, budget, launched = triton_kernels(), 1500, set()
+
+    def record(kernel, *arguments, grid, warmup, **options):
+        named = dict(zip(kernel.arg_names, arguments, strict=False)) | options | {"tokens": None}
+        launched.add((kernel.fn, *(getattr(value, "dtype", value) for value in named.values())))
+
+    monkeypatch.setattr("triton.runtime.interpreter.InterpretedFunction.run", record)
+    dense = gpu.packed_linear(random_stack(name, 1, 64, 2048, torch.float16, narrow)[0][0])
+    stacks = [random_stack(name, experts, outputs, 32, torch.float16, narrow)[0] for outputs in (64, 32)]
+
+    def step(tokens):
+        x, chosen = torch.empty(tokens, 2048, dtype=torch.float16), torch.empty(tokens, top_k, dtype=torch.int32)
+        dense(x)
+        gpu.experts(x[:, :32], *stacks, chosen.float(), chosen, x[:, :32])
+
+    for tokens in [budget, *(2**power for power in range(11))]:
+        step(tokens)
+    rehearsed = set(launched)
+    for tokens in range(1, budget, 13):
+        step(tokens)
+    assert len(rehearsed) > 8 and launched == rehearsed

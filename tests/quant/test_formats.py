@@ -1,0 +1,123 @@
+"""Each format beside the weights that its codes stand for."""
+
+import pytest
+import torch
+
+from disagg.cli.doctor.cluster import Cluster
+from disagg.cli.doctor.fit import check_fit
+from disagg.models.config import ModelConfig, ModelFiles
+from disagg.models.families import FAMILIES
+from disagg.models.schemes import read_quantization
+from disagg.models.weights import DummyWeights
+from disagg.protocol.settings import EngineSettings
+from tests.quant import folders, packers
+from tests.quant.packers import FORMATS
+from tests.quant.replies import (
+    assert_matches,
+    assert_matches_through_the_hand_off,
+    assert_same_matrices,
+    assert_sized_from_the_config,
+    generate,
+    held,
+    start,
+)
+from tests.support.checkpoints import random_prompt, reference_logprobs
+from tests.support.drafters import Drafters
+from tests.support.proposals import recording
+
+slow = pytest.mark.slow
+
+
+@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("family", ["deepseek_v3", pytest.param("qwen2", marks=slow)])
+def test_each_rank_holds_exactly_the_dequantised_weights(packed, family, name):
+    """DeepSeek has dense, MLA and expert layers, and Qwen2 has biases."""
+    assert_same_matrices(packed(family, name), ranks=2)
+
+
+@pytest.mark.parametrize(
+    ("family", "name"),
+    [("deepseek_v3", "deepseek-fp8-fused"), ("qwen2", "awq"), ("mixtral", "gptq-act-order"), ("qwen3_moe", "w4a8")],
+)
+def test_replies_are_those_of_transformers_with_the_dequantised_weights(packed, family, name):
+    assert_matches(packed(family, name))
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["awq", *(pytest.param(name, marks=slow) for name in ("deepseek-fp8", "deepseek-fp8-fused", "gptq-act-order"))],
+)
+def test_they_are_so_through_the_hand_off(packed, name):
+    assert_matches_through_the_hand_off(packed("deepseek_v3", name))
+
+
+@pytest.mark.parametrize("name", ["deepseek-fp8", "awq", "gptq-act-order"])
+def test_sizes_that_no_group_divides_are_exact_too(tmp_path, name):
+    folders.save_plain("qwen3_moe", tmp_path / "plain", hidden_size=200, moe_intermediate_size=168, num_hidden_layers=1)
+    folder = packers.write(tmp_path / "plain", tmp_path / name, name)
+    assert_same_matrices(folder, ranks=1)
+    assert_same_matrices(folder, ranks=4)
+
+
+@pytest.mark.parametrize(
+    "left_plain",
+    [r".*(embed_tokens|\.gate|k_proj|up_proj|gate_proj)", r".*embed_tokens"],
+    ids=["some", "head-and-gate"],
+)
+def test_the_tensors_say_which_layers_are_quantised(plain, tmp_path, left_plain):
+    folder = packers.write(plain("qwen3_moe"), tmp_path / "model", "awq", left_plain)
+    assert_matches(folder, lengths=[9])
+
+
+def test_a_quantised_multi_token_head_drafts_as_its_dequantised_self(tmp_path):
+    source, config = Drafters(tmp_path)("mtp")
+    folder, made = packers.write(tmp_path / source, tmp_path / "fp8", "deepseek-fp8"), []
+    for each in (folder, folder / "reference"):
+        with recording(made.append):
+            list(generate(start(each, speculative_config=config, max_model_len=100), lengths=[20]))
+    ours, theirs = (torch.tensor(logits) for _, _, logits in (made[0], made[len(made) // 2]))
+    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["w4a8", "fp8-channel", "awq"])
+def test_activations_are_quantised_on_a_cpu_only_when_asked_which_peers_can_tell(packed, name):
+    folder, prompt = packed("qwen2", name), random_prompt(30)
+    errors, digests = {}, {}
+    for setting in ("auto", "always"):
+        llm = start(folder, quantize_activations=setting, device="cpu")
+        ((_, output, logprobs),) = generate(llm, lengths=[len(prompt)])
+        expected = reference_logprobs(str(folder / "reference"), prompt, output)[range(len(output)), output]
+        errors[setting] = (torch.tensor(logprobs) - expected).abs().max()
+        digests[setting] = llm._engine.identity.weights
+    assert errors["auto"] < 1e-4 < errors["always"] < 0.3
+    assert digests["auto"] != digests["always"]
+
+
+@pytest.mark.parametrize(
+    ("name", "declared"),
+    [("w4a8", True), ("deepseek-fp8", True), ("fp8-channel", True), ("w4a16", False), ("awq", False)],
+)
+def test_on_a_gpu_they_are_if_the_checkpoint_declares_it(name, declared):
+    weights = DummyWeights(torch.bfloat16, torch.device("cuda"))
+    scheme = read_quantization(FORMATS[name].config, name).scheme("model.layers.0.mlp.up_proj")
+    assert weights.narrows_inputs(scheme) == declared
+    weights.activations = "never"
+    assert not weights.narrows_inputs(scheme)
+
+
+@pytest.mark.parametrize("name", ["fp8-block", "w4a16-asymmetric", "w4a16-act-order"])
+def test_made_up_weights_are_packed_as_the_checkpoints_are_and_alike_for_any_degree(packed, name):
+    folder = packed("qwen2", name)
+    assert_sized_from_the_config(folder)
+    whole, *halves = (held(folder, *place, load_format="dummy")[1] for place in ((0, 1), (0, 2), (1, 2)))
+    down = [matrices[-1] for matrices in (whole, *halves)]
+    assert torch.equal(down[0], torch.cat(down[1:]))
+    assert down[0].std() == pytest.approx(0.02, rel=0.1) and abs(down[0].mean()) < 1e-3
+
+
+def test_doctor_counts_the_bytes_that_a_worker_loads(packed):
+    folder = packed("deepseek_v3", "w4a16")
+    cluster = Cluster(EngineSettings(device="cpu"), prefill=1, decode=1)
+    (finding,) = check_fit(ModelConfig(ModelFiles(str(folder)), list(FAMILIES)), cluster)
+    assert finding.figures["weights_bytes"] == held(folder)[0].taken_bytes
+    assert "packed weights" in finding.found

@@ -1,0 +1,97 @@
+"""Triton's products with quantised weights against their twins, and the twins against the definition."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from disagg.kernels import twins
+from disagg.kernels.packed import FP8
+from disagg.kernels.twins.packed import round_tokens
+from tests.kv.test_packed_kernels import convert_as_a_gpu_does
+from tests.quant.matrices import SCHEMES, random_stack
+from tests.support.devices import DEVICE, DTYPES, ON_GPU, assert_near, triton_kernels
+
+slow = pytest.mark.slow
+COMMON = "fp8-block", "int4", "int4-act-order"
+BOTH_TYPES = [pytest.param(DTYPES[0], marks=slow), DTYPES[1]]
+
+
+def random(dtype, *shape):
+    return torch.randn(shape, device=DEVICE).to(getattr(torch, dtype))
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    torch.manual_seed(0)
+    kernels = triton_kernels()
+    if not ON_GPU:  # the interpreter rounds to FP8 wrongly
+        monkeypatch.setattr("triton.runtime.interpreter._convert_float", convert_as_a_gpu_does)
+    return kernels
+
+
+@pytest.mark.parametrize("narrow", [False, True], ids=["wide", "narrow"])
+@pytest.mark.parametrize("name", SCHEMES)
+def test_a_twin_multiplies_by_the_weights_that_the_codes_stand_for(name, narrow):
+    torch.manual_seed(0)
+    (stack, (weight,)), x = random_stack(name, 1, 70, 360, torch.float32, narrow), random("float32", 3, 360)
+    bias, rows = random("float32", 70), round_tokens(x, stack.input_codes) if narrow else x
+    assert_near(twins.packed_linear(stack[0], bias)(x), rows.double() @ weight.double().T + bias)
+
+
+@pytest.mark.parametrize(("codes", "largest", "error"), [(torch.int8, 127, 0.012), (FP8, 448, 0.03)], ids=str)
+def test_each_token_is_rounded_to_8_bits_on_a_scale_of_its_own(codes, largest, error):
+    torch.manual_seed(0)
+    x = random("float32", 4, 4096) * torch.tensor([[1e-6], [1], [1e6], [0]], device=DEVICE)
+    rounded = round_tokens(x, codes)
+    assert not rounded[3].any()
+    assert ((rounded - x).norm(dim=1)[:3] < error * x.norm(dim=1)[:3]).all()
+    steps = rounded[:3] / x[:3].abs().amax(dim=1, keepdim=True) * largest
+    torch.testing.assert_close(steps, (steps if codes == FP8 else steps.round()).to(codes).float())
+
+
+@pytest.mark.parametrize("dtype", BOTH_TYPES)
+@pytest.mark.parametrize("tokens", [3, pytest.param(70, marks=slow), pytest.param(1100, marks=slow)])
+@pytest.mark.parametrize("narrow", [False, True], ids=["wide", "narrow"])
+@pytest.mark.parametrize("name", SCHEMES)
+def test_a_dense_product_matches_its_twin(gpu, name, narrow, tokens, dtype):
+    """The fewest tokens have their inputs cut between programs, and the most take another path."""
+    inputs = 1120 if tokens == 3 else 360
+    x, bias = random(dtype, tokens, inputs + 8)[:, 8:], random(dtype, 70)
+    weight = random_stack(name, 1, 70, inputs, x.dtype, narrow)[0][0]
+    assert_near(*(kernels.packed_linear(weight, bias)(x) for kernels in (gpu, twins)))
+
+
+@pytest.mark.parametrize("narrow", [False, True], ids=["wide", "narrow"])
+@pytest.mark.parametrize("name", ["fp8-block", "int4"])
+def test_a_step_of_many_tokens_matches_its_twin(gpu, name, narrow):
+    x = random(DTYPES[1], 520, 256)
+    weight = random_stack(name, 1, 70, 256, x.dtype, narrow)[0][0]
+    assert_near(*(kernels.packed_linear(weight)(x) for kernels in (gpu, twins)))
+
+
+@pytest.mark.parametrize("narrow", [False, True], ids=["wide", "narrow"])
+def test_an_fp8_block_with_no_scale_adds_nothing(gpu, narrow):
+    x = random(DTYPES[1], 2, 384)
+    weight = random_stack("fp8-block", 1, 64, 384, x.dtype, narrow)[0][0]
+    weight.scales[1] = 0
+    assert_near(*(kernels.packed_linear(weight)(x) for kernels in (gpu, twins)))
+
+
+@pytest.mark.parametrize("dtype", BOTH_TYPES)
+@pytest.mark.parametrize("tokens", [2, pytest.param(2500 if ON_GPU else 150, marks=slow)])
+@pytest.mark.parametrize("narrow", [False, True], ids=["wide", "narrow"])
+@pytest.mark.parametrize("name", [name if name in COMMON else pytest.param(name, marks=slow) for name in SCHEMES])
+def test_expert_products_match_their_twin(gpu, name, narrow, tokens, dtype):
+    count, width, inner = 4, 128, 80
+    x, base = random(dtype, tokens, width), torch.zeros_like(random(dtype, tokens, width))
+    gate_up = random_stack(name, count, 2 * inner, width, x.dtype, narrow)[0]
+    down = random_stack(name, count, width, inner, x.dtype, narrow=False)[0]
+    weights, chosen = (torch.rand(tokens, count, device=DEVICE) * torch.tensor([1, 0, 3, 1], device=DEVICE)).topk(2)
+    arguments = x, gate_up, down, weights, chosen.int(), base
+    assert_near(gpu.experts(*arguments), twins.experts(*arguments))
+    if narrow:
+        # The second product's inputs differ in their last bits, so a few of them round to another code.
+        arguments = x, gate_up, replace(down, narrow_inputs=True), *arguments[3:]
+        ours, twin = (kernels.experts(*arguments).double() for kernels in (gpu, twins))
+        assert ((ours - twin).norm(dim=1) < (0.06 if down.is_fp8 else 0.03) * twin.norm(dim=1)).all()
