@@ -24,3 +24,10 @@ def checkpoints(tmp_path_factory):
     from tests.support.checkpoints import Checkpoints
 
     return Checkpoints(tmp_path_factory.mktemp("checkpoints"))
+
+
+@pytest.fixture(scope="session")
+def drafters(tmp_path_factory):
+    from tests.support.drafters import Drafters
+
+    return Drafters(tmp_path_factory.mktemp("drafters"))

@@ -41,6 +41,7 @@ class Handoff:
 
     peer: Peer
     targets: list[int]  # the blocks that this worker lacks
+    size: int  # in blocks, with any recurrent state
     complete: int = 0
     begun: int = 0
     layers: int = 0
@@ -80,15 +81,17 @@ class World(Protocol):
 
 
 class Attempts:
-    def __init__(self, scheduler: Scheduler, max_model_len: int, layers: int, world: World) -> None:
+    def __init__(
+        self, scheduler: Scheduler, max_model_len: int, layers: int, world: World, state_layers: range = range(0)
+    ) -> None:
         self._scheduler, self._max_model_len, self._world = scheduler, max_model_len, world
-        self._layers = layers
+        self._layers, self._state_layers = layers, state_layers
         self.ledger: Ledger[Attempt] = Ledger(self._release)
         self.link, self._last_copied_at = LinkRate(), 0.0
 
     @property
     def unmoved_blocks(self) -> int:
-        return sum([len(attempt.handoff.targets) for attempt in self.ledger.entries.values() if attempt.handoff])
+        return sum([attempt.handoff.size for attempt in self.ledger.entries.values() if attempt.handoff])
 
     def on_message(self, router: bytes, message: Message, now: float) -> bool:
         self.ledger.heard(router, now)
@@ -135,7 +138,7 @@ class Attempts:
             self._fall_back(attempt, "transfer")
         elif handoff.complete == len(handoff.targets) and not handoff.copies:
             handoff.copied_at = now
-            self.link.observe(len(handoff.targets), handoff.link_s, now)
+            self.link.observe(handoff.size, handoff.link_s, now)
             self._world.to_prefill(handoff.peer, Confirm(sequence.id, handoff.link_s))
 
     def on_step(self, step: Step, outputs: list[Output], now: float) -> None:
@@ -183,7 +186,7 @@ class Attempts:
             return
         first = paging.whole(sequence.computed)
         targets = paging.written(sequence.blocks, sequence.tail, len(sequence.tokens))[first:]
-        attempt.handoff = Handoff(peer, targets)
+        attempt.handoff = Handoff(peer, targets, len(targets) + paging.state)
         self._world.to_prefill(peer, Prefill(sequence.id, attempt.job, first))
 
     def _receiving(self, peer: Peer, lease: str) -> tuple[Attempt, Handoff] | None:
@@ -195,15 +198,22 @@ class Attempts:
         is_news = (offer.complete, offer.layers) > (handoff.complete, handoff.layers)
         if not is_news or not (offer.complete <= end <= len(handoff.targets) and offer.layers < self._layers):
             return False
+        if (offer.slot is not None) != (offer.complete == len(handoff.targets) and bool(self._state_layers)):
+            return False
         attempt.progress_at = now
 
-        def copy(blocks: slice, layers: range) -> None:
-            if theirs := offer.blocks[blocks]:
+        def pull(theirs: list[int], ours: list[int], layers: range) -> None:
+            if theirs:
                 handoff.copying_since = handoff.copying_since if handoff.copies else now
                 handoff.copies += 1
                 self._scheduler.pin(attempt.sequence)
-                self._world.copy(attempt.sequence, handoff.peer, theirs, handoff.targets[blocks], layers)
+                self._world.copy(attempt.sequence, handoff.peer, theirs, ours, layers)
 
+        def copy(blocks: slice, layers: range) -> None:
+            pull(offer.blocks[blocks], handoff.targets[blocks], layers)
+
+        if offer.slot is not None:
+            pull([offer.slot], [attempt.sequence.slot], self._state_layers)
         if offer.complete > handoff.complete:
             begun = min(handoff.begun, offer.complete)  # after a step that failed, the chunks may be other ones
             copy(slice(handoff.complete, begun), range(handoff.layers, self._layers))

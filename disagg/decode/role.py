@@ -23,7 +23,8 @@ class DecodeRole:
         self._links: dict[Peer, PrefillLink] = {}
         self._copies: set[asyncio.Task[Counter[str]]] = set()  # the loop holds tasks only weakly
         self._layout, max_len = facilities.info.identity.cache, facilities.info.card.max_model_len
-        self._attempts = Attempts(facilities.engine.scheduler, max_len, self._layout.layers, self)
+        scheduler = facilities.engine.scheduler
+        self._attempts = Attempts(scheduler, max_len, self._layout.layers, self, self._layout.state_layers)
         self.handoffs: Handoffs = self._attempts
         self.on_message, self.on_step = self._attempts.on_message, self._attempts.on_step
 

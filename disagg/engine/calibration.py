@@ -36,7 +36,7 @@ def calibrate(engine: Engine, thorough: bool = False) -> list[Timing]:
     steps = list({work_of(step): step for step in (_step(engine, *shape) for shape in shapes)}.values())
     used = 1 + max(max(chunk.sequence.table) for step in steps for chunk in step)
     for storage in engine.runner.storages.values():
-        storage.scramble(used)
+        storage.scramble(engine.runner.limits.max_seqs if storage.layout.kind == "state" else used)
     with measuring_alone([device]):
         timings = [(work_of(step), _seconds(engine, step, 0.3 if thorough else 0.03)) for step in steps]
     forward.steps.clear()
@@ -61,7 +61,7 @@ def _seconds(engine: Engine, step: Step, least_s: float) -> float:
 def _step(engine: Engine, streams: int, context: int, count: int, start: int) -> Step:
     """The nearest that the engine's limits allow. Each context has blocks of its own while the pool lasts."""
     limits, storage, longest = engine.runner.limits, engine.runner.forward.storage, engine.card.max_model_len - 1
-    streams = min(streams, limits.max_seqs - bool(count))
+    streams = min(streams, engine.scheduler.max_num_seqs - bool(count))
     count = min(count, limits.max_tokens - streams, longest)
     spans = [(min(context, longest) - 1, 1)] * streams + [(min(start, longest - count), count)] * bool(count)
     step, taken = [], 0

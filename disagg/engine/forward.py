@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -13,10 +13,12 @@ from torch import Tensor
 
 from disagg.engine.graphs import Graphs, Kind, graph_sizes
 from disagg.kernels.interface import AttentionMetadata, Kernels, Spans
+from disagg.kernels.recurrence import StatePlan, StatePlanner
 from disagg.kernels.upload import InputBuffer, upload
 from disagg.kvcache.storage import KVStorage
 from disagg.models.group import Group
 from disagg.models.layers import Model
+from disagg.protocol.layout import Cache, KVLayout
 from disagg.protocol.paging import Paging
 
 OnLayers = Callable[[int], None]  # told for how many layers the KV's writes have been launched
@@ -51,6 +53,11 @@ class Stage:
     attends: bool = True  # or else it only writes KV
 
 
+def cache_of(target: Model, drafting: Sequence[Stage]) -> Cache:
+    paged = dict.fromkeys(model.attention.layout for model in (target, *(stage.model for stage in drafting)))
+    return Cache((*paged, target.state.layout) if target.state else (*paged,))
+
+
 class Batch(msgspec.Struct, tag=True):
     """A step as plain numbers, which is all that other ranks learn of it."""
 
@@ -62,6 +69,8 @@ class Batch(msgspec.Struct, tag=True):
     new_blocks: list[tuple[int, int, int]] = []  # seat, index, block
     stage: int = 0  # the target, or one of a proposer's
     carried: list[int] = []
+    states: list[tuple[int, int, int, int, int]] = []  # for each span, as a recurrent layer's `Work` has it
+    accepted: list[tuple[int, int, int, int, int]] = []  # the same for the last step's drafts that held
 
 
 class Seats:
@@ -83,13 +92,15 @@ class Seats:
 
 
 class Forward:
-    def __init__(self, stage: Stage, seats: Seats, storage: KVStorage, group: Group) -> None:
+    def __init__(self, stage: Stage, seats: Seats, storages: dict[KVLayout, KVStorage], group: Group) -> None:
         limits, device = stage.limits, seats.latest.device
         self._stage, self._model, self._layout = stage, stage.model, stage.model.attention.layout
         self._seats, self._limits, self._group, self._device = seats, limits, group, device
         self._shape = replace(stage.model.attention, longest_run=stage.longest_run)
         if stage.attends:
             self._planner = stage.kernels.planner(self._shape, limits.max_seqs, limits.max_tokens, device)
+        sizes = limits.max_seqs, limits.max_tokens, stage.longest_run, limits.max_rows
+        self._state_planner = StatePlanner(stage.model.state, *sizes, device) if stage.model.state else None
         names = ("tokens", "unread", "positions", "slots", "carried")[: 4 + (not stage.prompts)]
         self._inputs = InputBuffer(device, sampled=(limits.max_rows,), **dict.fromkeys(names, (limits.max_tokens,)))
         first = 0 if self._layout.paging.tail else seats.paging.tail + seats.paging.lead
@@ -97,11 +108,12 @@ class Forward:
         self._capture_stream = seats.capture_stream if stage.attends else None
         self.graphs: Graphs | None = None
         self.steps: Counter[str] = Counter()  # since the pool was made, by how they were launched
-        self.storage = storage
+        self.use(storages)
 
-    def use(self, storage: KVStorage) -> None:
+    def use(self, storages: dict[KVLayout, KVStorage]) -> None:
         assert self.graphs is None, "graphs hold the old pool's address"
-        self.storage = storage
+        self.storage, state = storages[self._layout], self._model.state
+        self._caches = self.storage.layers + (storages[state.layout].layers if state else ())
         self.steps.clear()
 
     @torch.inference_mode()
@@ -119,8 +131,10 @@ class Forward:
             if size >= least and self._planner.graph_tokens(self._one_span(least))
         ]
         for size, kind, least in sorted(sizes, reverse=True):
-            self._fill_inputs(spans := self._one_span(least), Batch(tokens=[0] * least), size)
-            forward = partial(self._forward, size, self._planner.plan(spans, size))
+            spans, batch = self._one_span(least), Batch(tokens=[0] * least, states=[(0, least, least, -1, 0)])
+            self._fill_inputs(spans, batch, size)
+            states = self._plan_states(spans, batch, size)
+            forward = partial(self._forward, size, self._planner.plan(spans, size), states)
             if self.graphs is None:
                 self.graphs = Graphs(self._capture_stream, forward())
             self.graphs.capture(size, kind, forward, rehearse)
@@ -146,11 +160,12 @@ class Forward:
             size = self.graphs.size_for(needed, kind)
         self._fill_inputs(spans, batch, size or len(batch.tokens))
         plan = self._planner.plan(spans, size) if self._stage.attends else None
+        states = self._plan_states(spans, batch, size)
         self.steps["graph" if size else "eager"] += 1
         if self.graphs and size:
             hidden = self.graphs.replay(size, kind)
         else:
-            hidden = self._forward(len(batch.tokens), plan, on_layers)
+            hidden = self._forward(len(batch.tokens), plan, states, on_layers)
         # No more rows than a step may sample, for that is what the memory was measured with.
         for rows in upload(np.array(batch.scored), self._device).split(self._limits.max_seqs) if batch.scored else ():
             logits = self._model.head(hidden[rows])
@@ -178,16 +193,23 @@ class Forward:
             host["carried"][: len(batch.carried)] = batch.carried
         self._inputs.flush()
 
-    def _forward(self, size: int, plan: object, on_layers: OnLayers | None = None) -> Tensor:
+    def _plan_states(self, spans: Spans, batch: Batch, size: int | None) -> StatePlan | None:
+        if self._state_planner is None:
+            return None
+        short = len(spans.counts) if self._shape.is_runs(spans) else spans.num_decodes
+        own, accepted = (np.array(rows, np.int32).reshape(-1, 5) for rows in (batch.states, batch.accepted))
+        return self._state_planner.plan(own, short, accepted, size)
+
+    def _forward(self, size: int, plan: object, states: StatePlan | None, on_layers: OnLayers | None = None) -> Tensor:
         inputs = {name: tensor[:size] for name, tensor in self._inputs.device.items()}
         # Of each pair one is 0. This also turns the sampler's NO_TOKEN into a token that exists.
         tokens = torch.maximum(inputs["tokens"], self._seats.latest.index_select(0, inputs["unread"]))
         places = inputs["positions"], inputs["slots"], self._device_tables
-        metadata = AttentionMetadata(self._layout, *places, plan, carried=inputs.get("carried"))
+        metadata = AttentionMetadata(self._layout, *places, plan, carried=inputs.get("carried"), states=states)
         if on_layers:
             layers = itertools.count(1)
             metadata = replace(metadata, on_attended=lambda: on_layers(next(layers)))
-        return self._model.forward(tokens, metadata, self.storage.layers)
+        return self._model.forward(tokens, metadata, self._caches)
 
     def _one_span(self, tokens: int) -> Spans:
         return Spans(np.array([0]), np.array([0]), np.array([tokens]), self._tables)

@@ -9,14 +9,13 @@ import torch
 from llguidance import LLMatcher
 from torch import Tensor
 
-from disagg.engine.forward import Batch, Forward, OnLayers, OnScores, Seats, Stage
+from disagg.engine.forward import Batch, Forward, OnLayers, OnScores, Seats, Stage, cache_of
 from disagg.engine.logprobs import PromptScores
 from disagg.engine.sampler import Drawn, Masks, Row, Sampler
-from disagg.engine.sequence import Chunk, Step
+from disagg.engine.sequence import Chunk, Sequence, Step
 from disagg.engine.speculation.proposer import Proposer
 from disagg.kvcache.storage import KVStorage
 from disagg.models.group import Group
-from disagg.protocol.layout import Cache
 from disagg.protocol.sampling import Sample
 from disagg.text.constraint import after, allowed_tokens
 
@@ -52,10 +51,10 @@ class Runner:
     def __init__(self, target: Stage, proposer: Proposer | None, group: Group, device: torch.device) -> None:
         self.kernels, self.limits, self.device, self._proposer = target.kernels, target.limits, device, proposer
         stages = [target, *(proposer.stages if proposer else ())]
-        self.cache = Cache(tuple(dict.fromkeys(stage.model.attention.layout for stage in stages)))
+        self.cache = cache_of(target.model, stages[1:])
         self.storages = {layout: KVStorage(layout, 1, device) for layout in self.cache.groups}  # enough to rehearse on
         seats = Seats(self.cache.paging, self.limits, device)
-        self.forwards = [Forward(stage, seats, self.storages[stage.model.attention.layout], group) for stage in stages]
+        self.forwards = [Forward(stage, seats, self.storages, group) for stage in stages]
         self.forward = self.forwards[0]
         self.tell_ranks: Callable[[Batch], None] = lambda batch: None  # while starting, each rank runs its own steps
         self._sampler = Sampler(self.kernels, seats.latest[:-1], self.limits.max_seqs, self.limits.vocab_size)
@@ -63,6 +62,7 @@ class Runner:
         self._new_blocks: list[tuple[int, int, int]] = []  # for the next batch to carry
         self._sampled_rows = [0] * self.limits.max_seqs  # where each seat was in the latest sampling
         self._guesses: list[tuple[list[tuple[Chunk, int]], Tensor]] = []
+        self._drafted: dict[Sequence, tuple[int, int]] = {}  # in the last step: its first draft's row and position
         self._previous: Flight | None = None
 
     def capture(self, rehearse: bool) -> None:
@@ -73,10 +73,11 @@ class Runner:
         for forward in self.forwards:
             forward.graphs = None
 
-    def allocate(self, num_blocks: int) -> None:
-        self.storages = {layout: KVStorage(layout, num_blocks, self.device) for layout in self.cache.groups}
+    def allocate(self, num_blocks: int, num_slots: int) -> None:
+        counts = {layout: num_slots if layout.kind == "state" else num_blocks for layout in self.cache.groups}
+        self.storages = {layout: KVStorage(layout, count, self.device) for layout, count in counts.items()}
         for forward in self.forwards:
-            forward.use(self.storages[forward.storage.layout])
+            forward.use(self.storages)
 
     @torch.inference_mode()
     def launch(self, step: Step, on_layers: OnLayers | None = None) -> Flight:
@@ -85,6 +86,8 @@ class Runner:
         if self._proposer and (roomy := [chunk for chunk in step if chunk.room]):
             self._draft(self._proposer, roomy)
         batch, scores = self._lay_out(step)
+        if self.cache.state:
+            self._lay_out_states(step, batch, self.storages[self.cache.state].num_blocks)
         drawn = None
         if (logits := self.run(batch, on_layers, scores.on_logits if scores else None)) is not None:
             rows = _rows(step)
@@ -165,6 +168,20 @@ class Runner:
                 batch.sampled += range(len(batch.tokens) - 1, len(batch.tokens) + len(chunk.drafts))
                 batch.tokens += chunk.drafts
         return batch, scores
+
+    def _lay_out_states(self, step: Step, batch: Batch, slots: int) -> None:
+        """A stream whose drafts held is always in the next step, which adds them to its state."""
+        drafted, self._drafted, row = self._drafted, {}, 0
+        for chunk in step:
+            sequence = chunk.sequence
+            read, write = chunk.slots or (sequence.seat % slots,) * 2  # a made-up step has none
+            batch.states.append((row, chunk.count + len(chunk.drafts), chunk.count, read if chunk.start else -1, write))
+            first, position = drafted.get(sequence, (0, chunk.start))
+            if (held := chunk.start - position) and not chunk.fresh:
+                batch.accepted.append((first, held, held, read, read))
+            if chunk.drafts:
+                self._drafted[sequence] = row + 1, chunk.start + 1
+            row += chunk.count + len(chunk.drafts)
 
 
 def _rows(step: Step) -> list[Row]:

@@ -9,6 +9,7 @@ from typing import Protocol
 
 from disagg.engine.sequence import Chunk, Output, Sequence, State, Step, work_of
 from disagg.engine.speculation.governor import Governor
+from disagg.engine.states import States, seats_for
 from disagg.kvcache.blocks import BlockPool
 from disagg.protocol.hashing import chain_root, extend_chain
 from disagg.protocol.paging import Paging
@@ -40,6 +41,7 @@ class Scheduler:
         fingerprint: str,
         prefix_caching: bool = True,
         governor: Governor | None = None,
+        num_slots: int = 0,
     ) -> None:
         self.paging, self.block_size = paging, paging.size
         self.token_budget, self.governor = token_budget, governor
@@ -50,13 +52,15 @@ class Scheduler:
         self.computed_hashes: deque[bytes] = deque(maxlen=num_blocks)  # the latest, for whoever takes them
         self.prompt_tokens: Counter[str] = Counter()  # by where their KV came from
         self.preemptions = 0
-        self._num_blocks, self.max_num_seqs = num_blocks, max_num_seqs
+        self._num_blocks, self._num_slots = num_blocks, num_slots
+        self.max_num_seqs = min(max_num_seqs, seats_for(num_slots)) if num_slots else max_num_seqs
         self._fingerprint = fingerprint
         self._prefix_caching = prefix_caching
         self.reset()
 
     def reset(self) -> None:
         self.pool = BlockPool(self._num_blocks)
+        self.states = States(self._num_slots, self.paging) if self._num_slots else None
         self.waiting: deque[Sequence] = deque()
         self.running: dict[Sequence, None] = {}  # oldest first
         self.in_flight: deque[Step] = deque()
@@ -80,7 +84,7 @@ class Scheduler:
     def prompts_in_hand(self) -> list[tuple[int, int]]:
         """The positions that are still to be computed, but for each stream's latest."""
         spans = [(sequence.computed, len(sequence.tokens)) for sequence in self.running]
-        spans += [(self.paging.tokens_in(len(self._prefix_hit(s))), len(s.tokens)) for s in self.waiting]
+        spans += [(self.paging.tokens_in(len(self._prefix_hit(s)[0])), len(s.tokens)) for s in self.waiting]
         return [(start, end) for start, end in spans if end - start > 1]
 
     def can_ever_hold(self, sequence: Sequence) -> bool:
@@ -193,7 +197,10 @@ class Scheduler:
             self.unpin(sequence)
             if sequence.state is State.RUNNING:
                 sequence.computed = sequence.settled
-                if self.paging.tail:  # whose pages a void step may have gone on to fill with the next block's tokens
+                if self.states:  # which a void step may have changed in part
+                    self.states.restart(sequence)
+                    sequence.computed = 0
+                elif self.paging.tail:  # whose pages a void step may have gone on to fill with the next block's tokens
                     sequence.computed -= sequence.computed % self.block_size
                 sequence.scheduled, sequence.unread, sequence.fresh = sequence.computed, 0, True
                 self._suspects[sequence] = None
@@ -214,6 +221,8 @@ class Scheduler:
         last = min(chunk.start + width, sequence.max_len - 2)
         if self.paging.tail:  # a block's last token packs it for good, so that one must not be a draft
             last = min(last, (chunk.start + 1) // size * size + size - 2)
+        if self.states:
+            last = min(last, self.states.next_save(sequence, chunk.start + 1) - 1)
         if (lacking := self.paging.spanning(last + 1) - len(sequence.blocks)) > 0:
             sequence.blocks += self.pool.take(lacking) or []  # nobody is preempted for a guess
         return min(last, self.paging.tokens_in(len(sequence.blocks)) - 1) - chunk.start
@@ -231,7 +240,8 @@ class Scheduler:
 
     def _fill_with_suspect(self) -> Step:
         sequence = next(iter(self._suspects))
-        return [] if self.in_flight else [self._chunk(sequence, min(sequence.gap, self.token_budget), sequence.gap)]
+        count = min(self._uncut(sequence, sequence.gap), self.token_budget)
+        return [] if self.in_flight else [self._chunk(sequence, count, sequence.gap)]
 
     def _fill(self) -> Step:
         # Streams first, so that a long prompt cannot take the whole budget from them.
@@ -249,10 +259,14 @@ class Scheduler:
                 gap = 0 if sequence.is_loading else sequence.gap
             else:
                 break
-            if count := self._time_for(step, streams, sequence.scheduled, min(gap, budget)):
+            wanted = self._uncut(sequence, gap)
+            if count := self._time_for(step, streams, sequence.scheduled, min(wanted, budget)):
                 step.append(self._chunk(sequence, count, gap))
-            budget = budget - count if count == gap else 0
+            budget = budget - count if count == wanted else 0
         return step
+
+    def _uncut(self, sequence: Sequence, gap: int) -> int:
+        return self.states.until_stop(sequence, gap) if self.states else gap
 
     def _time_for(self, step: Step, streams: int, start: int, most: int) -> int:
         """How much of a prompt may join a step, whose other chunks each wait for a token from it."""
@@ -268,17 +282,22 @@ class Scheduler:
         # The last token must be computed even on a full hit: its logits give the next output.
         return self.hashes(sequence)[: self.paging.whole(len(sequence.tokens) - 1)]
 
-    def _prefix_hit(self, sequence: Sequence) -> list[int]:
-        hit = self.pool.longest_prefix(self._reusable(sequence))
-        return hit if len(hit) > self.paging.lead else []
+    def _prefix_hit(self, sequence: Sequence) -> tuple[list[int], int]:
+        """And how many blocks were found, of which a recurrent model may use fewer."""
+        found = self.pool.longest_prefix(hashes := self._reusable(sequence))
+        hit = found[: self.states.usable(hashes, len(found))] if self.states else found
+        return hit if len(hit) > self.paging.lead else [], len(found)
 
     def _admit(self, sequence: Sequence) -> bool:
         if not self._seats:
             return False
-        known, hit = len(sequence.tokens), self._prefix_hit(sequence)
+        known, (hit, found) = len(sequence.tokens), self._prefix_hit(sequence)
+        if self.states and not self.states.admit(sequence, self._reusable(sequence), found, len(hit)):
+            return False
         # The whole prompt and a block to go on with, but never more than it can use.
         wanted = self.paging.spanning(min(known + self.block_size, sequence.max_len - 1))
         if (blocks := self.pool.take(wanted - len(hit) + self.paging.tail, shared=hit)) is None:
+            self._drop_blocks(sequence)
             return False
         sequence.state, sequence.seat, sequence.fresh = State.RESERVED, self._seats.pop(), True
         sequence.blocks, sequence.tail = blocks[:wanted], blocks[wanted:]
@@ -327,6 +346,8 @@ class Scheduler:
         sequence.unread += chunk.samples
         sequence.fresh = False
         sequence.pins += 1
+        if self.states:
+            self.states.assign(chunk)
         return chunk
 
     def _advance(self, sequence: Sequence, computed: int, source: str, lags_from: int = sys.maxsize) -> None:
@@ -344,14 +365,17 @@ class Scheduler:
                 self.pool.publish(sequence.blocks[index], block_hash)
             self.computed_hashes += hashes if source == "computed" else ()
             sequence.published = full
+        if self.states:
+            self.states.on_advance(sequence)
 
     def _emit(self, sequence: Sequence, sample: Sample) -> Output:
         position = len(sequence.tokens) - sequence.prompt_len
         finish_reason = sequence.append(sample.token)
         if finish_reason == "error":
             self.pool.withdraw(sequence.blocks)
-            if self.below and sequence.hashes:
-                self.below.forget(sequence.hashes)
+            for other in (self.below, self.states):
+                if other and sequence.hashes:
+                    other.forget(sequence.hashes)
         if finish_reason:
             self.release(sequence)
         return Output(sequence, position, sample, finish_reason)
@@ -372,3 +396,5 @@ class Scheduler:
     def _drop_blocks(self, sequence: Sequence) -> None:
         self.pool.give_back(sequence.table)
         sequence.blocks, sequence.tail = [], []
+        if self.states:
+            self.states.drop(sequence)

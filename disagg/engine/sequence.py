@@ -46,6 +46,7 @@ class Sequence:
         self.seat = -1  # its row in the runner's tables
         self.blocks: list[int] = []
         self.tail: list[int] = []  # pages, in a format that has them
+        self.slot = -1  # that its recurrent state is written to, in a model that has one
         self.hashes: list[bytes] = []
         self.computed = 0
         self.settled = 0  # of those, the leading ones that a drafter has its KV for too
@@ -90,6 +91,7 @@ class Chunk:
     room: int = 0  # for drafts after its one token
     drafts: abc.Sequence[int] = ()  # from the runner. Each is computed too, and gives one more sample
     lags_from: int = sys.maxsize  # from the runner: where a drafter's KV will still be missing after this step
+    slots: tuple[int, int] | None = None  # of a recurrent state: the one to read, and the one to write
 
     @property
     def is_stream(self) -> bool:

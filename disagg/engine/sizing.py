@@ -7,7 +7,7 @@ import torch
 
 from disagg.engine.meters import GIB, Meter, gpus_of_machine, host_room
 from disagg.protocol.errors import DisaggError
-from disagg.protocol.layout import Cache, KVLayout
+from disagg.protocol.layout import Cache
 from disagg.protocol.settings import EngineSettings
 
 _MOST_POOLS_ON_HOST = 2  # pinning takes time at start
@@ -37,27 +37,43 @@ class Footprint:
     graphs: int
     buffers: int
     transient: int  # the part of `step` that is free between steps
+    states: int = 0
 
     @property
     def total(self) -> int:
-        return self.runtime + self.weights + self.step + self.graphs + self.buffers
+        return self.runtime + self.weights + self.step + self.graphs + self.buffers + self.states
 
     def table(self, layout: Cache, num_blocks: int, max_model_len: int, host_blocks: int) -> str:
         rows = {name: in_units(getattr(self, name)) for name in ("runtime", "weights", "step", "graphs", "buffers")}
+        slots = self.states and self.states // layout.slot_bytes
+        rows |= {"states": in_units(self.states)} if slots else {}
         rows |= {"pool": in_units(num_blocks * layout.block_bytes), "tokens": f"{layout.paging.capacity(num_blocks):,}"}
         rows |= {"host": in_units(host_blocks * layout.block_bytes)} if host_blocks else {}
         notes = {
             "host": f"{host_blocks * layout.block_size:,} more tokens, for prefixes that are evicted",
+            "states": f"{slots:,} of {in_units(layout.slot_bytes)}",
             "pool": f"{num_blocks:,} blocks of {layout.block_size}",
             "tokens": f"up to {max_model_len:,} a request",
         }
         return "\n".join(f"  {name:<8}{value:>12}  {notes.get(name, '')}".rstrip() for name, value in rows.items())
 
 
-def count_blocks(settings: EngineSettings, layout: Cache | KVLayout, footprint: Footprint, meter: Meter) -> int:
+def count_slots(settings: EngineSettings, layout: Cache, max_seqs: int, footprint: Footprint, meter: Meter) -> int:
+    """For recurrent states: two for each seat, in at most half of the room. With too little, the pool is refused."""
+    if not layout.slot_bytes:
+        return 0
+    room = min(meter.budget, meter.available) - footprint.total
+    room = min(room // 2, room - (_asked_bytes(settings, layout) or 0), meter.default_pool_limit or room)
+    return max(min(2 * max_seqs, room // layout.slot_bytes), 2)
+
+
+def _asked_bytes(settings: EngineSettings, layout: Cache) -> int | None:
+    return settings.num_kv_blocks * layout.block_bytes if settings.num_kv_blocks else settings.kv_cache_memory_bytes
+
+
+def count_blocks(settings: EngineSettings, layout: Cache, footprint: Footprint, meter: Meter) -> int:
     budget, available, limit = meter.budget, meter.available, meter.default_pool_limit
-    asked = settings.num_kv_blocks * layout.block_bytes if settings.num_kv_blocks else settings.kv_cache_memory_bytes
-    if asked is not None:
+    if (asked := _asked_bytes(settings, layout)) is not None:
         flag = "--num-kv-blocks" if settings.num_kv_blocks else "--kv-cache-memory-bytes"
         if asked < layout.block_bytes:
             raise DisaggError(f"too little memory: {flag} {asked} is less than one block of {layout.block_bytes} bytes")
@@ -80,6 +96,10 @@ def count_blocks(settings: EngineSettings, layout: Cache | KVLayout, footprint: 
 
 def count_host_blocks(asked: int | None, layout: Cache, pool_blocks: int, device: torch.device, sharers: int) -> int:
     """For one rank. Unasked, all the ranks that the machine may have take half of its room between them."""
+    if layout.state:  # blocks are of no use without one, and the tiers keep none
+        if asked:
+            raise DisaggError("a model with recurrent layers has no host tier: leave out --kv-host-cache-bytes")
+        return 0
     # A pool on the host counts as room until it has been written.
     room = host_room() - (sharers * pool_blocks * layout.block_bytes if device.type == "cpu" else 0)
     if asked is None:

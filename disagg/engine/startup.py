@@ -17,7 +17,16 @@ from disagg.engine.ranks import Followers
 from disagg.engine.rehearsal import rehearse
 from disagg.engine.runner import Runner
 from disagg.engine.scheduler import Scheduler
-from disagg.engine.sizing import NO_HOST_USE, Footprint, HostUse, count_blocks, count_host_blocks, fit_length, in_units
+from disagg.engine.sizing import (
+    NO_HOST_USE,
+    Footprint,
+    HostUse,
+    count_blocks,
+    count_host_blocks,
+    count_slots,
+    fit_length,
+    in_units,
+)
 from disagg.engine.speculation.governor import Governor
 from disagg.engine.speculation.methods import METHODS
 from disagg.engine.speculation.proposer import Target
@@ -87,8 +96,11 @@ def start_rank(
         try:
             runner, identity, footprint, rehearsal_s = _measure(config, weights, settings, limits, meter)
             layout = runner.cache
-            extra = SPARE_BLOCKS * layout.block_bytes + (0 if on_gpu else host.staging_bytes * len(layout.groups))
-            footprint = replace(footprint, buffers=footprint.buffers + extra)
+            staging = 0 if on_gpu else host.staging_bytes * len(layout.groups)
+            spare = SPARE_BLOCKS * (layout.block_bytes + layout.slot_bytes)
+            footprint = replace(footprint, buffers=footprint.buffers + staging + spare)
+            num_slots = min(group.exchange(count_slots(settings, layout, limits.max_seqs, footprint, meter), device))
+            footprint = replace(footprint, states=num_slots * layout.slot_bytes)
             num_blocks = min(group.exchange(count_blocks(settings, layout, footprint, meter), device))
             max_len = fit_length(settings.max_model_len, limits.max_len, layout.paging.capacity(num_blocks))
             asked = host.tier_bytes if settings.enable_prefix_caching else 0
@@ -97,7 +109,7 @@ def start_rank(
             )
             runner.drop_graphs()
             meter.used()  # which also hands their memory back
-            runner.allocate(num_blocks)
+            runner.allocate(num_blocks, num_slots)
             runner.capture(rehearse=False)
             meter.set_aside(footprint.transient)
         except torch.OutOfMemoryError:
@@ -118,6 +130,7 @@ def start_rank(
         fingerprint=identity.fingerprint,
         prefix_caching=settings.enable_prefix_caching,
         governor=Governor(limits.longest_run - 1, limits.max_rows, drafting.adaptive) if drafting else None,
+        num_slots=num_slots,
     )
     card = ModelCard(
         source=model,
@@ -144,13 +157,17 @@ def pick_devices(name: str, ranks: int) -> list[torch.device]:
 def _measure(
     config: ModelConfig, weights: Weights, settings: EngineSettings, limits: Limits, meter: Meter
 ) -> tuple[Runner, Identity, Footprint, float]:
+    def open_more(drafter: ModelConfig) -> Weights:
+        more = open_weights(drafter, settings, weights.dtype, weights.device)
+        more.prepare(weights.group, _room(meter, weights.device))
+        return more
+
     kernels, proposer = kernels_for(weights.device, settings.kv_storage[0]), None
     at_start, build = meter.used(), Builder(weights, kernels, *settings.kv_storage, limits.max_len)
     model = FAMILIES[config.family](config.values, build)
     digest = weights.finish()
     if drafting := settings.speculation:
-        target = Target(model, config, build, limits, settings, drafting, _room(meter, weights.device))
-        proposer = METHODS[drafting.method](target)
+        proposer = METHODS[drafting.method](Target(model, config, build, limits, drafting, open_more))
     gc.collect()
     loaded = meter.used()
     runner = Runner(Stage(model, kernels, limits, limits.longest_run), proposer, weights.group, weights.device)

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from disagg.kernels.packed import Matrix, Packed
+from disagg.kernels.recurrence import DeltaRule, StatePlan, Work
 from disagg.protocol.errors import DisaggError
 from disagg.protocol.layout import Format, KVLayout
 
@@ -70,6 +71,7 @@ class AttentionMetadata:
     # To call after each layer's attention and its sum over the ranks, which shows that all have written their KV.
     on_attended: Callable[[], None] = lambda: None
     carried: Tensor | None = None  # [token]: for a drafter, the row of the hidden state that each is fed with
+    states: StatePlan | None = None
 
 
 class Norm(NamedTuple):
@@ -78,7 +80,7 @@ class Norm(NamedTuple):
 
 
 class Rotary(NamedTuple):
-    table: Tensor  # float32 [position, width]: cosines, then sines
+    table: Tensor  # float32 [position, width]: cosines, then sines. If it is narrow, later pairs stay as they are
     interleaved: bool = False  # pairs are neighbours, not half a width apart
 
 
@@ -152,6 +154,12 @@ class Kernels(Protocol):
         self, q: Tensor, q_rotary: Tensor, up: Tensor, cache: Tensor, metadata: AttentionMetadata, scale: float
     ) -> Tensor:
         """MLA. `up` is `[head, key width + value width, latent]`, and turns a latent into a head's key and value."""
+
+    def recur(self, x: Tensor, gates: Tensor, rule: DeltaRule, cache: Tensor, work: Work, out: Tensor) -> None:
+        """The gated delta rule, from `[token, queries + keys + values]` and `[token, b + a]`, into `out`'s rows."""
+
+    def gated_norm(self, x: Tensor, gate: Tensor, norm: Norm) -> Tensor:
+        """The norm of each head of `[token, head, width]`, flattened, times SiLU of `gate`."""
 
     def route(self, x: Tensor, gate: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
         """Each token's weights and experts, `[token, top_k]`. `bias` sways the choice but not the weights."""

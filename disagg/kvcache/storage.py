@@ -40,17 +40,17 @@ class KVStorage:
         size = (num_blocks + SPARE_BLOCKS) * layout.block_bytes
         on_host = device.type == "cpu"
         raw, self.file = shareable(size) if on_host else (torch.empty(size, dtype=torch.uint8, device=device), None)
-        if layout.format == "plain":
-            self.tensor = raw.view(getattr(torch, layout.dtype)).view(-1, *layout.block_shape)
-        else:
+        if layout.is_bytes:
             self.tensor = raw.view(-1, *layout.block_shape[:2], layout.row_bytes)
+        else:
+            self.tensor = raw.view(getattr(torch, layout.dtype)).view(-1, *layout.block_shape)
         self.layers = self.tensor.unbind(1)  # each [block, head, ...]
         # As integers, and wide ones, since a copy moves an element a thread and must keep every bit.
         self.rows = raw.view(-1, layout.row_bytes).view(torch.int32 if layout.row_bytes % 8 else torch.int64)
 
     def scramble(self, blocks: int | None = None) -> None:
         """Fill the first blocks with finite noise, for timing: a GPU's clock depends on the values."""
-        if self.layout.format == "plain":
-            self.tensor[:blocks].normal_()
+        if self.layout.is_bytes:
+            self.tensor[:blocks].random_(256).bitwise_and_(0xB7)  # under 1, in floats of any width
         else:
-            self.tensor[:blocks].random_(256).bitwise_and_(0xB7)  # under 1, in 8 bits and in 16
+            self.tensor[:blocks].normal_()

@@ -76,11 +76,14 @@ class ModelConfig:
         meaningful = {key: value for key, value in raw.items() if key not in _INCIDENTAL}
         self.digest = sha256(json.dumps(meaningful, sort_keys=True).encode()).hexdigest()[:16]
         try:
-            self.values: Config = AutoConfig.for_model(**raw)
+            whole = AutoConfig.for_model(**raw)
         except Exception as error:  # its validators raise several kinds
             raise DisaggError(
                 f"the config.json of {files.source} is not valid: {' '.join(str(error).split())}"
             ) from None
+        self.values: Config = whole.get_text_config()  # beside a vision tower, that is a part of it
+        self.values.tie_word_embeddings |= whole.tie_word_embeddings
+        self.values.dtype = self.values.dtype or whole.dtype
         generation = files.read_json("generation_config.json") or {}
         eos = generation.get("eos_token_id")
         eos = self.values.eos_token_id if eos is None else eos

@@ -9,6 +9,7 @@ from disagg.models.layers import Builder, Model
 from disagg.models.llama import Llama, Mistral, Qwen2, Qwen3
 from disagg.models.mixtral import Mixtral, Qwen3Moe
 from disagg.models.opt import OPT
+from disagg.models.qwen3_5 import Qwen35, Qwen35Moe
 
 FAMILIES: dict[str, Callable[[Config, Builder], Model]] = {
     "deepseek_v2": DeepseekV2,
@@ -22,6 +23,10 @@ FAMILIES: dict[str, Callable[[Config, Builder], Model]] = {
     "opt": OPT,
     "qwen2": Qwen2,
     "qwen3": Qwen3,
+    "qwen3_5": Qwen35,
+    "qwen3_5_moe": Qwen35Moe,
+    "qwen3_5_moe_text": Qwen35Moe,
+    "qwen3_5_text": Qwen35,
     "qwen3_moe": Qwen3Moe,
     "youtu": Youtu,
 }

@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal
 
 import torch
 import torch.nn.functional as F
@@ -13,12 +12,13 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from disagg.kernels.interface import AttentionMetadata, AttentionShape, Kernels, Layer, Norm, Rotary
 from disagg.kernels.packed import Packed
+from disagg.kernels.recurrence import StateShape
 from disagg.models.config import Config
 from disagg.models.group import Dimension, Group, Share, own_size
 from disagg.models.matrices import Projections, load_merged, load_widened
 from disagg.models.weights import Weights
 from disagg.protocol.errors import DisaggError
-from disagg.protocol.layout import Format, KVLayout, Owner
+from disagg.protocol.layout import Format, Kind, KVLayout, Owner
 
 MAX_HEAD_WIDTH = 256
 
@@ -35,6 +35,7 @@ _ACTIVATIONS: dict[str, Layer] = {
 class Model(ABC):
     attention: AttentionShape
     head: Layer  # hidden states to logits
+    state: StateShape | None = None  # of its recurrent layers, whose caches follow the others
 
     @abstractmethod
     def forward(self, tokens: Tensor, metadata: AttentionMetadata, caches: Iterable[Tensor]) -> Tensor:
@@ -56,7 +57,7 @@ class Builder:
     def group(self) -> Group:
         return self.weights.group
 
-    def layout(self, kind: Literal["gqa", "mla"], layers: int, heads: int, width: int, rotary: int = 0) -> KVLayout:
+    def layout(self, kind: Kind, layers: int, heads: int, width: int, rotary: int = 0) -> KVLayout:
         if kind == "gqa" and (width > MAX_HEAD_WIDTH or width % 2):
             raise DisaggError(f"heads of width {width} are not supported: only even widths up to {MAX_HEAD_WIDTH} are")
         layout = KVLayout(
@@ -167,12 +168,12 @@ class Builder:
         group = self.group
         return product if group.size == 1 else lambda x: group.gather_columns(product(x), rows.total)
 
-    def rotary(self, config: Config, width: int, interleaved: bool = False) -> Rotary:
+    def rotary(self, config: Config, width: int, interleaved: bool = False, partial: bool = False) -> Rotary:
         rope = config.rope_parameters
         if rope["rope_type"] not in _ROPE_TYPES:
             raise DisaggError(f"RoPE scaling {rope['rope_type']!r} is not supported, only {', '.join(_ROPE_TYPES)}")
-        if rope.get("partial_rotary_factor", 1.0) != 1.0:
-            raise DisaggError("a partial_rotary_factor other than 1 is not supported")
+        if rope.get("partial_rotary_factor", 1.0) != 1.0 and not partial:
+            raise DisaggError("a partial_rotary_factor other than 1 is not supported in this family")
         if rope["rope_type"] == "default":
             frequencies, gain = 1.0 / rope["rope_theta"] ** (torch.arange(0, width, 2) / width), 1.0
         else:

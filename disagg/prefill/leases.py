@@ -19,7 +19,7 @@ logger = logging.getLogger(__name__)
 class Source(Protocol):
     """The transport's side that lets blocks be read."""
 
-    def grant(self, name: str, blocks: Iterable[int]) -> None: ...
+    def grant(self, name: str, blocks: Iterable[int], slots: Iterable[int]) -> None: ...
 
     def revoke(self, name: str) -> None: ...
 
@@ -77,8 +77,9 @@ class Leases:
     def on_launch(self, step: Step) -> Callable[[int], None] | None:
         """Returns what to call when so many of the step's layers are complete."""
         for lease, chunk in self._leased(step):
-            if chunk.fresh:  # before the step, so that every rank knows of it before any offer can be taken up
-                self._source.grant(lease.sequence.id, self._written(lease)[lease.first_block :])
+            # Before the step, so that every rank knows of it before any offer can be taken up.
+            if (slots := [lease.sequence.slot] * self._ends_state(chunk)) or chunk.fresh:
+                self._source.grant(lease.sequence.id, self._written(lease)[lease.first_block :], slots)
         return partial(self._on_layers, step)
 
     def on_step(self, step: Step, outputs: list[Output], now: float) -> None:
@@ -90,7 +91,8 @@ class Leases:
                 self._release(lease)
         for lease, chunk in self._leased(step):
             lease.sample, lease.computed_at = samples.get(lease.sequence), now
-            self._offer(lease, self._end_block(chunk), self._end_block(chunk), 0)
+            slot = lease.sequence.slot if self._ends_state(chunk) else None
+            self._offer(lease, self._end_block(chunk), self._end_block(chunk), 0, slot)
             self._answer(lease)
 
     def on_tick(self, now: float) -> None:
@@ -114,13 +116,17 @@ class Leases:
     def _on_layers(self, step: Step, layers: int) -> None:
         for lease, chunk in self._leased(step):
             if layers == self._layers:
-                self._offer(lease, self._end_block(chunk), self._end_block(chunk), 0)
+                if not self._ends_state(chunk):  # whose own layers are not counted
+                    self._offer(lease, self._end_block(chunk), self._end_block(chunk), 0)
             # A piece is as much as one layer of a full step, so a small chunk goes in few pieces or in one.
             elif layers % -(-self._scheduler.token_budget // chunk.count) == 0:
                 self._offer(lease, self._paging.whole(chunk.start), self._end_block(chunk), layers)
 
+    def _ends_state(self, chunk: Chunk) -> bool:
+        return bool(self._paging.state) and chunk.samples
+
     def _blocks_to_move(self, lease: Lease) -> int:
-        return max(self._paging.count_written(lease.sequence.max_len - 1) - lease.first_block, 0)
+        return max(self._paging.count_written(lease.sequence.max_len - 1) - lease.first_block, 0) + self._paging.state
 
     def _end_block(self, chunk: Chunk) -> int:
         # A partial block is offered only when it is the last, and so will not change again.
@@ -129,9 +135,9 @@ class Leases:
     def _written(self, lease: Lease) -> list[int]:
         return self._paging.written(lease.sequence.blocks, lease.sequence.tail, lease.sequence.max_len - 1)
 
-    def _offer(self, lease: Lease, complete: int, end: int, layers: int) -> None:
+    def _offer(self, lease: Lease, complete: int, end: int, layers: int, slot: int | None = None) -> None:
         first, latest = lease.first_block, lease.offer
-        offer = Offer(lease.sequence.id, self._written(lease)[first:end], max(complete - first, 0), layers)
+        offer = Offer(lease.sequence.id, self._written(lease)[first:end], max(complete - first, 0), layers, slot)
         # News of a step's layers may come after that of its end.
         if offer.blocks and (latest is None or (offer.complete, offer.layers) > (latest.complete, latest.layers)):
             lease.offer = offer

@@ -48,7 +48,7 @@ class Identity(msgspec.Struct, frozen=True, kw_only=True):
     @property
     def token_bytes(self) -> int:
         """Of KV, on all shards together."""
-        return sum(layout.layers * layout.heads * layout.row_bytes // layout.block_size for layout in self.layouts)
+        return sum(layout.layers * layout.heads * layout.row_bytes // layout.block_size for layout in self.cache.paged)
 
     def mismatch(self, theirs: "Identity") -> str:
         """How a peer differs and what to do, to follow its name. Empty if the two can exchange KV."""

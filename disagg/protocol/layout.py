@@ -11,6 +11,7 @@ from disagg.protocol.paging import Paging
 ELEMENT_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
 KVARN_TILE, KVARN_PAGES, KVARN_WIDTHS = 128, 4, (64, 128, 256)
 
+Kind = Literal["gqa", "mla", "state"]
 Format = Literal["plain", "fp8", "kvarn4"]
 Owner = Literal["target", "drafter"]
 
@@ -20,13 +21,15 @@ class KVLayout(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     GQA has two parts, key and value. MLA has one head and one part: the latent, then the rotary key.
     In a packed format, what follows the head is bytes, which that format's kernels lay out.
+    A recurrent state has no tokens. Its "blocks" are slots, with numbers of their own, and its rows are bytes too.
     """
 
-    kind: Literal["gqa", "mla"]
+    kind: Kind
     layers: int
     heads: int  # of all shards
     width: int
     rotary_width: int = 0  # MLA only: how much of `width` is the rotary key
+    history_width: int = 0  # a state only: a row's values in `dtype`, after `width` in float32
     dtype: str  # that the model computes in, and that plain KV is stored in
     format: Format = "plain"
     block_size: int
@@ -49,11 +52,17 @@ class KVLayout(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     def row_bytes(self) -> int:
         """A *row* is one head of one layer of a block: the unit that moves between pools."""
         values = math.prod(self.block_shape[2:])
+        if self.kind == "state":
+            return -(-(4 * self.width + self.history_width * ELEMENT_BYTES[self.dtype]) // 16) * 16
         if self.format == "fp8":
             return -(-(values + 4 * self.block_size) // 16) * 16
         if self.format == "kvarn4":
             return values // 2 + 6 * (self.width + self.block_size)
         return values * ELEMENT_BYTES[self.dtype]
+
+    @property
+    def is_bytes(self) -> bool:
+        return self.format != "plain" or self.kind == "state"
 
     @property
     def block_rows(self) -> int:
@@ -79,7 +88,7 @@ class KVLayout(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     def check(self) -> None:
         if self.format == "kvarn4" and self.kind == "mla":
             raise DisaggError("--kv-cache-dtype kvarn4 is for GQA, and this model has MLA: give fp8 or auto")
-        if self.format == "kvarn4" and self.width not in KVARN_WIDTHS:
+        if self.format == "kvarn4" and self.kind == "gqa" and self.width not in KVARN_WIDTHS:
             widths = ", ".join(map(str, KVARN_WIDTHS))
             raise DisaggError(
                 f"--kv-cache-dtype kvarn4 takes heads of width {widths}, not {self.width}: give fp8 or auto"
@@ -87,13 +96,26 @@ class KVLayout(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 
 class Cache(NamedTuple):
-    """All of a worker's groups of layers, the target's first. A block has the same number and tokens in each."""
+    """All of a worker's groups of layers: the target's KV, any drafter's, and last any recurrent state."""
 
     groups: tuple[KVLayout, ...]
 
     @property
+    def paged(self) -> tuple[KVLayout, ...]:
+        """A block has the same number and tokens in each of these."""
+        return self.groups[:-1] if self.state else self.groups
+
+    @property
+    def state(self) -> KVLayout | None:
+        return self.groups[-1] if self.groups[-1].kind == "state" else None
+
+    @property
     def layers(self) -> int:
-        return sum(group.layers for group in self.groups)
+        return sum(group.layers for group in self.paged)
+
+    @property
+    def state_layers(self) -> range:
+        return range(self.layers, sum(group.layers for group in self.groups))
 
     @property
     def block_size(self) -> int:
@@ -101,9 +123,14 @@ class Cache(NamedTuple):
 
     @property
     def block_bytes(self) -> int:
-        return sum(group.block_bytes for group in self.groups)
+        return sum(group.block_bytes for group in self.paged)
+
+    @property
+    def slot_bytes(self) -> int:
+        return self.state.block_bytes if self.state else 0
 
     @property
     def paging(self) -> Paging:
         first, behind = self.groups[0].paging, any(group.reads_next_token for group in self.groups)
-        return first._replace(mixed=any(group.paging != first for group in self.groups), behind=int(behind))
+        mixed, state = any(group.paging != first for group in self.paged), -(-self.slot_bytes // self.block_bytes)
+        return first._replace(mixed=mixed, behind=int(behind), state=state)

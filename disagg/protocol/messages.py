@@ -157,6 +157,7 @@ class Offer(_Message, frozen=True):
     blocks: list[Count]
     complete: Count  # so many of them have every layer
     layers: Count  # and the rest have so many
+    slot: Count | None = None  # of a recurrent state, once all blocks are complete
 
 
 class Confirm(_Message, frozen=True):

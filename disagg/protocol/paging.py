@@ -21,6 +21,7 @@ class Paging(NamedTuple):
     tail: int = 0  # the pages that stand for one block; 0 in a format that has none
     mixed: bool = False  # another group has no pages. It uses `d`, `e`, `f` and `g` as plain blocks
     behind: int = 0  # the whole blocks that must follow one before its content is determined
+    state: int = 0  # a recurrent state goes with a sequence's blocks, and has as many bytes as this many
 
     @property
     def lead(self) -> int:

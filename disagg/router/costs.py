@@ -66,6 +66,8 @@ def held_tokens(worker: WorkerView, demand: Demand) -> int:
 
 
 def holds_over(worker: WorkerView, demand: Demand, tokens: int) -> bool:
+    if worker.prefixes.ends_only:
+        return held_tokens(worker, demand) > tokens
     chain, blocks = demand.chains.get((worker.fingerprint, worker.block_size), []), tokens // worker.block_size
     return blocks < len(chain) and chain[-1 - blocks] in worker.prefixes
 
@@ -91,6 +93,7 @@ def computed_on(worker: WorkerView, held: int, demand: Demand, situation: Situat
 def shipped(computing: Estimate, prefill: WorkerView, decode: WorkerView, tokens: int) -> Estimate:
     """The link works while the prompt is computed, so only what it needs beyond that is exposed."""
     behind_s = max(prefill.link_bytes / prefill.link_bytes_a_second, decode.link_bytes / decode.link_bytes_a_second)
+    tokens += decode.state_tokens
     moving_s = tokens * decode.token_bytes / min(prefill.link_bytes_a_second, decode.link_bytes_a_second)
     held, compute_s, queue_s, prefill_s, _, _ = computing
     return Estimate(

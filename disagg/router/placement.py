@@ -55,7 +55,7 @@ class Placement:
         )
         if self.prefill is None:
             return [(self.decode, replace(stream, prefill_s=prefill_s))]
-        size = self.lacking_tokens * self.decode.token_bytes
+        size = (self.lacking_tokens + self.decode.state_tokens) * self.decode.token_bytes
         return [(self.decode, replace(stream, link_bytes=size)), (self.prefill, Claim(0, 0, 0, prefill_s, size))]
 
 
@@ -80,7 +80,8 @@ def place(workers: Collection[WorkerView], demand: Demand, situation: Situation)
     """None means that the request is to wait."""
     decoders = [worker for worker in workers if can_serve(worker, demand) and not worker.full]
     for decode in decoders if demand.beside else ():
-        if decode.id == demand.beside and decode.streams < decode.info.max_num_seqs:
+        # A recurrent state that the choices can share is saved only where the prompt was computed.
+        if decode.id == demand.beside and decode.streams < decode.info.max_num_seqs and not decode.state_tokens:
             held = (demand.known_tokens - 1) // decode.block_size * decode.block_size
             estimate = computed_on(decode, held, demand, situation)
             return Placement(decode, None, "prefix_held", estimate, demand.known_tokens - held)

@@ -1,12 +1,14 @@
 """Which prefixes one worker holds, by its block events. It is only ever a hint."""
 
 from bisect import bisect_left
+from itertools import compress, count
 
 from disagg.protocol.messages import SILENCE_LIMIT_S, BlockEvents
 
 
 class Prefixes:
-    def __init__(self) -> None:
+    def __init__(self, ends_only: bool = False) -> None:
+        self.ends_only = ends_only  # it tells of a prefix by its last block alone, as a recurrent model's worker does
         self._held: set[int] = set()
         self._shelved: set[int] = set()  # those of them that are in the host tier alone
         self._number: int | None = None  # of the last events, while none has been missed
@@ -33,6 +35,8 @@ class Prefixes:
 
     def blocks_held(self, chain: list[int]) -> int:
         """`chain` has the last block first. Prefixes are evicted from their ends, so halving finds the boundary."""
+        if self.ends_only:
+            return len(chain) - next(compress(count(), map(self._held.__contains__, chain)), len(chain))
         return len(chain) - bisect_left(chain, True, key=self._held.__contains__)
 
     def blocks_shelved(self, chain: list[int]) -> int:

@@ -33,8 +33,9 @@ class WorkerView:
         self.block_size, self.token_bytes = paging.size, info.identity.token_bytes
         self.given_up_tokens = paging.behind * paging.size  # of a prefix hit
         self.extra_tokens = (paging.lead + paging.tail) * paging.size  # of the pool, that each request takes
+        self.state_tokens = paging.state * paging.size  # that a hand-off's recurrent state weighs
         self.kind = info.identity.kind
-        self.prefixes = Prefixes()
+        self.prefixes = Prefixes(ends_only=bool(paging.state))
         self.step_time, self.speedup = info.step_time, 1.0
         self.streams = self.context_tokens = self.link_bytes = 0.0
         self.room_tokens: float = info.capacity_tokens

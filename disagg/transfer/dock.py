@@ -48,6 +48,7 @@ class Open(msgspec.Struct, tag=True):
 class Grant(msgspec.Struct, tag=True):
     name: str
     blocks: list[int]
+    slots: list[int] = []  # of a recurrent state
 
 
 class Revoke(msgspec.Struct, tag=True):
@@ -106,7 +107,7 @@ class Dock:
                 opened = self._slow_work.submit(self._open, order)
                 return _after([opened], opened.result)
             case Grant():
-                self._grants.grant(order.name, order.blocks)
+                self._grants.grant(order.name, order.slots if self._storage.layout.kind == "state" else order.blocks)
             case Revoke():
                 self._grants.revoke(order.name)
             case Connect():

@@ -59,6 +59,8 @@ class Tiers:
                 longest = scheduler.paging.spanning(self._engine.card.max_model_len) + 2 * scheduler.paging.tail
                 margin = max(longest, scheduler.pool.num_blocks // 4)
                 self._tiers.append(HostTier(scheduler.pool, self.shelf, margin, size, min(rates), transfers, metrics))
+        if store_url and scheduler.states:
+            raise DisaggError("a model with recurrent layers cannot share its KV through a store: leave out --kv-store")
         if store_url:
             try:
                 await transfers.order(OpenArea("store", STORE_LANES * lane_blocks(size), store_url), float)

@@ -34,7 +34,8 @@ class Transfers:
     """Orders speak of the whole cache, whose layers are those of its groups end to end. Answers come group by group."""
 
     def __init__(self, engine: Engine) -> None:
-        self._groups, self._num_blocks = engine.runner.cache.groups, engine.runner.forward.storage.num_blocks
+        self._groups = engine.runner.cache.groups
+        self._most_blocks = max(storage.num_blocks for storage in engine.runner.storages.values())
         self._docks, self._followers = Docks(engine), engine.followers
         self._siblings: str | None = None  # the link among ranks that hold the same heads, and its grant
         self.exports: list[Export] = []
@@ -47,14 +48,14 @@ class Transfers:
             )
             if relays:
                 self._siblings = secrets.token_hex(16)
-                self.grant(self._siblings, range(self._num_blocks))
+                self.grant(self._siblings, range(self._most_blocks), range(self._most_blocks))
                 await self._gather(self._send(Connect(self._siblings, host, self.exports, siblings=True)), list[Choice])
         except TransferError as error:
             raise DisaggError(str(error)) from None
 
-    def grant(self, name: str, blocks: Iterable[int]) -> None:
+    def grant(self, name: str, blocks: Iterable[int], slots: Iterable[int] = ()) -> None:
         """Every rank has taken this in before it starts any later step."""
-        self._send(Grant(name, list(blocks)))
+        self._send(Grant(name, list(blocks), list(slots)))
 
     def revoke(self, name: str) -> None:
         self._send(Revoke(name))
@@ -94,7 +95,8 @@ class Transfers:
             case Open():
                 return replace(order, port=order.port and order.port + group * layout.shard[1])
             case Connect():
-                return replace(order, exports=[e for e in order.exports if e.layout.owner == layout.owner])
+                own = [e for e in order.exports if (e.layout.owner, e.layout.kind) == (layout.owner, layout.kind)]
+                return replace(order, exports=own)
             case Pull():
                 before = sum(other.layers for other in self._groups[:group])
                 first, end = (min(max(layer - before, 0), layout.layers) for layer in order.layers)

@@ -169,7 +169,8 @@ class Worker:
             host_bytes_a_second=tiers.host_bytes_a_second,
         )
         facilities = Facilities(info, engine, transfers, metrics, wire, control.send, driver.wake)
-        feed = BlockFeed(engine.scheduler.pool, control.send, tiers.shelf)
+        # Where there are recurrent states, a prefix is held only as far as one is saved.
+        feed = BlockFeed((engine.scheduler.states or engine.scheduler).pool, control.send, tiers.shelf)
         self._loaded = loaded = _Loaded(facilities, self._make_duties(facilities), driver, feed, tiers)
         metrics.publish_load(loaded.load)
         gc.freeze()  # or a full collection would walk all of torch and transformers between two steps

@@ -24,11 +24,28 @@ def pytest_generate_tests(metafunc):
 
 def token_bytes(source):
     """From the config alone. For MLA it is the latent and the rotary key, with no factor for heads."""
-    config = AutoConfig.from_pretrained(source)
+    config = AutoConfig.from_pretrained(source).get_text_config()
     if hasattr(config, "kv_lora_rank"):
         return 4 * config.num_hidden_layers * (config.kv_lora_rank + config.qk_rope_head_dim)
     width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    return 4 * config.num_hidden_layers * 2 * getattr(config, "num_key_value_heads", config.num_attention_heads) * width
+    layers = config.num_hidden_layers - recurrent_layers(config)
+    return 4 * layers * 2 * getattr(config, "num_key_value_heads", config.num_attention_heads) * width
+
+
+def recurrent_layers(config):
+    return (getattr(config, "layer_types", None) or []).count("linear_attention")
+
+
+def state_bytes(source):
+    config = AutoConfig.from_pretrained(source).get_text_config()
+    if not (layers := recurrent_layers(config)):
+        return 0
+    key, values = config.linear_key_head_dim, config.linear_num_value_heads * config.linear_value_head_dim
+    return (
+        4
+        * layers
+        * (key * values + (config.linear_conv_kernel_dim - 1) * (2 * config.linear_num_key_heads * key + values))
+    )
 
 
 def check(source, prompts, *flags):
@@ -46,10 +63,12 @@ def check(source, prompts, *flags):
     total, blocks = sum(map(len, prompts)), sum(-(-len(prompt) // 16) for prompt in prompts)
     assert decode["disagg_prompt_tokens_total{computed}"] == 0
     assert decode["disagg_prompt_tokens_total{transferred}"] == prefill["disagg_prompt_tokens_total{computed}"] == total
-    assert decode["disagg_kv_received_bytes_total{tcp}"] == blocks * 16 * token_bytes(source)
+    assert decode["disagg_kv_received_bytes_total{tcp}"] == blocks * 16 * token_bytes(source) + len(
+        prompts
+    ) * state_bytes(source)
 
 
-QUICK = "llama", "mistral", "gpt2", "deepseek_v3"  # tests/models has every family, without the hand-off
+QUICK = "llama", "qwen3_5_moe", "mistral", "gpt2", "deepseek_v3"  # tests/models has every family, without the hand-off
 
 
 @pytest.mark.parametrize(
@@ -66,6 +85,6 @@ def test_a_named_checkpoint(model, tmp_path):
         prompts = [[]]
     if min(len(prompt) for prompt in prompts) == 0 or len(prompts[-1]) < 32:  # it came without a tokenizer
         byte_tokenizer().save_pretrained(tmp_path)
-        vocab = AutoConfig.from_pretrained(model).vocab_size
+        vocab = AutoConfig.from_pretrained(model).get_text_config().vocab_size
         prompts, flags = [random_prompt(length, vocab=vocab) for length in (1, 16, 100)], ("--tokenizer", tmp_path)
     check(model, prompts, *flags)

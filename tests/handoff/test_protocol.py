@@ -15,8 +15,8 @@ def endless_patience(monkeypatch):
     monkeypatch.setattr("disagg.router.dispatch.MAX_FRUITLESS_ATTEMPTS", 1000)
 
 
-def run(seed, fault_rate):
-    world = World(seed, fault_rate)
+def run(seed, fault_rate, hybrid=False):
+    world = World(seed, fault_rate, hybrid)
     rng = world.rng
     for _ in range(30):
         world.submit([0] * rng.randrange(20) + rng.choices(range(3), k=rng.randint(1, 16)), rng.randint(1, 20))
@@ -40,6 +40,14 @@ def test_on_a_sound_network_the_decode_worker_never_falls_back():
 def test_faults_change_no_reply_and_leak_no_block(fault_rate):
     worlds = [run(seed, fault_rate) for seed in range(20)]
     assert all(world.partial_copies for world in worlds) and sum(world.fallbacks for world in worlds) > 40
+
+
+def test_nor_do_they_with_a_recurrent_state(monkeypatch):
+    monkeypatch.setattr("disagg.engine.states.LEAST_GAP", 4)
+    worlds = [run(seed, (0, 0.02, 0.15)[seed % 3], hybrid=True) for seed in range(12)]
+    assert sum(world.fallbacks for world in worlds) > 20 and not any(world.fallbacks for world in worlds[::3])
+    for role in ("decoder", "prefiller"):
+        assert sum(getattr(world, role).scheduler.prompt_tokens["cached"] for world in worlds) > 100
 
 
 WIRES = st.sampled_from(["router>decode", "decode>router", "decode>prefill", "prefill>decode"])

@@ -24,7 +24,9 @@ def test_greedy_tokens_and_logprobs_match_transformers(checkpoints, name):
 
 
 @pytest.mark.skipif(ON_GPU, reason="here the first test runs the Triton kernels and the graphs")
-@pytest.mark.parametrize("name", ["qwen3-windowed", "gpt2", "deepseek_v3"])
+@pytest.mark.parametrize(
+    "name", ["qwen3-windowed", "gpt2", "deepseek_v3", pytest.param("qwen3_5-other", marks=pytest.mark.slow)]
+)
 def test_a_model_matches_transformers_through_the_triton_kernels_and_padded_steps(checkpoints, name, monkeypatch):
     kernels = triton_kernels()
     monkeypatch.setattr("disagg.engine.startup.kernels_for", lambda device, kv_format: kernels)

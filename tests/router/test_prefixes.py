@@ -5,6 +5,7 @@ from hashlib import sha256
 
 from disagg.kvcache.blocks import BlockPool
 from disagg.protocol.hashing import hints
+from disagg.protocol.messages import BlockEvents
 from disagg.router.prefixes import Prefixes
 from disagg.worker.feed import BlockFeed
 
@@ -42,3 +43,9 @@ def test_a_router_that_was_taken_for_gone_subscribes_again():
     prefixes.apply(sent.pop(), 0.0)
     feed.on_tick(7.0)
     assert not sent and not prefixes.needs_snapshot(1.0) and prefixes.needs_snapshot(7.0)
+
+
+def test_a_recurrent_models_prefix_is_held_up_to_its_last_saved_state():
+    prefixes = Prefixes(ends_only=True)
+    prefixes.apply(BlockEvents(0, [1, 6, 40], [], snapshot=True), 0.0)
+    assert [prefixes.blocks_held(list(reversed(range(blocks)))) for blocks in (1, 2, 6, 7, 30)] == [0, 2, 2, 7, 7]

@@ -52,7 +52,7 @@ def assert_some_held(llm):
     assert min(llm._engine.scheduler.governor.drafts[result] for result in ("accepted", "rejected")) > 0
 
 
-@pytest.mark.parametrize("method", Drafters.METHODS)
+@pytest.mark.parametrize("method", [*Drafters.METHODS, "mtp-hybrid", "ngram-hybrid"])
 def test_they_are_with_chunks_hits_preemption_and_every_parameter(drafters, method):
     expected, llm = replies(start(drafters(method)[0])), start(*drafters(method), num_kv_blocks=30, block_size=4)
     for llm._engine.overlap in (False, True):
@@ -62,7 +62,7 @@ def test_they_are_with_chunks_hits_preemption_and_every_parameter(drafters, meth
     assert scheduler.preemptions and {"stop", "length"} == {output.finish_reason for output in expected}
     assert_same(replies(llm, PROMPTS[4:5] * 2, PARAMS[4:5] * 2), expected[4:5] * 2)
     assert_same(replies(llm, PROMPTS[4:5], PARAMS[4:5]), expected[4:5])
-    assert scheduler.prompt_tokens["cached"]
+    assert scheduler.prompt_tokens["cached"] or scheduler.states  # which saves none for such short prompts
 
 
 @pytest.mark.parametrize("limits", [{"max_num_seqs": 1}, {"max_num_batched_tokens": 2}, {"block_size": 1}], ids=str)
@@ -136,7 +136,7 @@ def test_a_16_bit_target_works_with_an_fp8_drafter(drafters):
 
 
 @pytest.mark.parametrize(
-    "case", ["mtp", *(pytest.param(c, marks=pytest.mark.slow) for c in ("dflash-windowed", "eagle3"))]
+    "case", ["mtp", *(pytest.param(c, marks=pytest.mark.slow) for c in ("dflash-windowed", "eagle3", "mtp-hybrid"))]
 )
 def test_verifying_and_drafting_run_in_graphs_on_the_triton_kernels(drafters, case, monkeypatch):
     params = [WARM | {"max_tokens": 6}] * 2

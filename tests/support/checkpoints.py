@@ -25,6 +25,21 @@ MLA = {
 }
 MOE = {**MLA, "n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 40, "first_k_dense_replace": 1}
 SOFTMAX_MOE = {**GQA, "num_local_experts": 6, "num_experts_per_tok": 2}
+HYBRID = {
+    **GQA,
+    "num_hidden_layers": 4,
+    "head_dim": 64,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 24,
+}
+SHARED_EXPERT = {
+    "num_experts": 6,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 40,
+    "shared_expert_intermediate_size": 48,
+}
 GROUPS = {"n_group": 4, "topk_group": 2}
 WINDOWS = {"use_sliding_window": True, "sliding_window": 21, "max_window_layers": 1}
 
@@ -50,6 +65,8 @@ FAMILIES = {
     "mixtral": ("mixtral", {**SOFTMAX_MOE, "sliding_window": 24}),
     "qwen3_moe": ("qwen3_moe", {**SOFTMAX_MOE, "moe_intermediate_size": 40, "head_dim": 32, "norm_topk_prob": True}),
     "glm4_moe_lite": ("glm4_moe_lite", {**MOE, "num_nextn_predict_layers": 1}),
+    "qwen3_5": ("qwen3_5_text", HYBRID),
+    "qwen3_5_moe": ("qwen3_5_moe_text", {**HYBRID, **SHARED_EXPERT}),
 }
 EIGHT_HEADS = {"num_attention_heads": 8, "vocab_size": VOCAB + 3}  # a vocabulary that no degree divides
 VARIANTS = {
@@ -78,6 +95,19 @@ VARIANTS = {
             "num_hidden_layers": 4,
             "decoder_sparse_step": 2,
             "mlp_only_layers": [3],
+        },
+    ),
+    "qwen3_5-other": (
+        "qwen3_5_text",
+        {
+            **HYBRID,
+            **rope("yarn", factor=8.0, partial_rotary_factor=0.5, **TRAINED),
+            "layer_types": ["linear_attention", "full_attention"] * 2 + ["linear_attention"],
+            "num_hidden_layers": 5,
+            "linear_conv_kernel_dim": 3,
+            "linear_num_value_heads": 2,
+            "attention_bias": True,
+            "tie_word_embeddings": True,
         },
     ),
     "gpt2-scaled": ("gpt2", {**FAMILIES["gpt2"][1], "scale_attn_by_inverse_layer_idx": True, "n_inner": 80}),
@@ -116,10 +146,20 @@ def random_model(name, seed=0, spread=0.15, **changes):
     family, fields = (FAMILIES | VARIANTS)[name]
     torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **fields | changes), dtype=torch.float32)
-    # transformers' own start (zero biases, unit gains, tiny weights) would hide most mistakes.
+    return randomised(model, spread)
+
+
+def randomised(model, spread=0.15):
+    """transformers' own start (zero biases, unit gains, tiny weights) would hide most mistakes."""
+    adds_one = model.config.model_type.startswith("qwen3_5")
     for key, tensor in model.state_dict().items():
-        is_gain = tensor.dim() == 1 and key.endswith("weight")
+        is_gain = tensor.dim() == 1 and key.endswith("weight") and (not adds_one or "linear_attn" in key)
         tensor.normal_(1.0 if is_gain else 0.0, spread)
+        # So that a recurrent state remembers for tens to hundreds of tokens.
+        if key.endswith("A_log"):
+            tensor.uniform_(0.02, 0.5).log_()
+        elif key.endswith("dt_bias"):
+            tensor.uniform_(-4, -1)
     return model.eval()
 
 

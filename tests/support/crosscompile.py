@@ -13,6 +13,7 @@ from disagg.kernels.gpu import tiles
 from disagg.kernels.interface import AttentionShape, Knobs, Norm, Rotary, Routing, in_format
 from disagg.protocol.layout import KVLayout
 from tests.support.attention import Sequences
+from tests.support.states import RecurrentLayer
 
 
 class AbsentH100:
@@ -87,7 +88,15 @@ def launch_packed():
     launch_attention("bfloat16", 16, kind="mla", heads=1, width=576, rotary_width=64, format="fp8")
 
 
+def launch_recurrent():
+    layer = RecurrentLayer(16, 3, 128, 128, 4, "bfloat16", "cpu")
+    layer.run(gpu, layer.inputs(71), [(1, 1, 0, 0), (70, 70, -1, 1)], 1)
+    gpu.gated_norm(
+        layer.run(gpu, layer.inputs(5), [(5, 1, 0, 0)], 1), layer.random(5, 6144), Norm(layer.random(128), 1e-6)
+    )
+
+
 if __name__ == "__main__":
     kernels = compile_only()
-    launch_packed() if sys.argv[1] == "packed" else launch_plain()
+    {"plain": launch_plain, "packed": launch_packed, "recurrent": launch_recurrent}[sys.argv[1]]()
     print(json.dumps([(kernel.name, kernel.metadata.shared) for kernel in kernels.values()]))

@@ -7,9 +7,9 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
-from tests.support.checkpoints import FAMILIES, GQA, VOCAB, byte_tokenizer, reference_model
+from tests.support.checkpoints import FAMILIES, GQA, HYBRID, VOCAB, byte_tokenizer, randomised, reference_model
 
 WIDTH, HEADS, KV_HEADS, HEAD, INNER, DRAFT_VOCAB, MASK, EPS = 64, 4, 2, 24, 80, 300, 319, 1e-6
 LAYERS = 6  # of the targets, so that the tapped layers differ
@@ -37,10 +37,7 @@ def _block(name, inputs, qk_norms=False):
 
 def _model(family, fields, seed=0):
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **fields), dtype=torch.float32)
-    for name, tensor in model.state_dict().items():
-        tensor.normal_(float(tensor.dim() == 1 and name.endswith("weight")), 0.15)
-    return model.eval()
+    return randomised(AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **fields), dtype=torch.float32))
 
 
 def _save(folder, config, tensors):
@@ -87,6 +84,23 @@ def _save_with_mtp(folder):
     _save(folder, config | {"num_hidden_layers": fields["num_hidden_layers"], "num_nextn_predict_layers": 1}, tensors)
 
 
+def _hybrids_head():
+    """Its block is the one layer of this model."""
+    return _model("qwen3_5_text", HYBRID | {"num_hidden_layers": 1, "layer_types": ["full_attention"]}, seed=1).model
+
+
+def _save_hybrid(folder):
+    """As Qwen publishes it: with a vision tower, and a head that transformers does not know."""
+    vision = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": WIDTH}
+    text = HYBRID | {"mtp_num_hidden_layers": 1}
+    config = AutoConfig.for_model("qwen3_5", text_config=text, vision_config=vision | {"num_position_embeddings": 4})
+    randomised(AutoModelForImageTextToText.from_config(config, dtype=torch.float32)).save_pretrained(folder)
+    tensors = load_file(folder / "model.safetensors")
+    tensors |= {f"mtp.{name}": tensor for name, tensor in _hybrids_head().state_dict().items() if "embed" not in name}
+    tensors |= _random({f"mtp.pre_fc_norm_{name}.weight": (WIDTH,) for name in ("embedding", "hidden")})
+    save_file(tensors | _random({"mtp.fc.weight": (WIDTH, 2 * WIDTH)}), folder / "model.safetensors", {"format": "pt"})
+
+
 class Drafters:
     """By case: the target's folder and a `--speculative-config` that always drafts."""
 
@@ -98,7 +112,8 @@ class Drafters:
         target.model.layers, target.config.num_hidden_layers = target.model.layers[:-1], LAYERS - 1
         target.save_pretrained(root / "draft_model")
         _save_with_mtp(root / "mla")
-        for name in ("gqa", "mla"):
+        _save_hybrid(root / "hybrid")
+        for name in ("gqa", "mla", "hybrid"):
             byte_tokenizer().save_pretrained(root / name)
         for variant in (False, True):
             _save_eagle3(root / f"eagle3{'-speculators' * variant}", variant)
@@ -108,7 +123,8 @@ class Drafters:
         method = case.partition("-")[0]
         config = {"method": method, "num_speculative_tokens": 3, "adaptive": False}
         config |= {"ngram": {"prompt_lookup_min": 1}, "mtp": {}}.get(method, {"model": str(self._root / case)})
-        return str(self._root / ("mla" if method == "mtp" else "gqa")), config | more
+        target = "hybrid" if case.endswith("-hybrid") else "mla" if method == "mtp" else "gqa"
+        return str(self._root / target), config | more
 
 
 def _norm(x, gain):
@@ -186,6 +202,17 @@ def _mtp(target, folder, states, tokens, drafts):
     return torch.stack(logits)
 
 
+def _hybrids_mtp(target, folder, states, tokens, drafts):
+    w, head, hidden, logits = load_file(folder / "model.safetensors"), _hybrids_head(), states[-1], []
+    for depth in range(len(drafts)):
+        parts = {"embedding": target.model.embed_tokens.weight[tokens[1:] + drafts[:depth]], "hidden": hidden}
+        x = torch.cat([_norm(part, 1 + w[f"mtp.pre_fc_norm_{name}.weight"]) for name, part in parts.items()], 1)
+        x = head(inputs_embeds=F.linear(x, w["mtp.fc.weight"])[None], use_cache=False).last_hidden_state
+        hidden = torch.cat([hidden, x[0, -1:]])
+        logits.append(target.lm_head(hidden[-1]))
+    return torch.stack(logits)
+
+
 @torch.inference_mode()
 def drafter_logits(source, config, tokens, drafts):
     """Those from which each of the `drafts` after `tokens` is to be drawn."""
@@ -194,4 +221,5 @@ def drafter_logits(source, config, tokens, drafts):
         return reference_model(folder)(torch.tensor([tokens + drafts[:-1]])).logits[0, len(tokens) - 1 :]
     target = reference_model(source)
     states = [state[0] for state in target(torch.tensor([tokens[:-1]]), output_hidden_states=True).hidden_states]
-    return {"eagle3": _eagle3, "dflash": _dflash, "mtp": _mtp}[config["method"]](target, folder, states, tokens, drafts)
+    mtp = _hybrids_mtp if folder.name == "hybrid" else _mtp
+    return {"eagle3": _eagle3, "dflash": _dflash, "mtp": mtp}[config["method"]](target, folder, states, tokens, drafts)

@@ -19,6 +19,7 @@ LAYOUTS = {
     "kvarn4": KVLayout(kind="gqa", layers=3, heads=1, width=64, dtype="bfloat16", format="kvarn4", block_size=128),
     "gqa": KVLayout(kind="gqa", layers=32, heads=8, width=128, dtype="bfloat16", block_size=16),
     "mla": KVLayout(kind="mla", layers=3, heads=1, width=576, rotary_width=64, dtype="float32", block_size=16),
+    "state": KVLayout(kind="state", layers=3, heads=2, width=49152, history_width=1920, dtype="bfloat16", block_size=1),
     # Its rows are 20 bytes, so any padding or wide access would show.
     "unaligned": KVLayout(kind="mla", layers=3, heads=1, width=10, rotary_width=2, dtype="float16", block_size=1),
 }
@@ -49,6 +50,6 @@ class Pool:
 if __name__ == "__main__":
     pools = {name: Pool(layout, 0, sys.argv[1], readable=True) for name, layout in LAYOUTS.items()}
     for pool in pools.values():
-        pool.order(Grant("lease", GRANTED))
+        pool.order(Grant("lease", GRANTED, GRANTED))
     print(msgspec.json.encode({name: pool.export for name, pool in pools.items()}).decode(), flush=True)
     sys.stdin.read()

@@ -1,11 +1,13 @@
 """The real router, decode and prefill logic over a network that loses, repeats and reorders.
 
 A slot of a pool holds a digest of the tokens up to it, and the next token follows from every slot of the context. So
-a block that is read early, written twice or reused while it is needed changes the reply.
+a block that is read early, written twice or reused while it is needed changes the reply. A recurrent state, where
+there is one, is a chain of digests that is updated in place.
 """
 
 import random
 from collections import Counter, deque
+from functools import reduce
 
 from disagg.decode.attempts import Attempts
 from disagg.engine.scheduler import Scheduler
@@ -30,18 +32,23 @@ def next_token(entries):
     return hash(tuple(entries)) % 3
 
 
-def expected_output(job):
+def recur(state, tokens):
+    return reduce(lambda state, token: hash((state, token)), tokens, state)
+
+
+def expected_output(job, hybrid):
     tokens = list(job.prompt)
     for _ in range(job.params.max_tokens):
-        tokens.append(next_token([entry(tokens[: end + 1]) for end in range(len(tokens))] * LAYERS))
+        context = [entry(tokens[: end + 1]) for end in range(len(tokens))] * LAYERS
+        tokens.append(next_token(context + [recur(0, tokens)] * hybrid))
     return tokens[len(job.prompt) :]
 
 
 class FakeEngine:
-    def __init__(self, num_blocks):
-        self.scheduler = Scheduler(
-            num_blocks=num_blocks, paging=Paging(SIZE), max_num_seqs=3, token_budget=9, fingerprint=""
-        )
+    def __init__(self, num_blocks, hybrid):
+        self.states = [None] * 5 * hybrid
+        sizes = {"num_blocks": num_blocks, "num_slots": len(self.states), "max_num_seqs": 3, "token_budget": 9}
+        self.scheduler = Scheduler(paging=Paging(SIZE, state=int(hybrid)), fingerprint="", **sizes)
         self.scheduler.step_time = STEP_TIME
         self.pool = [[[None] * SIZE for _ in range(LAYERS)] for _ in range(num_blocks)]
         self.flights = deque()
@@ -54,6 +61,8 @@ class FakeEngine:
 
     def fail(self, role):
         if self.flights:
+            for chunk in [chunk for step, *_ in self.flights for chunk in step if chunk.slots]:
+                self.states[chunk.slots[1]] = None
             self.flights.clear()
             role.on_step([], self.scheduler.fail(), 0.0)
 
@@ -67,9 +76,12 @@ class FakeEngine:
             end = chunk.start + chunk.count
             for p in range(chunk.start, end) if layers_left else ():
                 self.pool[blocks[p // SIZE]][layer][p % SIZE] = entry(chunk.sequence.tokens[: p + 1])
+            if chunk.slots and not layers_left:  # after the last layer that has KV
+                read, write = chunk.slots
+                self.states[write] = recur(chunk.start and self.states[read], chunk.sequence.tokens[chunk.start : end])
             if chunk.samples and not layers_left:
                 context = [self.pool[blocks[p // SIZE]][each][p % SIZE] for each in range(LAYERS) for p in range(end)]
-                samples.append(Sample(next_token(context)))
+                samples.append(Sample(next_token(context + ([self.states[write]] if chunk.slots else []))))
         if not layers_left:
             self.flights.popleft()
             role.on_step(step, self.scheduler.complete(step, samples), 0.0)
@@ -78,13 +90,14 @@ class FakeEngine:
 
 
 class World:
-    def __init__(self, seed, fault_rate):
+    def __init__(self, seed, fault_rate, hybrid=False):
         self.rng, self.fault_rate, self.now = random.Random(seed), fault_rate, 0.0
         self.wires = {name: [] for name in ("router>decode", "decode>router", "decode>prefill", "prefill>decode")}
         self.received = {}  # by request; None marks a cancellation
         self.copies, self.fallbacks, self.partial_copies = [], 0, 0
-        self.decoder, self.prefiller = FakeEngine(14), FakeEngine(11)
-        self.attempts = Attempts(self.decoder.scheduler, CARD.max_model_len, LAYERS, self)
+        self.decoder, self.prefiller = FakeEngine(14, hybrid), FakeEngine(11, hybrid)
+        self.hybrid, state_layers = hybrid, range(LAYERS, LAYERS + hybrid)
+        self.attempts = Attempts(self.decoder.scheduler, CARD.max_model_len, LAYERS, self, state_layers)
         self.leases = Leases(self.prefiller.scheduler, 44, LAYERS, self, lambda _, m: self.send("prefill>decode", m))
         self.dispatcher = Dispatcher(ROUTING, lambda _, m: self.send("router>decode", m), self)
         for role in ("decode", "prefill"):
@@ -136,10 +149,13 @@ class World:
             _, sequence, theirs, ours, layers = copy
             succeeded = not (broken or self.faulty())
             for source, target in zip(theirs, ours, strict=True):
+                if layers.start == LAYERS:
+                    self.decoder.states[target] = self.prefiller.states[source] if succeeded else None
+                    continue
                 for layer in layers:
                     sent = self.prefiller.pool[source][layer]
                     self.decoder.pool[target][layer] = list(sent) if succeeded else [None] * SIZE
-            self.partial_copies += len(layers) < LAYERS
+            self.partial_copies += len(layers) < LAYERS and layers.start < LAYERS
             self.attempts.on_copied(sequence, succeeded, self.now)
 
     def tick(self, revoke=False):
@@ -178,7 +194,9 @@ class World:
 
     def check_ownership(self):
         """Blocks sum to the pool, none has two writers, and none is read or published while it is being copied to."""
-        copying = {block: sequence for _, sequence, _, ours, _ in self.copies for block in ours}
+        copying = {
+            block: sequence for _, sequence, _, ours, layers in self.copies if layers.start < LAYERS for block in ours
+        }
         for engine, ledger in ((self.decoder, self.attempts.ledger), (self.prefiller, self.leases.ledger)):
             scheduler, pool, incoming = (
                 engine.scheduler,
@@ -186,7 +204,8 @@ class World:
                 copying if engine is self.decoder else {},
             )
             writers = dict(incoming)
-            holders = {entry.sequence for entry in ledger.entries.values()} | set(incoming.values())
+            holders = {entry.sequence for entry in ledger.entries.values()}
+            holders |= {copy[1] for copy in self.copies if engine is self.decoder}
             for step, tables, *_ in engine.flights:
                 for chunk, blocks in zip(step, tables, strict=True):
                     holders.add(chunk.sequence)
@@ -205,7 +224,10 @@ class World:
         def settled():
             assert not any(isinstance(item, Failure) for items in self.received.values() for item in items)
             ended = all(items and (items[-1] is None or items[-1].finish_reason) for items in self.received.values())
-            return ended and not self.decoder.scheduler.pool.num_held and not self.prefiller.scheduler.pool.num_held
+            schedulers = self.decoder.scheduler, self.prefiller.scheduler
+            return ended and not any(
+                owner.pool.num_held for each in schedulers for owner in (each, each.states) if owner
+            )
 
         for _ in range(2000):
             if settled():
@@ -214,5 +236,5 @@ class World:
                 self.advance()
         assert settled(), "a request never ended, or a block was never given back"
         for request, items in self.received.items():
-            tokens, expected = [item.sample.token for item in items if item], expected_output(request.job)
+            tokens, expected = [item.sample.token for item in items if item], expected_output(request.job, self.hybrid)
             assert tokens == (expected[: len(tokens)] if items[-1] is None else expected)

@@ -15,9 +15,11 @@ from torch import Tensor
 
 from disagg.cli.doctor.cluster import Cluster, Seat, count_gpus
 from disagg.cli.doctor.finding import Finding
-from disagg.engine.forward import Limits
+from disagg.engine.forward import Limits, cache_of
 from disagg.engine.meters import MIB, CpuMeter, GpuMeter, Meter
-from disagg.engine.sizing import Footprint, count_blocks, fit_length, in_units
+from disagg.engine.sizing import Footprint, count_blocks, count_slots, fit_length, in_units
+from disagg.engine.speculation.methods import METHODS
+from disagg.engine.speculation.proposer import Target
 from disagg.engine.startup import pick_dtype, pick_limits
 from disagg.kernels.interface import kernels_for
 from disagg.kvcache.storage import SPARE_BLOCKS
@@ -27,8 +29,9 @@ from disagg.models.group import Dimension, Group
 from disagg.models.layers import Builder
 from disagg.models.weights import Weights
 from disagg.protocol.errors import DisaggError
-from disagg.protocol.layout import Format, KVLayout
+from disagg.protocol.layout import Cache, Format, KVLayout
 from disagg.protocol.settings import EngineSettings
+from disagg.protocol.speculative import SpeculativeConfig
 from disagg.transfer.tcp import STAGING_BYTES
 
 _GRAPH_BYTES = 512 * MIB
@@ -55,7 +58,7 @@ class _Shapes(Weights):
 class _Need:
     """What one rank needs, and what it may have."""
 
-    layout: KVLayout
+    layout: Cache
     limits: Limits
     footprint: Footprint
     meter: Meter
@@ -72,7 +75,8 @@ def check_fit(config: ModelConfig, cluster: Cluster) -> Iterator[Finding]:
 
 
 def whole_layout(config: ModelConfig, settings: EngineSettings, device: torch.device) -> KVLayout:
-    return _build(config, pick_dtype(settings.dtype, config, device), 1, settings.kv_storage)[0]
+    limits, dtype = pick_limits(settings, config, device), pick_dtype(settings.dtype, config, device)
+    return _build(config, dtype, 1, settings.kv_storage, limits, None)[0].groups[0]
 
 
 def _check(config: ModelConfig, cluster: Cluster, seat: Seat) -> Finding:
@@ -81,10 +85,10 @@ def _check(config: ModelConfig, cluster: Cluster, seat: Seat) -> Finding:
     except DisaggError as error:
         return Finding.failure("model", error)
     layout, footprint, ranks = need.layout, need.footprint, len(seat.devices)
-    token_bytes = layout.block_bytes // layout.block_size
+    token_bytes, dtype = layout.block_bytes // layout.block_size, layout.groups[0].dtype
     figures: dict[str, float] = {"weights_bytes": footprint.weights, "kv_bytes_per_token": token_bytes}
     who = f"each of a worker's {ranks} ranks" if ranks > 1 else "a worker"
-    kind = "packed weights" if config.quantization else f"weights in {layout.dtype}"
+    kind = "packed weights" if config.quantization else f"weights in {dtype}"
     found = (
         f"{who} has {in_units(min(need.meter.budget, need.meter.available))}: {in_units(footprint.weights)} for "
         f"{kind}, about {in_units(footprint.total - footprint.weights)} to run them"
@@ -94,7 +98,7 @@ def _check(config: ModelConfig, cluster: Cluster, seat: Seat) -> Finding:
     except DisaggError as error:
         if footprint.total + layout.block_bytes <= min(need.meter.budget, need.meter.available):
             return replace(Finding.failure("model", error), figures=figures)
-        cures = " or ".join(_cures(config, cluster, layout.dtype))
+        cures = " or ".join(_cures(config, cluster, dtype))
         advice = f"pass {cures}" if cures else "use a smaller model, or a machine with more memory"
         return Finding("model", "fail", f"{found}, and nothing is left for KV", advice, figures)
     found += f", and KV for {tokens:,} tokens, up to {longest:,} a request"
@@ -132,7 +136,7 @@ def _estimate(config: ModelConfig, settings: EngineSettings, seat: Seat) -> _Nee
     device, ranks, values = seat.devices[0], len(seat.devices), config.values
     limits, dtype = pick_limits(settings, config, device), pick_dtype(settings.dtype, config, device)
     on_gpu = device.type == "cuda"
-    layout, weights = _build(config, dtype, ranks, settings.kv_storage)
+    layout, weights = _build(config, dtype, ranks, settings.kv_storage, limits, settings.speculation)
     whole, own_bytes = _measure(device)
     meter = copy(whole)
     meter.available //= seat.sharers
@@ -142,15 +146,17 @@ def _estimate(config: ModelConfig, settings: EngineSettings, seat: Seat) -> _Nee
     if config.quantization and on_gpu:  # a large step widens one matrix at a time
         activations += 2 * inner // ranks * values.hidden_size * dtype.itemsize
     logits = limits.max_seqs * limits.vocab_size * 4
+    staging = 0 if on_gpu else STAGING_BYTES * len(layout.groups)
     footprint = Footprint(
         runtime=own_bytes + meter.headroom + (_NCCL_BYTES if on_gpu and ranks > 1 else 0),
         weights=weights,
         step=activations + _LOGIT_COPIES * logits,
         graphs=_GRAPH_BYTES if on_gpu else 0,
-        buffers=logits + SPARE_BLOCKS * layout.block_bytes + (0 if on_gpu else STAGING_BYTES),
+        buffers=logits + SPARE_BLOCKS * (layout.block_bytes + layout.slot_bytes) + staging,
         transient=0,
     )
-    return _Need(layout, limits, footprint, meter)
+    states = count_slots(settings, layout, limits.max_seqs, footprint, meter) * layout.slot_bytes
+    return _Need(layout, limits, replace(footprint, states=states), meter)
 
 
 @cache
@@ -161,9 +167,25 @@ def _measure(device: torch.device) -> tuple[Meter, int]:
 
 
 @cache
-def _build(config: ModelConfig, dtype: torch.dtype, ranks: int, storage: tuple[Format, int]) -> tuple[KVLayout, int]:
-    """The first rank's KV layout, and the bytes of its weights."""
-    shapes = _Shapes(dtype, ranks)
-    shapes.quantization = config.quantization
-    model = FAMILIES[config.family](config.values, Builder(shapes, kernels_for(shapes.device), *storage, 1))
-    return model.attention.layout, shapes.taken_bytes
+def _build(
+    config: ModelConfig,
+    dtype: torch.dtype,
+    ranks: int,
+    storage: tuple[Format, int],
+    limits: Limits,
+    drafting: SpeculativeConfig | None,
+) -> tuple[Cache, int]:
+    """The first rank's KV layout, and the bytes of its weights, with any drafter's."""
+    opened: list[Weights] = []
+
+    def open_shapes(of: ModelConfig) -> Weights:
+        opened.append(shapes := _Shapes(dtype, ranks))
+        shapes.quantization = of.quantization
+        return shapes
+
+    build = Builder(open_shapes(config), kernels_for(opened[0].device), *storage, 1)
+    model = FAMILIES[config.family](config.values, build)
+    stages = (
+        METHODS[drafting.method](Target(model, config, build, limits, drafting, open_shapes)).stages if drafting else ()
+    )
+    return cache_of(model, stages), sum(shapes.taken_bytes for shapes in opened)

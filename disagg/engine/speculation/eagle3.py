@@ -43,7 +43,7 @@ class Eagle3(Llama, FedModel):
         ids = torch.arange(known, device=build.weights.device)
         if known < vocab or build.weights.has("d2t"):
             ids += build.weights.take("d2t", known, dtype=torch.int64)
-        if ids.min() < 0 or ids.max() >= vocab:
+        if not ids.is_meta and (ids.min() < 0 or ids.max() >= vocab):
             raise DisaggError(f"the drafter's d2t leads outside its vocabulary of {vocab} tokens")
         build.weights.ignore("t2d")
         return embed, lambda x: x.new_full((len(x), vocab), -torch.inf).index_copy_(1, ids, head(x))

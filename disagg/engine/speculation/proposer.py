@@ -1,7 +1,7 @@
 """What a proposer is, and how one drafts a token at a time."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -13,9 +13,8 @@ from disagg.kernels.interface import kernels_for
 from disagg.models.config import ModelConfig, ModelFiles
 from disagg.models.families import FAMILIES
 from disagg.models.layers import Builder, Model
-from disagg.models.loading import open_weights
+from disagg.models.weights import Weights
 from disagg.protocol.errors import DisaggError
-from disagg.protocol.settings import EngineSettings
 from disagg.protocol.speculative import SpeculativeConfig
 
 
@@ -48,9 +47,8 @@ class Target:
     config: ModelConfig
     build: Builder
     limits: Limits
-    settings: EngineSettings
     speculation: SpeculativeConfig
-    allowed_bytes: int
+    open_weights: Callable[[ModelConfig], Weights]
 
     def open_drafter(self) -> tuple[ModelConfig, Builder]:
         """The checkpoint that is named, or else the target's own."""
@@ -62,9 +60,7 @@ class Target:
                 f"the drafter {config.files.source} has {theirs} tokens, and {self.config.files.source} has "
                 f"{self.limits.vocab_size}: give --speculative-config a model with the same vocabulary"
             )
-        weights = open_weights(config, self.settings, ours.dtype, ours.device)
-        weights.prepare(ours.group, self.allowed_bytes)
-        kv_format = self.speculation.kv_format(self.build.kv_format)
+        weights, kv_format = self.open_weights(config), self.speculation.kv_format(self.build.kv_format)
         kernels = kernels_for(ours.device, kv_format)
         return config, replace(self.build, weights=weights, kernels=kernels, kv_format=kv_format, owner="drafter")
 

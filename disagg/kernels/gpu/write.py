@@ -25,8 +25,8 @@ def _rotate(
     a: tl.tensor, b: tl.tensor, table: tl.tensor, position: tl.tensor, HALF: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     pair = tl.arange(0, a.shape[1])[None, :]
-    cos = tl.load(table + position * 2 * HALF + pair, pair < HALF)
-    sin = tl.load(table + position * 2 * HALF + HALF + pair, pair < HALF)
+    cos = tl.load(table + position * 2 * HALF + pair, pair < HALF, 1.0)
+    sin = tl.load(table + position * 2 * HALF + HALF + pair, pair < HALF, 0.0)
     return a * cos - b * sin, b * cos + a * sin
 
 
@@ -49,6 +49,7 @@ def _write_kv(
     BLOCK_SIZE: tl.constexpr,
     HEADS: tl.constexpr,
     INTERLEAVED: tl.constexpr,
+    TURNED: tl.constexpr,
 ) -> None:
     WIDTH: tl.constexpr = 2 * HALF
     ALL_HEADS: tl.constexpr = QUERY_HEADS + 2 * KV_HEADS
@@ -67,7 +68,7 @@ def _write_kv(
         a *= shrink * tl.where(is_query, tl.load(q_gain + first, exists), tl.load(k_gain + first, exists))
         b *= shrink * tl.where(is_query, tl.load(q_gain + second, exists), tl.load(k_gain + second, exists))
     if table is not None:
-        a, b = _rotate(a, b, table, tl.load(positions + token), HALF)
+        a, b = _rotate(a, b, table, tl.load(positions + token), TURNED)
     a, b = tl.where(is_value, raw_a, a), tl.where(is_value, raw_b, b)
 
     query = q_out + (token * QUERY_HEADS + head) * WIDTH
@@ -96,7 +97,7 @@ def write_kv(
     _write_kv[(tokens, triton.cdiv(all_heads, _HEADS_A_PROGRAM))](
         qkv, q, cache, metadata.positions, metadata.slots, table, *gains, cache.stride(0),
         query_heads, cache.shape[1], width // 2, triton.next_power_of_2(width // 2), layout.block_size,
-        _HEADS_A_PROGRAM, interleaved,
+        _HEADS_A_PROGRAM, interleaved, min(rotary.table.shape[1], width) // 2 if rotary else 0,
     )  # fmt: skip
     return q
 

@@ -33,7 +33,7 @@ def _fits_16_bits(weight: Tensor) -> bool:
 def rms_norm(x: Tensor, norm: Norm, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
     if residual is not None:
         x = x + residual
-    return F.rms_norm(x, x.shape[-1:], norm.weight, norm.eps), x
+    return F.rms_norm(x, x.shape[-1:], norm.weight.to(x.dtype), norm.eps), x
 
 
 def gated_silu(x: Tensor) -> Tensor:

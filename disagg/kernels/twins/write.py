@@ -1,6 +1,7 @@
 """Rotating keys and queries, and writing KV."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from disagg.kernels.interface import AttentionMetadata, Norm, Rotary
@@ -35,6 +36,8 @@ def write_latent(
 
 def _rotate(x: Tensor, rotary: Rotary, positions: Tensor) -> Tensor:
     cos, sin = rotary.table.index_select(0, positions)[:, None].chunk(2, dim=-1)
+    if unturned := x.shape[-1] // 2 - cos.shape[-1]:
+        cos, sin = F.pad(cos, (0, unturned), value=1.0), F.pad(sin, (0, unturned))
     a, b = (x[..., 0::2], x[..., 1::2]) if rotary.interleaved else x.chunk(2, dim=-1)
     pair = [torch.addcmul(a * cos, b, sin, value=-1), torch.addcmul(b * cos, a, sin)]
     return (torch.stack(pair, dim=-1).flatten(-2) if rotary.interleaved else torch.cat(pair, dim=-1)).to(x.dtype)

@@ -1,0 +1,110 @@
+"""Qwen3.5 and 3.6, text only. Most layers keep a recurrent state, and the others have gated attention."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from disagg.kernels.interface import AttentionMetadata, AttentionShape, Layer, Norm, Routing
+from disagg.models.config import Config
+from disagg.models.decoder import Attention, Decoder, MtpNames
+from disagg.models.delta_net import DeltaNet, state_shape
+from disagg.models.experts import Experts, gated_shared_expert
+from disagg.models.group import Share
+from disagg.models.layers import Builder, GroupedAttention
+from disagg.protocol.errors import DisaggError
+
+_RECURRENT, _FULL = "linear_attention", "full_attention"
+
+
+@dataclass(frozen=True)
+class GatedAttention:
+    """Each query is followed by its head's gate."""
+
+    project: Layer
+    inner: GroupedAttention  # from those projections, to its heads' outputs
+    heads: int
+
+    def write(self, x: Tensor, cache: Tensor, metadata: AttentionMetadata) -> Tensor:
+        return self.inner.write(self.project(x), cache, metadata)
+
+    def __call__(self, x: Tensor, cache: Tensor, metadata: AttentionMetadata) -> Tensor:
+        inner, projected = self.inner, self.project(x)
+        y = inner.kernels.attend(inner.write(projected, cache, metadata), cache, metadata, inner.scale)
+        gates = projected.view(len(x), -1, metadata.layout.width)[:, 1 : 2 * self.heads : 2]
+        out = inner.output((y * gates.sigmoid()).flatten(1))
+        metadata.on_attended()
+        return out
+
+
+class Qwen35(Decoder):
+    def __init__(self, config: Config, build: Builder) -> None:
+        self.kinds = kinds = config.layer_types
+        if set(kinds) != {_RECURRENT, _FULL}:
+            raise DisaggError(
+                f"this family needs layers of {_RECURRENT} and {_FULL}, not {', '.join(sorted(set(kinds)))}"
+            )
+        layout = build.layout("gqa", kinds.count(_FULL), config.num_key_value_heads, config.head_dim)
+        self.heads = build.query_heads(config.num_attention_heads, layout.heads)
+        self.attention = AttentionShape(layout, len(self.heads))
+        self.state = state_shape(config, build, kinds.count(_RECURRENT))
+        turned = int(layout.width * config.rope_parameters.get("partial_rotary_factor", 1.0))
+        self.rotary = build.rotary(config, turned, partial=True)
+        self._order = self._order_of_channels(turned).to(build.weights.device)
+        build.weights.ignore(r"(mtp|visual)\..*")
+        if getattr(config, "mtp_num_hidden_layers", 0):
+            parts = "pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "layers.0", "norm"
+            self.mtp = MtpNames(*(f"mtp.{part}" for part in parts))
+        super().__init__(config, build)
+
+    def forward(self, tokens: Tensor, metadata: AttentionMetadata, caches: Iterable[Tensor]) -> Tensor:
+        caches, attending = list(caches), self.attention.layout.layers
+        of_kind = {_FULL: iter(caches[:attending]), _RECURRENT: iter(caches[attending:])}
+        return super().forward(tokens, metadata, [next(of_kind[kind]) for kind in self.kinds])
+
+    def make_norm(self, name: str, width: int = 0) -> Norm:
+        """Its gain is kept less 1."""
+        gain = self.build.weights.take(f"{name}.weight", width or self.config.hidden_size, dtype=torch.float32)
+        return Norm(gain.add_(1), self.config.rms_norm_eps)
+
+    def make_attention(self, name: str, layer: int) -> Attention:
+        config, build, layout, order = self.config, self.build, self.attention.layout, self._order
+        if self.kinds[layer : layer + 1] == [_RECURRENT]:
+            assert self.state is not None
+            name, index = name.removesuffix("self_attn") + "linear_attn", self.kinds[:layer].count(_RECURRENT)
+            return DeltaNet(name, index, config, build, self.state)
+        width, bias = layout.width, config.attention_bias
+        keys = Share(layout.heads, layout.own_heads).of_width(width)
+        projections = {f"{name}.q_proj": self.heads.of_width(2 * width), f"{name}.k_proj": keys, f"{name}.v_proj": keys}
+        project = build.linear(config.hidden_size, dict(projections), bias)
+        output = build.partial_linear(f"{name}.o_proj", self.heads.of_width(width), config.hidden_size, bias)
+        q_norm, k_norm = (self.make_norm(f"{name}.{part}_norm", width) for part in "qk")
+        for norm in (q_norm, k_norm):
+            norm.weight.copy_(norm.weight[order[:width]])
+        inner = GroupedAttention(
+            build.kernels, lambda x: x.index_select(1, order), build.summed(output), width**-0.5, self.rotary,
+            (q_norm, k_norm),
+        )  # fmt: skip
+        return GatedAttention(project, inner, len(self.heads))
+
+    def _order_of_channels(self, turned: int) -> Tensor:
+        """Leaves the gates out, and puts the rotated channels where the kernels pair them: half a head apart."""
+        width, queries, keys = self.attention.layout.width, len(self.heads), len(self.attention.layout.own_heads)
+        halves = zip(
+            torch.arange(turned).view(2, -1), torch.arange(turned, width).view(2, (width - turned) // 2), strict=True
+        )
+        within = torch.cat([part for half in halves for part in half])
+        starts = width * torch.cat([2 * torch.arange(queries), 2 * queries + torch.arange(keys)])
+        values = width * (2 * queries + keys) + torch.arange(keys * width)
+        return torch.cat([(starts[:, None] + within).flatten(), values])
+
+
+class Qwen35Moe(Qwen35):
+    def make_mlp(self, name: str, layer: int) -> Layer:
+        config, build, hidden = self.config, self.build, self.config.hidden_size
+        shared = gated_shared_expert(name, build, hidden, config.shared_expert_intermediate_size)
+        routing = Routing(config.num_experts_per_tok, normalize=True)
+        return build.summed(
+            Experts(name, build, routing, config.num_experts, hidden, config.moe_intermediate_size, shared)
+        )

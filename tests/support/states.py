@@ -1,0 +1,38 @@
+"""One recurrent layer with random weights, and its pool of states."""
+
+import numpy as np
+import torch
+
+from disagg.kernels.recurrence import DeltaRule, StatePlanner, StateShape
+from disagg.kvcache.storage import KVStorage
+from disagg.protocol.layout import KVLayout
+
+
+class RecurrentLayer:
+    def __init__(self, heads, group, key, value, taps, dtype, device):
+        sizes = {"width": group * key * value, "history_width": (taps - 1) * (2 * key + group * value)}
+        layout = KVLayout(kind="state", layers=2, heads=heads, dtype=dtype, block_size=1, **sizes)
+        self.shape, self.dtype, self.device = StateShape(layout, group, key, value), getattr(torch, dtype), device
+        self.storage = KVStorage(layout, 8, torch.device(device))
+        self.storage.tensor.fill_(255)  # NaN
+        rates, biases = (
+            torch.empty(heads * group, device=device).uniform_(*ends) for ends in ((-0.5, -0.02), (-4, -1))
+        )
+        self.rule = DeltaRule(self.shape, self.random(self.shape.channels, taps), rates, biases)
+        self._planner = StatePlanner(self.shape, 8, 512, 5, 8, torch.device(device))
+
+    def random(self, *size):
+        return torch.randn(size, device=self.device).to(self.dtype)
+
+    def inputs(self, tokens):
+        """Queries, keys and values, then the gates."""
+        return self.random(tokens, self.shape.channels + 2 * len(self.rule.rates))
+
+    def run(self, kernels, inputs, spans, short, graph_tokens=None):
+        """A span is its tokens, how many are kept, and the slots that it reads and writes."""
+        spans = np.column_stack([np.cumsum([0, *(span[0] for span in spans[:-1])]), spans])
+        plan, channels = self._planner.plan(spans, short, spans[:0], graph_tokens), self.shape.channels
+        out = inputs.new_empty(len(inputs), len(self.rule.rates), self.shape.value_width)
+        for work in filter(None, (plan.accepted, plan.short, plan.long)):
+            kernels.recur(inputs[:, :channels], inputs[:, channels:], self.rule, self.storage.layers[1], work, out)
+        return out
