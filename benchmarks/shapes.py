@@ -62,6 +62,21 @@ SHAPES = {
         "max_position_embeddings": 40960,
         "rope_theta": 1000000.0,
     },
+    "qwen3.6-27b": {
+        "model_type": "qwen3_5_text",
+        "vocab_size": 248320,
+        "hidden_size": 5120,
+        "intermediate_size": 17408,
+        "num_hidden_layers": 64,
+        "num_attention_heads": 24,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 48,
+        "mtp_num_hidden_layers": 1,
+        "max_position_embeddings": 262144,
+        "rope_theta": 10000000.0,
+    },
 }
 
 

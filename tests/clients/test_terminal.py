@@ -18,6 +18,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from disagg import LLM
 from disagg.cli.doctor.cluster import Cluster
 from disagg.cli.doctor.fit import check_fit
 from disagg.cli.main import app
@@ -331,6 +332,15 @@ def test_the_weights_size_from_a_config_is_that_of_transformers_model(name, tmp_
     model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     tensors = {tensor.data_ptr(): tensor.nbytes for tensor in model.state_dict().values()}  # tied ones count once
     assert fit_of(tmp_path).figures["weights_bytes"] == sum(tensors.values())
+
+
+@pytest.mark.parametrize("case", ["ngram", "draft_model", "mtp", "mtp-hybrid", "eagle3", "dflash"])
+def test_the_fit_counts_a_drafter_as_a_worker_does(drafters, case):
+    source, config = drafters(case)
+    settings = {"kv_cache_memory_bytes": 2**22, "max_model_len": 100, "max_num_seqs": 2, "speculative_config": config}
+    figures, plain = fit_of(source, **settings).figures, fit_of(source).figures
+    assert figures["kv_capacity_tokens"] == LLM(source, device="cpu", **settings)._engine.scheduler.capacity_tokens
+    assert (figures["weights_bytes"] > plain["weights_bytes"]) == (case != "ngram")
 
 
 def test_the_advice_for_a_model_that_does_not_fit_makes_it_fit(tmp_path):
