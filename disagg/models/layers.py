@@ -148,8 +148,10 @@ class Builder:
             name, has_head = head_name, False
         table = self.weights.take(name, rows, width)
         matrix = self.weights.take(head_name, rows, width) if has_head or not tied else table
-        same = tied and has_head and torch.equal(matrix, table)
-        return self.embedding(table, rows), self.head(table if same else matrix, rows)
+        if tied and has_head and torch.equal(matrix, table):
+            self.weights.taken_bytes -= matrix.nbytes
+            matrix = table
+        return self.embedding(table, rows), self.head(matrix, rows)
 
     def embedding(self, table: Tensor, rows: Share) -> Layer:
         total = self.group.sum

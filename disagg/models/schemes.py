@@ -12,6 +12,7 @@ from disagg.models.names import spellings
 from disagg.protocol.errors import DisaggError
 
 _HEAD = "lm_head"
+_IN_A_BLOCK = re.compile(r".*\.\d+\.")
 
 
 @dataclass(frozen=True, slots=True)
@@ -129,7 +130,7 @@ class _Gptq(_Uniform):
     def __init__(self, config: dict[str, Any]) -> None:
         super().__init__(config, self._read(config))
         listed = config.get("modules_in_block_to_quantize")
-        self._listed = _modules(name for names in listed for name in names) if listed else None
+        self._listed = _modules(name for names in listed for name in names) if listed else _IN_A_BLOCK
         # The first pattern that matches a layer changes its settings, or leaves it out if it starts with "-:".
         self._rules = [
             (re.compile(rule.removeprefix("+:").removeprefix("-:")), None if skip else self._read(config | changes))
@@ -156,7 +157,7 @@ class _Gptq(_Uniform):
         return self._ruled(name) or self._scheme
 
     def skips(self, name: str) -> bool:
-        unlisted = self._listed is not None and name != _HEAD and not _matches(self._listed, name)
+        unlisted = name != _HEAD and not _matches(self._listed, name)
         return unlisted or super().skips(name) or self._ruled(name) is None
 
 

@@ -28,7 +28,7 @@ def dequantise(form, tensors):
 
 def is_read_as_meant(form):
     tensors, weights = form.layer(ROWS, COLUMNS, seed=0)
-    return torch.equal(dequantise(form, tensors), weights)
+    return torch.equal(dequantise(form, {name: each.contiguous() for name, each in tensors.items()}), weights)
 
 
 if __name__ == "__main__":
