@@ -14,6 +14,7 @@ from disagg.engine.sizing import HostUse, count_host_blocks
 from disagg.engine.startup import start_engine
 from disagg.protocol.errors import DisaggError
 from disagg.protocol.hashing import hints
+from disagg.protocol.layout import Cache
 from disagg.protocol.sampling import SamplingParams
 from disagg.protocol.settings import EngineSettings
 from disagg.protocol.steptime import StepTime
@@ -118,7 +119,9 @@ def test_its_size_follows_what_can_be_spared(monkeypatch):
     monkeypatch.setattr(sizing, "gpus_of_machine", lambda: 4)
 
     def gib(asked, pool_gib, device, sharers):
-        blocks = count_host_blocks(asked, LAYOUT, pool_gib * GIB // LAYOUT.block_bytes, torch.device(device), sharers)
+        blocks = count_host_blocks(
+            asked, Cache((LAYOUT,)), pool_gib * GIB // LAYOUT.block_bytes, torch.device(device), sharers
+        )
         return blocks * LAYOUT.block_bytes / GIB
 
     assert [gib(None, 50, "cuda", 2), gib(None, 1, "cpu", 1), gib(None, 3, "cpu", 2), gib(None, 9, "cpu", 1)] == [

@@ -58,6 +58,7 @@ def test_they_are_with_chunks_hits_preemption_and_every_parameter(drafters, meth
     for llm._engine.overlap in (False, True):
         assert_same(replies(llm), expected)
     assert_some_held(llm)
+    assert_same(replies(llm, PROMPTS[3:4] * 6, PARAMS[3:4] * 6), expected[3:4] * 6)
     scheduler = llm._engine.scheduler
     assert scheduler.preemptions and {"stop", "length"} == {output.finish_reason for output in expected}
     assert_same(replies(llm, PROMPTS[4:5] * 2, PARAMS[4:5] * 2), expected[4:5] * 2)

@@ -4,7 +4,6 @@ Workers listen on 127.0.0.1. The router is told of 127.0.0.2, where relays liste
 worker passes through something that can cut it.
 """
 
-import os
 import select
 import socket
 import sys
@@ -115,7 +114,7 @@ class Fleet:
         (self._folder / name).write_text(fault)
 
     def signal(self, name, number):
-        os.kill(self.workers[name].popen.pid, number)
+        self.workers[name].popen.send_signal(number)
 
     def named(self, worker_id):
         return next(name for name, worker in self.workers.items() if worker.info.id == worker_id)

@@ -23,7 +23,7 @@ class Forked:
     def poll(self):
         return self._process.exitcode
 
-    def wait(self, timeout):
+    def wait(self, timeout=None):
         self._process.join(timeout)
         if self.poll() is None:
             raise subprocess.TimeoutExpired(str(self.pid), timeout)

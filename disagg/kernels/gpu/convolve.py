@@ -27,13 +27,13 @@ def _inputs(
     old: tl.tensor,
     places: tl.tensor,
     wanted: tl.tensor,
-    has_old: tl.tensor,
+    oldest: tl.tensor,
     stride: int,
     old_stride: int,
 ) -> tl.tensor:
-    """At these places of a span. Those before its first are in the history, which ends at `old`."""
+    """At these places of a span. Those before its first are in the history, which ends at `old`, back to `oldest`."""
     own = tl.load(new + places * stride, wanted & (places >= 0), 0.0)
-    return own + tl.load(old + places * old_stride, wanted & (places < 0) & has_old, 0.0)
+    return own + tl.load(old + places * old_stride, wanted & (places < 0) & (places >= oldest), 0.0)
 
 
 @triton.jit
@@ -66,20 +66,20 @@ def _convolve(
     ends = history + head * head_stride + EARLIER * ROW + tl.where(part < 2, part * KEY, 2 * KEY + value) + columns
     for tile in range(tl.program_id(0), tl.load(counts + 1), tl.num_programs(0)):
         first, count, kept, read, write = read_span(spans, tl.load(tiles + 2 * tile))
-        before = tl.load(tiles + 2 * tile + 1)
+        before, oldest = tl.load(tiles + 2 * tile + 1), tl.where(read < 0, 0, -EARLIER)
         places = before + tl.arange(0, TILE)[:, None].to(tl.int64)
         new, old, wanted = x + first * x_stride + channels, ends + read * slot_stride, inside & (places < count)
         y = tl.zeros([TILE, PADDED], tl.float32)
         for tap in tl.static_range(EARLIER + 1):
             weight = tl.load(taps + channels * (EARLIER + 1) + tap, inside, 0.0).to(tl.float32)
-            y += weight * _inputs(new, old, places + (tap - EARLIER), wanted, read >= 0, x_stride, ROW)
+            y += weight * _inputs(new, old, places + (tap - EARLIER), wanted, oldest, x_stride, ROW)
         y *= tl.sigmoid(y)
         if part < 2:
             y *= tl.rsqrt(tl.sum(y * y, 1, keep_dims=True) + UNIT_EPS) * tl.where(part == 0, KEY**-0.5, 1.0)
         tl.store(out + (first + places) * (HEADS * ROW) + channels, y, wanted)
         if before == 0:
             back = tl.arange(0, PADDED_EARLIER)[:, None].to(tl.int64) - EARLIER
-            last = _inputs(new, old, kept + back, inside & (back < 0), read >= 0, x_stride, ROW)
+            last = _inputs(new, old, kept + back, inside & (back < 0), oldest, x_stride, ROW)
             tl.debug_barrier()
             tl.store(ends + write * slot_stride + back * ROW, last, inside & (back < 0))
 

@@ -85,13 +85,13 @@ def _step(
     own, inside, channels, columns = _own_state(matrices, head_stride, SIZES, PADDED, COLUMNS)
     for span in range(tl.program_id(0), tl.load(counts), tl.num_programs(0)):
         first, count, kept, read, write = read_span(spans, span)
-        state = tl.load(own + read * slot_stride, inside & (read >= 0), 0.0)
+        state = tl.load(own + read * slot_stride, tl.where(inside, read, -1) >= 0, 0.0)
         for place in range(count):
-            row, real = first + place, place < count
-            q, k = _query_and_key(x, row, channels, real, SIZES)
-            beta, g = _gates(gates + row * gates_stride, rates, biases, real, SIZES)
+            row = first + place
+            q, k = _query_and_key(x, row, channels, True, SIZES)
+            beta, g = _gates(gates + row * gates_stride, rates, biases, True, SIZES)
             state *= tl.exp(g)
-            u = beta * (_value(x, row, columns, real, SIZES) - tl.sum(state * k[:, None], 0))
+            u = beta * (_value(x, row, columns, True, SIZES) - tl.sum(state * k[:, None], 0))
             state += k[:, None] * u[None, :]
             tl.store(_own_row(out, row, SIZES[3], SIZES) + columns, tl.sum(state * q[:, None], 0), columns < SIZES[3])
             if place == kept - 1:
@@ -163,7 +163,7 @@ def _scan(
     places = tl.arange(0, TILE)
     for span in range(tl.program_id(0), tl.load(counts), tl.num_programs(0)):
         first, count, _kept, read, write = read_span(spans, span)
-        state = tl.load(own + read * slot_stride, inside & (read >= 0), 0.0)
+        state = tl.load(own + read * slot_stride, tl.where(inside, read, -1) >= 0, 0.0)
         for before in range(0, count, TILE):
             rows, real = first + before + places, before + places < count
             q, k = _query_and_key(x, rows[:, None], channels[None, :], real[:, None], SIZES)
