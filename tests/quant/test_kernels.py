@@ -21,6 +21,11 @@ def random(dtype, *shape):
     return torch.randn(shape, device=DEVICE).to(getattr(torch, dtype))
 
 
+def assert_same(results, narrow):
+    """A GPU sums FP8 products in fewer bits than float32 has, whatever the model's type."""
+    assert_near(*(each.bfloat16() if narrow and ON_GPU else each for each in results))
+
+
 @pytest.fixture
 def gpu(monkeypatch):
     torch.manual_seed(0)
@@ -59,7 +64,7 @@ def test_a_dense_product_matches_its_twin(gpu, name, narrow, tokens, dtype):
     inputs = 1120 if tokens == 3 else 360
     x, bias = random(dtype, tokens, inputs + 8)[:, 8:], random(dtype, 70)
     weight = random_stack(name, 1, 70, inputs, x.dtype, narrow)[0][0]
-    assert_near(*(kernels.packed_linear(weight, bias)(x) for kernels in (gpu, twins)))
+    assert_same([kernels.packed_linear(weight, bias)(x) for kernels in (gpu, twins)], narrow)
 
 
 @pytest.mark.parametrize("narrow", [False, True], ids=["wide", "narrow"])
@@ -67,7 +72,7 @@ def test_a_dense_product_matches_its_twin(gpu, name, narrow, tokens, dtype):
 def test_a_step_of_many_tokens_matches_its_twin(gpu, name, narrow):
     x = random(DTYPES[1], 520, 256)
     weight = random_stack(name, 1, 70, 256, x.dtype, narrow)[0][0]
-    assert_near(*(kernels.packed_linear(weight)(x) for kernels in (gpu, twins)))
+    assert_same([kernels.packed_linear(weight)(x) for kernels in (gpu, twins)], narrow)
 
 
 @pytest.mark.parametrize("narrow", [False, True], ids=["wide", "narrow"])
@@ -75,7 +80,7 @@ def test_an_fp8_block_with_no_scale_adds_nothing(gpu, narrow):
     x = random(DTYPES[1], 2, 384)
     weight = random_stack("fp8-block", 1, 64, 384, x.dtype, narrow)[0][0]
     weight.scales[1] = 0
-    assert_near(*(kernels.packed_linear(weight)(x) for kernels in (gpu, twins)))
+    assert_same([kernels.packed_linear(weight)(x) for kernels in (gpu, twins)], narrow)
 
 
 @pytest.mark.parametrize("dtype", BOTH_TYPES)
@@ -89,7 +94,7 @@ def test_expert_products_match_their_twin(gpu, name, narrow, tokens, dtype):
     down = random_stack(name, count, width, inner, x.dtype, narrow=False)[0]
     weights, chosen = (torch.rand(tokens, count, device=DEVICE) * torch.tensor([1, 0, 3, 1], device=DEVICE)).topk(2)
     arguments = x, gate_up, down, weights, chosen.int(), base
-    assert_near(gpu.experts(*arguments), twins.experts(*arguments))
+    assert_same([kernels.experts(*arguments) for kernels in (gpu, twins)], narrow)
     if narrow:
         # The second product's inputs differ in their last bits, so a few of them round to another code.
         arguments = x, gate_up, replace(down, narrow_inputs=True), *arguments[3:]
