@@ -57,7 +57,8 @@ class Generation:
             headers = {"x-request-id": reply.id} | choices.headers
             if body.stream:
                 response = web.StreamResponse(headers=headers | _STREAM_HEADERS)
-                return await self._stream(http, response, choices, reply, pieces, is_heavy=body.prompt_top is not None)
+                stream = self._stream(http, response, choices, reply, pieces, is_heavy=body.prompt_top is not None)
+                return await asyncio.create_task(stream)  # so that a token does not wake each middleware's frame
             while choices.unfinished:
                 await choices.arrival()
                 pieces += choices.take()
