@@ -75,7 +75,10 @@ class Process:
             family = psutil.Process(self.popen.pid).children() if self.popen.poll() is None else []
         self.popen.send_signal(signal.SIGCONT)
         self.popen.send_signal(signal.SIGINT)
-        self.popen.wait(30)
+        try:
+            self.popen.wait(30)
+        finally:
+            self.popen.kill()
         psutil.wait_procs(family, timeout=10)
         if kind:
             print(self.log)
