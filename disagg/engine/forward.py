@@ -166,6 +166,9 @@ class Forward:
             hidden = self.graphs.replay(size, kind)
         else:
             hidden = self._forward(len(batch.tokens), plan, states, on_layers)
+        # Blocks are shipped and reused once the first rank is done. Elsewhere the sum after attention makes that safe.
+        if not self._stage.attends:
+            self._group.wait_for_all(self._device)
         # No more rows than a step may sample, for that is what the memory was measured with.
         for rows in upload(np.array(batch.scored), self._device).split(self._limits.max_seqs) if batch.scored else ():
             logits = self._model.head(hidden[rows])

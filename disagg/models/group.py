@@ -99,6 +99,11 @@ class Group:
             self._backend.allreduce([x]).wait()
         return x
 
+    def wait_for_all(self, device: torch.device) -> None:
+        """Later work on the device follows all that every rank has launched. On a GPU the host does not wait."""
+        if self._backend is not None:
+            self.sum(torch.zeros(1, device=device))
+
     def broadcast(self, x: Tensor) -> None:
         """From the first rank."""
         if self._backend is not None:

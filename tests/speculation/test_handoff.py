@@ -3,6 +3,7 @@
 import json
 import signal
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -16,7 +17,7 @@ from tests.support.redis import redis_server
 from tests.support.workers_live import ids, start_workers
 
 WARM = {"temperature": 3.0, "seed": 1, "max_tokens": 10, "presence_penalty": -2.0}
-ENV = {"OMP_NUM_THREADS": "1"}
+ENV = {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(Path(__file__).parents[2])}
 
 
 def workers(source, config, log, *flags, degrees=(1, 1)):
@@ -65,12 +66,13 @@ def test_proposals_after_a_handoff_are_those_of_a_local_run(drafters, method, tm
     ("method", "degrees"),
     [
         ("mtp", (1, 2)),
-        *(pytest.param(method, (2, 1), marks=pytest.mark.slow) for method in Drafters.METHODS),
+        ("dflash", (2, 1)),
+        *(pytest.param(method, (2, 1), marks=pytest.mark.slow) for method in Drafters.METHODS if method != "dflash"),
         *(pytest.param(method, (1, 2), marks=pytest.mark.slow) for method in Drafters.METHODS if method != "mtp"),
     ],
     ids=str,
 )
-def test_they_are_with_two_ranks(drafters, method, degrees, tmp_path):
+def test_they_are_with_two_ranks_of_which_one_is_late(drafters, method, degrees, tmp_path):
     with workers(*drafters(method), tmp_path / "log", degrees=degrees) as started:
         check(started, drafters(method)[0], method, tmp_path / "log", (32, 85))
 

@@ -1,4 +1,7 @@
-"""Records what drafters propose. As a program it is `disagg`, which appends that to the file that it is given first."""
+"""Records what drafters propose.
+
+As a program it is `disagg`, which appends that to the file that it is given first. Its other ranks are late ones.
+"""
 
 import json
 import sys
@@ -32,6 +35,11 @@ def recording(keep):
 
 if __name__ == "__main__":
     from disagg.cli.main import main
+    from disagg.worker import worker
 
+    def with_late_ranks(*arguments, start=worker.start_engine, **options):
+        return start(*arguments, **options | {"follower_module": "tests.support.late_rank"})
+
+    worker.start_engine = with_late_ranks
     with open(sys.argv.pop(1), "a") as file, recording(lambda entry: print(json.dumps(entry), file=file, flush=True)):
         main()
