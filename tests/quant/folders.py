@@ -12,6 +12,7 @@ from tests.support.checkpoints import FAMILIES, byte_tokenizer, random_model
 # Whole groups of 128, which two ranks cut in half. MLA's 136 rows make a partial block.
 WIDER = {"hidden_size": 256, "intermediate_size": 384, "ffn_dim": 384, "moe_intermediate_size": 128}
 WIDER |= {"kv_lora_rank": 128, "q_lora_rank": 128, "v_head_dim": 32, "head_dim": 32, "word_embed_proj_dim": 128}
+WIDER |= {"linear_value_head_dim": 64, "shared_expert_intermediate_size": 128}
 
 
 def save_plain(family, folder, **changes):
