@@ -22,7 +22,7 @@ from tests.quant.replies import (
     start,
 )
 from tests.support.checkpoints import random_prompt, reference_logprobs
-from tests.support.drafters import Drafters
+from tests.support.drafters import Drafters, drafter_logits
 from tests.support.proposals import recording
 
 slow = pytest.mark.slow
@@ -77,6 +77,18 @@ def test_a_quantised_multi_token_head_drafts_as_its_dequantised_self(tmp_path):
             list(generate(start(each, speculative_config=config, max_model_len=100), lengths=[20]))
     ours, theirs = (torch.tensor(logits) for _, _, logits in (made[0], made[len(made) // 2]))
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["awq", pytest.param("deepseek-fp8", marks=slow)])
+def test_a_hybrid_with_its_tower_head_and_gates_left_plain_drafts_and_replies_as_transformers(tmp_path, name):
+    source, config = Drafters(tmp_path)("mtp-hybrid")
+    left_plain = rf"{packers.LEFT_PLAIN}|.*visual\..*|mtp\..*|.*in_proj_[ab]"
+    folder, made = packers.write(tmp_path / source, tmp_path / name, name, left_plain), []
+    with recording(made.append):
+        assert_matches(folder, start(folder, speculative_config=config, max_model_len=100))
+    tokens, drafts, logits = made[-1]
+    expected = drafter_logits(str(folder / "reference"), config, tokens, drafts)
+    torch.testing.assert_close(torch.tensor(logits), expected, atol=1e-3, rtol=0)
 
 
 @pytest.mark.parametrize("name", ["w4a8", "fp8-channel", "awq"])

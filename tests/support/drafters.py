@@ -221,5 +221,5 @@ def drafter_logits(source, config, tokens, drafts):
         return reference_model(folder)(torch.tensor([tokens + drafts[:-1]])).logits[0, len(tokens) - 1 :]
     target = reference_model(source)
     states = [state[0] for state in target(torch.tensor([tokens[:-1]]), output_hidden_states=True).hidden_states]
-    mtp = _hybrids_mtp if folder.name == "hybrid" else _mtp
+    mtp = _hybrids_mtp if target.config.model_type.startswith("qwen3_5") else _mtp
     return {"eagle3": _eagle3, "dflash": _dflash, "mtp": mtp}[config["method"]](target, folder, states, tokens, drafts)
