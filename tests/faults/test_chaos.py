@@ -13,6 +13,7 @@ import pytest
 
 from tests.support.checkpoints import random_prompt
 from tests.support.cluster import SMALL, serve, wait_for
+from tests.support.faulty import POISON
 from tests.support.fleet import Undisturbed, start_fleet
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs 127.0.0.2")
@@ -24,7 +25,11 @@ POOLS = "--num-kv-blocks", 24, "--max-model-len", -1, "--max-num-batched-tokens"
 def make_requests(rng, count):
     def make(seed):
         prompt = random_prompt(96, rng.randrange(4))[: rng.randrange(96)] + random_prompt(rng.randint(1, 60), seed)
-        params = {"max_tokens": rng.randint(1, 90), "presence_penalty": rng.choice([0, 0.5]), "logit_bias": {301: -100}}
+        params = {
+            "max_tokens": rng.randint(1, 90),
+            "presence_penalty": rng.choice([0, 0.5]),
+            "logit_bias": {POISON: -100},
+        }
         return prompt, params | ({"temperature": 1.0, "seed": seed} if seed % 2 else {})
 
     return [make(seed) for seed in range(count)]

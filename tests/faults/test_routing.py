@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support.cluster import wait_for
+from tests.support.faulty import POISON
 from tests.support.fleet import start_fleet
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs 127.0.0.2")
@@ -44,7 +45,8 @@ def new_tokens(count):
 
 
 def ask(fleet, router, prompt, max_tokens=4):
-    response = router.post(prompt, max_tokens=max_tokens).raise_for_status()
+    """A reply may become a prompt, so it must not hold the token on which these workers fail."""
+    response = router.post(prompt, max_tokens=max_tokens, logit_bias={POISON: -100}).raise_for_status()
     return fleet.named(response.headers["x-disagg-decode"]), response.json()["choices"][0]["token_ids"]
 
 
