@@ -6,22 +6,25 @@ CLIENTS := .venv/clients
 QUANTISERS := .venv/quantisers
 WITH_TOOLS = PATH="$(CURDIR)/.tools/bin:$$PATH:$(CURDIR)/$(CLIENTS)/bin" $(BIN)/pytest --dist loadfile -n 2
 
-.PHONY: run test test-faults test-kv test-clients test-helm test-cluster test-slow test-k8s lint parity chaos quantisers
+# The folders of tests that `make test` leaves out, to stay under ten minutes and need no other program.
+MORE := faults clients kv speculation hybrid quant helm
+
+.PHONY: run test $(MORE:%=test-%) test-more test-slow test-k8s lint parity chaos quantisers
 
 run: $(INSTALLED)
 	$(BIN)/disagg serve $(MODEL) $(FLAGS)
 
 # On a GPU the tests run one at a time, since each measures the card's free memory.
 test: $(INSTALLED)
-	$(BIN)/pytest --dist loadfile -n $$($(BIN)/python -c 'import torch; print(0 if torch.cuda.is_available() else 2)') --ignore tests/faults --ignore tests/kv --ignore tests/clients --ignore tests/helm --ignore tests/k8s
+	$(BIN)/pytest --dist loadfile -n $$($(BIN)/python -c 'import torch; print(0 if torch.cuda.is_available() else 2)') $(MORE:%=--ignore tests/%) --ignore tests/k8s
 
-# These need redis-server, Chromium, helm, promtool and prometheus, which .ci/tools sees to.
-test-faults test-kv test-clients test-helm: test-%: $(INSTALLED)
+# Some need redis-server, Chromium, helm, promtool and prometheus, which .ci/tools sees to.
+$(MORE:%=test-%): test-%: $(INSTALLED)
 	$(WITH_TOOLS) tests/$*
 
-# All four of those, in one run, which keeps both cores busy.
-test-cluster: $(INSTALLED)
-	$(WITH_TOOLS) tests/faults tests/clients tests/kv tests/helm
+# All of those, in one run, which keeps both cores busy.
+test-more: $(INSTALLED)
+	$(WITH_TOOLS) $(MORE:%=tests/%)
 
 test-slow: $(CLIENTS)/.installed quantisers
 	$(WITH_TOOLS) -m slow --ignore tests/k8s
