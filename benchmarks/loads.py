@@ -39,10 +39,7 @@ class Load:
 
 def start(shape: str, quantization: dict[str, object] | None = None, **settings: object) -> Engine:
     folder = save_shape(shape, quantization=quantization)
-    engine = start_engine(folder, EngineSettings.parse(load_format="dummy", dtype="bfloat16", **settings))
-    for storage in engine.runner.storages.values():
-        storage.scramble()
-    return engine
+    return start_engine(folder, EngineSettings.parse(load_format="dummy", dtype="bfloat16", **settings))
 
 
 def sequence(engine: Engine, length: int, max_tokens: int, top_p: float | None = None) -> Sequence:
@@ -53,6 +50,8 @@ def sequence(engine: Engine, length: int, max_tokens: int, top_p: float | None =
 @contextmanager
 def running(engine: Engine, load: Load) -> Iterator[None]:
     scheduler, budget = engine.scheduler, engine.scheduler.token_budget
+    for storage in engine.runner.storages.values():
+        storage.scramble()  # each time, since a packed tile that an earlier load left would read as a page of NaN
     for _ in range(load.streams):
         stream = sequence(engine, load.context - WARM_STEPS - load.steps // 2, load.steps + 64, load.top_p)
         assert scheduler.reserve(stream), "the pool is too small for this load"
@@ -73,7 +72,7 @@ def step_seconds(engine: Engine, load: Load, profile: bool = False) -> float:
         times = []
         for _ in range(load.steps):
             began = time.perf_counter()
-            outputs = engine.step()
+            outputs = engine.step() or engine.step()  # one without drafts is read a step late
             times.append(time.perf_counter() - began)
             assert len(outputs) >= len(load.spans) and all(output.finish_reason != "error" for output in outputs)
         if profile:

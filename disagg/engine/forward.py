@@ -25,6 +25,7 @@ OnLayers = Callable[[int], None]  # told for how many layers the KV's writes hav
 OnScores = Callable[[Tensor], None]  # given the logits of a batch's `scored`, some rows at a time
 
 _MOST_ROWS_WITH_DRAFTS = 256
+_FEW_TOKENS = 1024  # a step of so few has its own input buffer, which is quick to send
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,7 +103,10 @@ class Forward:
         sizes = limits.max_seqs, limits.max_tokens, stage.longest_run, limits.max_rows
         self._state_planner = StatePlanner(stage.model.state, *sizes, device) if stage.model.state else None
         names = ("tokens", "unread", "positions", "slots", "carried")[: 4 + (not stage.prompts)]
-        self._inputs = InputBuffer(device, sampled=(limits.max_rows,), **dict.fromkeys(names, (limits.max_tokens,)))
+        self._inputs = [
+            InputBuffer(device, sampled=(limits.max_rows,), **dict.fromkeys(names, (size,)))
+            for size in (_FEW_TOKENS, limits.max_tokens)
+        ]
         first = 0 if self._layout.paging.tail else seats.paging.tail + seats.paging.lead
         self._tables, self._device_tables = seats.tables[:, first:], seats.device_tables[:, first:]
         self._capture_stream = seats.capture_stream if stage.attends else None
@@ -158,7 +162,7 @@ class Forward:
         size = None
         if self.graphs and (needed := self._planner.graph_tokens(spans)):
             size = self.graphs.size_for(needed, kind)
-        self._fill_inputs(spans, batch, size or len(batch.tokens))
+        inputs = self._fill_inputs(spans, batch, size or len(batch.tokens))
         plan = self._planner.plan(spans, size) if self._stage.attends else None
         states = self._plan_states(spans, batch, size)
         self.steps["graph" if size else "eager"] += 1
@@ -176,13 +180,13 @@ class Forward:
                 on_scores(logits)
             del logits
         if (count := len(batch.sampled)) < len(batch.tokens):
-            hidden = hidden.index_select(0, self._inputs.device["sampled"][:count])
+            hidden = hidden.index_select(0, inputs.device["sampled"][:count])
         return self._model.head(hidden[:count]) if count else None
 
-    def _fill_inputs(self, spans: Spans, batch: Batch, size: int) -> None:
-        host, count, block_size = self._inputs.host, len(batch.tokens), self._layout.block_size
-        positions = np.arange(count) + np.repeat(spans.starts - spans.offsets, spans.counts)
-        blocks = self._tables[np.repeat(spans.seats, spans.counts), positions // block_size]
+    def _fill_inputs(self, spans: Spans, batch: Batch, size: int) -> InputBuffer:
+        inputs, (seats, positions) = self._inputs[size > _FEW_TOKENS], spans.places
+        host, count, block_size = inputs.host, len(batch.tokens), self._layout.block_size
+        blocks = self._tables[seats, positions // block_size]
         for name, values, padding in (
             ("tokens", batch.tokens, 0),
             ("positions", positions, 0),
@@ -190,11 +194,13 @@ class Forward:
         ):
             host[name][:count], host[name][count:size] = values, padding
         host["unread"][:size] = len(self._seats.latest) - 1
-        host["unread"][list(batch.unread)] = list(batch.unread.values())
+        if batch.unread:
+            host["unread"][list(batch.unread)] = list(batch.unread.values())
         host["sampled"][: len(batch.sampled)] = batch.sampled
         if "carried" in host:
             host["carried"][: len(batch.carried)] = batch.carried
-        self._inputs.flush()
+        inputs.flush()
+        return inputs
 
     def _plan_states(self, spans: Spans, batch: Batch, size: int | None) -> StatePlan | None:
         if self._state_planner is None:
@@ -204,7 +210,7 @@ class Forward:
         return self._state_planner.plan(own, short, accepted, size)
 
     def _forward(self, size: int, plan: object, states: StatePlan | None, on_layers: OnLayers | None = None) -> Tensor:
-        inputs = {name: tensor[:size] for name, tensor in self._inputs.device.items()}
+        inputs = {name: tensor[:size] for name, tensor in self._inputs[size > _FEW_TOKENS].device.items()}
         # Of each pair one is 0. This also turns the sampler's NO_TOKEN into a token that exists.
         tokens = torch.maximum(inputs["tokens"], self._seats.latest.index_select(0, inputs["unread"]))
         places = inputs["positions"], inputs["slots"], self._device_tables

@@ -126,7 +126,8 @@ class Runner:
     def _draft(self, proposer: Proposer, chunks: list[Chunk]) -> None:
         self._guesses.clear()
         proposer.propose(chunks, self)
-        self.checkpoint()()
+        if self._guesses:
+            self.checkpoint()()
         for rows, tokens in self._guesses:
             for (chunk, _), token in zip(rows, tokens.tolist(), strict=True):
                 chunk.drafts = [*chunk.drafts, max(token, 0)]  # logits that are not finite only make a poor guess

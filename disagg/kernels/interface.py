@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from importlib import import_module
 from types import ModuleType, SimpleNamespace
 from typing import Any, NamedTuple, Protocol, cast
@@ -36,10 +37,10 @@ class AttentionShape:
         return self.query_heads // len(self.layout.own_heads)
 
     def is_runs(self, spans: "Spans") -> bool:
-        return 1 < spans.counts.max() <= self.longest_run
+        return 1 < spans.longest <= self.longest_run
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Spans:
     """A step on the host: for each sequence, `count` tokens from position `start`, packed one after another."""
 
@@ -48,11 +49,24 @@ class Spans:
     counts: Ints
     block_tables: Ints  # [seat, block]: any pages of the tail, and then the blocks
 
-    @property
+    @cached_property
     def offsets(self) -> Ints:
-        return np.cumsum(self.counts) - self.counts
+        return self.counts.cumsum() - self.counts
 
-    @property
+    @cached_property
+    def tokens(self) -> int:
+        return sum(self.counts.tolist())
+
+    @cached_property
+    def longest(self) -> int:
+        return max(self.counts.tolist())
+
+    @cached_property
+    def places(self) -> tuple[Ints, Ints]:
+        """Each token's seat and position."""
+        return self.seats.repeat(self.counts), np.arange(self.tokens) + (self.starts - self.offsets).repeat(self.counts)
+
+    @cached_property
     def num_decodes(self) -> int:
         """The leading spans of one token. Later ones count as prompts."""
         longer = self.counts > 1

@@ -13,7 +13,6 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -79,15 +78,15 @@ class Writes:
         self._fresh = torch.zeros(size, dtype=getattr(torch, layout.dtype), device=device)
 
     def plan(self, spans: Spans, graph_tokens: int | None, attention: Any) -> Plan:
-        host, count = self._buffer.host, int(spans.counts.sum())
-        positions = np.arange(count) + np.repeat(spans.starts - spans.offsets, spans.counts)
-        seats, ends = np.repeat(spans.seats, spans.counts), np.repeat(spans.starts + spans.counts, spans.counts)
-        is_paged = (positions < TILE) | (positions // TILE == ends // TILE)
-        host["slots"][:count] = np.where(is_paged, page_slots(spans.block_tables, seats, positions), -1)
-        host["slots"][count:graph_tokens] = -1
-        host["spans"][spans.seats] = np.column_stack([spans.starts, spans.offsets])
-        last = np.flatnonzero((positions % TILE == TILE - 1) & (positions > TILE))
-        host["packs"][0], host["packs"][1 : 1 + len(last)].T[:] = len(last), (seats[last], positions[last] // TILE)
+        host, count, (seats, positions) = self._buffer.host, spans.tokens, spans.places
+        host["slots"][:count], host["slots"][count:graph_tokens] = page_slots(spans.block_tables, seats, positions), -1
+        host["spans"].T[:, spans.seats] = spans.starts, spans.offsets
+        (last,) = ((positions % TILE == TILE - 1) & (positions > TILE)).nonzero()
+        host["packs"][0] = len(last)
+        if len(last):
+            host["packs"][1 : 1 + len(last)].T[:] = seats[last], positions[last] // TILE
+            own_tiles = ((spans.starts + spans.counts) // TILE).repeat(spans.counts)
+            host["slots"][:count][(positions >= TILE) & (positions // TILE < own_tiles)] = -1
         self._buffer.flush()
         device, size = self._buffer.device, graph_tokens or count
         return Plan(attention, self._fresh[:size], device["spans"], device["slots"][:size], device["packs"])

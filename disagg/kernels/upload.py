@@ -7,6 +7,7 @@ import torch
 from numpy.typing import NDArray
 
 _ALIGNMENT = 4  # elements; Triton would compile a kernel again for a pointer that is off 16 bytes
+_MOST_INLINE_BYTES = 65536  # the driver puts so few into its queue of commands, at once and from any memory
 
 
 def upload(array: NDArray[Any], device: torch.device) -> torch.Tensor:
@@ -18,9 +19,13 @@ def download(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _staged(array: NDArray[Any], device: torch.device) -> torch.Tensor:
-    # torch does not reuse pinned memory until the copies from it are done, so the caller's array is free at once.
+    """Once a copy from this is queued, the array may change."""
     tensor = torch.from_numpy(array)
-    return tensor.pin_memory() if device.type == "cuda" else tensor
+    if device.type == "cuda" and array.nbytes > _MOST_INLINE_BYTES:
+        # torch does not reuse pinned memory until the copies from it are done.
+        tensor = torch.empty(array.shape, dtype=tensor.dtype, pin_memory=True)
+        tensor.numpy()[...] = array  # torch would wake all its threads for this
+    return tensor
 
 
 class InputBuffer:

@@ -29,7 +29,8 @@ def test_the_rehearsals_sizes_compile_what_any_step_needs(monkeypatch, name, nar
     gpu, budget, launched = triton_kernels(), 1500, set()
 
     def record(kernel, *arguments, grid, warmup, **options):
-        named = dict(zip(kernel.arg_names, arguments, strict=False)) | options | {"tokens": None}
+        named = dict(zip(kernel.arg_names, arguments, strict=False)) | options
+        named |= dict.fromkeys(kernel.kwargs["do_not_specialize"] or ())
         launched.add((kernel.fn, *(getattr(value, "dtype", value) for value in named.values())))
 
     monkeypatch.setattr("triton.runtime.interpreter.InterpretedFunction.run", record)

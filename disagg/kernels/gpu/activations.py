@@ -10,22 +10,28 @@ from disagg.kernels.gpu.tiles import launch_early
 from disagg.kernels.gpu.unpack import LEAST_SCALE
 from disagg.kernels.packed import LARGEST_CODE, Packed
 
+_VALUES_A_PROGRAM = 4096
 
-@triton.jit
+
+@triton.jit(do_not_specialize=["count"])
 def _prepare(
     x: tl.tensor,
     order: tl.tensor,
     chosen: tl.tensor,
     out: tl.tensor,
     scales: tl.tensor,
+    count: int,
     INPUTS: tl.constexpr,
     WIDTH: tl.constexpr,
     PADDED: tl.constexpr,
+    ROWS: tl.constexpr,
     COPIES: tl.constexpr,
     LARGEST: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    row, places = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)
+    # Spare rows repeat the last.
+    row = tl.minimum(tl.program_id(0) * ROWS + tl.arange(0, ROWS), count - 1).to(tl.int64)[:, None]
+    places = tl.arange(0, PADDED)[None, :]
     if EARLY:
         gdc_wait()
         gdc_launch_dependents()
@@ -33,13 +39,12 @@ def _prepare(
     if order is None:
         values = tl.load(source + places, places < INPUTS, 0.0)
     else:
-        if chosen is not None:
-            order += tl.load(chosen + row) * WIDTH
-        inputs = tl.load(order + places, places < WIDTH, -1)
+        own = order if chosen is None else order + tl.load(chosen + row) * WIDTH
+        inputs = tl.load(own + places, places < WIDTH, -1)
         values = tl.load(source + inputs, inputs >= 0, 0.0)
     if scales is not None:
         values = values.to(tl.float32)
-        scale = tl.maximum(tl.div_rn(tl.max(tl.abs(values)), LARGEST), LEAST_SCALE)
+        scale = tl.maximum(tl.div_rn(tl.max(tl.abs(values), 1, keep_dims=True), LARGEST), LEAST_SCALE)
         tl.store(scales + row, scale)
         values *= tl.div_rn(1.0, scale)
         if out.dtype.element_ty != tl.float8e4nv:
@@ -58,8 +63,9 @@ def prepare(x: Tensor, weight: Packed, chosen: Tensor | None = None) -> tuple[Te
     narrow = weight.narrow_inputs and (weight.is_fp8 or weight.group_size > 32)
     out = x.new_empty(count, width, dtype=weight.input_codes if narrow else x.dtype)
     scales = x.new_empty(count, dtype=torch.float32) if weight.narrow_inputs else None
-    _prepare[(count,)](
-        x, weight.order, chosen, out, scales, x.shape[1], width, padded, count // len(x),
-        LARGEST_CODE[weight.input_codes], num_warps=min(max(padded // 512, 1), 16), **launch_early(x.device),
+    rows = max(_VALUES_A_PROGRAM // padded, 1)
+    _prepare[(triton.cdiv(count, rows),)](
+        x, weight.order, chosen, out, scales, count, x.shape[1], width, padded, rows, count // len(x),
+        LARGEST_CODE[weight.input_codes], num_warps=min(rows * padded // 1024, 16), **launch_early(x.device),
     )  # fmt: skip
     return out, scales

@@ -1,5 +1,6 @@
 """What comes before and after the gated delta rule: its convolution, and its gated norm."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -85,8 +86,12 @@ def _convolve(
 
 
 def convolve(x: Tensor, rule: DeltaRule, history: Tensor, work: Work) -> Tensor:
-    """With queries and keys scaled as the rule takes them."""
-    shape, earlier, out = rule.shape, history.shape[2], x.new_empty(x.shape)
+    """With queries and keys scaled as the rule takes them.
+
+    In float16 for a bfloat16 model too, since a query's product with a key can nearly cancel.
+    """
+    shape, earlier = rule.shape, history.shape[2]
+    out = x.new_empty(x.shape, dtype=torch.float16 if x.itemsize == 2 else x.dtype)
     padded = triton.next_power_of_2(max(shape.key_width, shape.value_width))
     _convolve[(min(work.about[1], MOST_LANES), shape.heads, 2 + shape.group)](
         x, rule.taps, history, out, work.spans, work.tiles, work.counts, x.stride(0), *history.stride()[:2],

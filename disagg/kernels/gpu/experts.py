@@ -9,7 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from disagg.kernels.gpu.activations import prepare
-from disagg.kernels.gpu.packed_tiles import packed_tiling, size_class
+from disagg.kernels.gpu.packed_tiles import large_tiling, packed_tiling, size_class
 from disagg.kernels.gpu.softmax import product
 from disagg.kernels.gpu.tiles import expert_tiling
 from disagg.kernels.gpu.unpack import accumulate, describe, groups_a_step
@@ -94,7 +94,7 @@ def _group_picks(
     """Each expert lists its own picks, in order. It has at most one a token."""
     expert = tl.program_id(0)
     count = 0
-    for start in range(0, tokens * TOP_K, TILE):
+    for start in tl.range(0, tokens * TOP_K, TILE, num_stages=3):
         pick = start + tl.arange(0, TILE)
         mine = tl.load(chosen + pick, pick < tokens * TOP_K, -1) == expert
         tl.store(picks + expert * tokens + count + tl.cumsum(mine.to(tl.int32)) - 1, pick, mine)
@@ -214,6 +214,30 @@ def _grouped_packed_product(
     tl.store(out + pick[None, :] * WIDTH + columns, total, real[None, :] & (columns < WIDTH))
 
 
+@triton.jit(do_not_specialize=["tokens"])
+def _list_tiles(
+    picks: tl.tensor,
+    counts: tl.tensor,
+    listed: tl.tensor,
+    owners: tl.tensor,
+    used: tl.tensor,
+    tokens: int,
+    EXPERTS: tl.constexpr,
+    PADDED_EXPERTS: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    """Each tile's picks, padded with -1, and its expert."""
+    expert, census = _find_expert(counts, EXPERTS, PADDED_EXPERTS, ROWS)
+    if tl.program_id(1) == 0:
+        tl.store(used, tl.sum(census[2]))
+    if expert < EXPERTS:
+        rows, real = _find_rows(expert, census, ROWS)
+        tl.store(
+            listed + tl.program_id(1) * ROWS + tl.arange(0, ROWS), tl.load(picks + expert * tokens + rows, real, -1)
+        )
+        tl.store(owners + tl.program_id(1), expert)
+
+
 @triton.jit
 def _weighted_sum(
     results: tl.tensor,
@@ -263,8 +287,15 @@ def _packed_results(x: Tensor, matrices: Packed, gated: bool, chosen: Tensor, pi
     (count, tokens), (rows, scales) = picks.shape, prepare(x, matrices, chosen)
     # Half of the experts have more picks than the mean, and a second tile would read their weights again.
     size = size_class(1.25 * chosen.numel() / count)
-    tiling = packed_tiling(matrices, size, x.dtype, x.device)
     results = x.new_empty(chosen.numel(), matrices.outputs // (1 + gated))
+    if large := large_tiling(matrices, x, size, count):
+        from disagg.kernels.gpu.packed_hopper import large_product
+
+        tiles = _most_tiles(chosen.numel(), count, large.rows)
+        lists = picks.new_empty(tiles, large.rows), picks.new_empty(tiles), picks.new_empty(1)
+        _list_tiles[(1, tiles)](picks, counts, *lists, tokens, count, triton.next_power_of_2(count), large.rows)
+        return large_product(rows, scales, matrices, results, large, lists=lists)
+    tiling = packed_tiling(matrices, size, x.dtype, x.device)
     grid = triton.cdiv(matrices.outputs, tiling.columns), _most_tiles(chosen.numel(), count, tiling.rows)
     _grouped_packed_product[grid](
         rows, scales, results, picks, counts, tokens, count, triton.next_power_of_2(count), rows.shape[1],

@@ -22,28 +22,31 @@ class Ring(NamedTuple):
 
 
 @gluon.constexpr_function
-def row_major(width: int) -> gl.BlockedLayout:
-    return gl.BlockedLayout([1, 8], [256 // width, width // 8], [4, 1], [1, 0])
+def row_major(width: int, bits: int = 16) -> gl.BlockedLayout:
+    """Sixteen bytes to a thread."""
+    threads = width * bits // 128
+    return gl.BlockedLayout([1, 128 // bits], [32 // threads, threads], [4, 1], [1, 0])
 
 
 @gluon.constexpr_function
-def accumulator(columns: int) -> gl.NVMMADistributedLayout:
-    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
+def accumulator(columns: int, operand_bits: int = 16) -> gl.NVMMADistributedLayout:
+    return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 256 // operand_bits])
 
 
 @gluon.jit
 def make_tiles(
     dtype: gl.constexpr, STAGES: gl.constexpr, HEIGHT: gl.constexpr, WIDTH: gl.constexpr
 ) -> gl.shared_memory_descriptor:
-    return gl.allocate_shared_memory(dtype, [STAGES, HEIGHT, WIDTH], gl.NVMMASharedLayout(128, 16))
+    layout: gl.constexpr = gl.NVMMASharedLayout.get_default_for([HEIGHT, WIDTH], dtype)
+    return gl.allocate_shared_memory(dtype, [STAGES, HEIGHT, WIDTH], layout)
 
 
 @gluon.jit
-def make_ring(STAGES: gl.constexpr) -> Ring:
+def make_ring(STAGES: gl.constexpr, FETCHERS: gl.constexpr = 128) -> Ring:
     full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     empty = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     for stage in gl.static_range(STAGES):
-        mbarrier.init(full.index(stage), count=128)  # each fetching thread
+        mbarrier.init(full.index(stage), count=FETCHERS)
         mbarrier.init(empty.index(stage), count=2)  # each computing group
     return Ring(full, empty)
 

@@ -23,6 +23,15 @@ def tile_row(
 
 
 @triton.jit
+def in_pages(
+    cache: tl.tensor, table: tl.tensor, positions: tl.tensor, block_stride: tl.constexpr, WIDTH: tl.constexpr
+) -> tl.tensor:
+    """Where these positions' keys are. Their values are a page's keys further on."""
+    pages = tl.load(table + positions % TILE // PAGE + tl.where(positions < TILE, TILE // PAGE, 0))
+    return cache.to(tl.pointer_type(tl.float16)) + pages.to(tl.int64) * (block_stride // 2) + positions % PAGE * WIDTH
+
+
+@triton.jit
 def load_unpacked(
     cache: tl.tensor,
     table: tl.tensor,
@@ -38,9 +47,8 @@ def load_unpacked(
     """Float16 `[position, width]`, from this step or from pages, and 0 from `end` on."""
     start, first_token = tl.load(span), tl.load(span + 1)
     is_paged, channels = positions < tl.minimum(start, end), tl.arange(0, WIDTH)[None, :]
-    pages = tl.load(table + positions % TILE // PAGE + tl.where(positions < TILE, TILE // PAGE, 0))
-    paged = cache.to(tl.pointer_type(tl.float16)) + pages.to(tl.int64) * (block_stride // 2)
-    older = tl.load((paged + (part * PAGE + positions % PAGE) * WIDTH)[:, None] + channels, is_paged[:, None], 0.0)
+    paged = in_pages(cache, table, positions, block_stride, WIDTH) + part * PAGE * WIDTH
+    older = tl.load(paged[:, None] + channels, is_paged[:, None], 0.0)
     own = fresh + (first_token + positions - start).to(tl.int64) * fresh_stride + part * WIDTH
     newer = tl.load(own[:, None] + channels, ((positions >= start) & (positions < end))[:, None], 0.0)
     return tl.where(is_paged[:, None], older, newer.to(tl.float16))
@@ -49,8 +57,8 @@ def load_unpacked(
 @triton.jit
 def _deviation(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
     mean = tl.sum(x, AXIS, keep_dims=True) / x.shape[AXIS]
-    variance = tl.sum((x - mean) * (x - mean), AXIS, keep_dims=True) / x.shape[AXIS]
-    return tl.sqrt(variance + mean * mean * FLAT + 1e-20)
+    squares = tl.sum(x * x, AXIS, keep_dims=True) / x.shape[AXIS]
+    return tl.sqrt(squares - mean * mean * (1 - FLAT) + 1e-20)  # FLAT is far more than the difference's rounding
 
 
 @triton.jit

@@ -10,7 +10,7 @@ from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from disagg.kernels.gpu.activations import prepare
-from disagg.kernels.gpu.packed_tiles import MANY_TOKENS, packed_tiling, size_class, splits
+from disagg.kernels.gpu.packed_tiles import MANY_TOKENS, large_tiling, locate, packed_tiling, size_class, splits
 from disagg.kernels.gpu.tiles import launch_early
 from disagg.kernels.gpu.unpack import (
     accumulate,
@@ -23,8 +23,6 @@ from disagg.kernels.gpu.unpack import (
 )
 from disagg.kernels.interface import Layer
 from disagg.kernels.packed import Packed
-
-_BAND = tl.constexpr(8)  # tiles of tokens whose programs run together, so that they find the weights in the L2 cache
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -49,11 +47,8 @@ def _packed_product(
     EARLY: tl.constexpr,
 ) -> None:
     """`out` is `[split, token, channel]`."""
-    A_BAND: tl.constexpr = _BAND * ((OUTPUTS + COLUMNS - 1) // COLUMNS)
-    first_tile, within = tl.program_id(0) // A_BAND * _BAND, tl.program_id(0) % A_BAND
-    height = tl.minimum(tl.cdiv(tokens, ROWS) - first_tile, _BAND)
-    rows = ((first_tile + within % height) * ROWS + tl.arange(0, ROWS)).to(tl.int64)
-    columns = within // height * COLUMNS + tl.arange(0, COLUMNS)
+    tile, column = locate(tl.program_id(0), tl.cdiv(tokens, ROWS), (OUTPUTS + COLUMNS - 1) // COLUMNS)
+    rows, columns = (tile * ROWS + tl.arange(0, ROWS)).to(tl.int64), column * COLUMNS + tl.arange(0, COLUMNS)
     real, channels = rows < tokens, columns if OUTPUTS % COLUMNS == 0 else columns % OUTPUTS
     split, parts = tl.program_id(1), tl.num_programs(1)
     if EARLY:
@@ -126,6 +121,10 @@ def packed_linear(weight: Packed, bias: Tensor | None = None) -> Layer:
 def _product(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
     rows, scales = prepare(x, weight)
     (tokens, inputs), outputs, size = rows.shape, weight.outputs, size_class(len(x))
+    if large := large_tiling(weight, x, size):
+        from disagg.kernels.gpu.packed_hopper import large_product
+
+        return large_product(rows, scales, weight, x.new_empty(tokens, outputs), large, bias)
     if size == MANY_TOKENS and scales is None:
         # Each tile of tokens would unpack every weight again. Once is cheaper, and cuBLAS is then as fast as ever.
         wide = x.new_empty(outputs, inputs)

@@ -1,16 +1,29 @@
-"""Tile sizes for quantised weights. They are reasoned from an H100's registers and shared memory, and not measured."""
+"""Tile sizes for quantised weights. Those for groups of 128 inputs were measured on an H100."""
 
 import math
 
 import torch
 import triton
+import triton.language as tl
+from torch import Tensor
 
-from disagg.kernels.gpu.tiles import Tiling, _fit, multiprocessors
+from disagg.kernels.gpu.tiles import Tiling, _fit, multiprocessors, runs_gluon
 from disagg.kernels.packed import Packed
 
 # From here on a product is bound by arithmetic, and has tiles enough for every multiprocessor.
 MANY_TOKENS = 1024
 _FEWEST_INPUTS = 512  # of one program, which would otherwise end before its pipeline had filled
+_LEAST_BUSY = 0.7  # of the multiprocessors. With fewer it pays to cut the inputs, which only the plain kernel does
+# For dense matrices and for experts: a tile's tokens, and how many groups of inputs then fit in shared memory.
+_LARGE_STAGES = {
+    ("fp8", False): {256: 4, 128: 6},
+    ("fp8", True): {128: 5},
+    ("w4a16", False): {256: 3, 128: 5},
+    ("w4a16", True): {128: 4, 64: 8},
+    ("w4a8", False): {128: 8},
+    ("w4a8", True): {128: 6, 64: 12},
+}
+_BAND = tl.constexpr(8)  # tiles of tokens that are worked on together, so that they find the weights in the L2 cache
 
 
 def size_class(tokens: float) -> int:
@@ -20,8 +33,10 @@ def size_class(tokens: float) -> int:
 
 def packed_tiling(weight: Packed, size: int, dtype: torch.dtype, device: torch.device) -> Tiling:
     """Rows are tokens, and columns are output channels."""
-    if size <= 64:
+    if size <= 64 and weight.is_fp8:
         tiling = Tiling(size, 64, 4, 5 if size == 16 else 4, resident=4 if size <= 32 else 2)
+    elif size <= 64:
+        tiling = Tiling(size, 64 if size == 64 and weight.outputs <= 4096 else 128, 4, 4, resident=2)
     elif weight.is_fp8 and weight.narrow_inputs:
         tiling = Tiling(256 if size == MANY_TOKENS else 128, 128, 8, 4)
     else:
@@ -29,8 +44,29 @@ def packed_tiling(weight: Packed, size: int, dtype: torch.dtype, device: torch.d
     return _fit(tiling, dtype.itemsize, device)
 
 
+def large_tiling(weight: Packed, x: Tensor, size: int, experts: int = 0) -> Tiling | None:
+    """For the Hopper kernel, if that takes these inputs and would have tiles for most of the card."""
+    aligned = weight.group_size == 128 and x.shape[1] % 128 == weight.outputs % 16 == 0
+    if not (aligned and x.itemsize == 2 and (weight.narrow_inputs or not weight.is_fp8) and runs_gluon(x.device)):
+        return None
+    stages = _LARGE_STAGES["fp8" if weight.is_fp8 else "w4a8" if weight.narrow_inputs else "w4a16", bool(experts)]
+    for rows in stages:
+        programs = max(experts, 1) * triton.cdiv(weight.outputs, 128) * (size // rows)
+        if size == MANY_TOKENS or programs >= _LEAST_BUSY * multiprocessors(x.device):
+            return Tiling(rows, 128, 4, stages[rows], depth=256 if weight.narrow_inputs and not weight.is_fp8 else 128)
+    return None
+
+
 def splits(weight: Packed, size: int, tiling: Tiling, device: torch.device) -> int:
     """Into how many parts to cut the inputs, so that a small product still occupies the whole card."""
     programs = triton.cdiv(weight.outputs, tiling.columns) * triton.cdiv(size, tiling.rows)
     room = tiling.resident * multiprocessors(device) // programs
     return 1 if size == MANY_TOKENS else max(1, min(room, weight.groups * weight.group_size // _FEWEST_INPUTS))
+
+
+@triton.jit
+def locate(index: tl.tensor, tiles: tl.tensor, COLUMNS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Which of so many tiles of tokens, and which column of channels, comes at this index."""
+    first, within = index // (_BAND * COLUMNS) * _BAND, index % (_BAND * COLUMNS)
+    height = tl.minimum(tiles - first, _BAND)
+    return first + within % height, within // height

@@ -58,17 +58,21 @@ class Plan:
 
 def _lane_starts(ends: Ints, lanes: int) -> Ints:
     """Equal lanes, or lanes of whole contexts where those are nearly equal, since they leave nothing to merge."""
-    even = np.arange(lanes + 1) * -(-ends[-1] // lanes)
-    edges = np.append(0, ends)
-    whole = edges[np.searchsorted(edges, np.linspace(0, ends[-1], lanes + 1))]
-    return whole if np.diff(whole).max() <= _UNCUT_SLACK * even[1] else even
+    steps, total = np.arange(lanes + 1), int(ends[-1])
+    share = -(-total // lanes)
+    if ends[0] <= _UNCUT_SLACK * share:
+        edges = np.concatenate(([0], ends))
+        whole = edges[edges.searchsorted(steps * total / lanes)]
+        if (whole[1:] - whole[:-1]).max() <= _UNCUT_SLACK * share:
+            return whole
+    return steps * share
 
 
 def _cut(spans: Spans, first: int, size: int) -> tuple[Ints, Ints, Ints, Ints]:
     """The spans from the `first` on, in parts of at most `size`: each one's first token, tokens, position and span."""
-    per_span = -(-spans.counts[first:] // size)
-    span = np.repeat(np.arange(first, len(spans.counts)), per_span)
-    within = (np.arange(len(span)) - np.repeat(np.cumsum(per_span) - per_span, per_span)) * size
+    per_span = (spans.counts[first:] + (size - 1)) // size
+    span = np.arange(first, len(spans.counts)).repeat(per_span)
+    within = (np.arange(len(span)) - (per_span.cumsum() - per_span).repeat(per_span)) * size
     return (
         spans.offsets[span] + within,
         np.minimum(spans.counts[span] - within, size),
@@ -84,37 +88,43 @@ class Planner:
         layout = shape.layout
         self._mla = layout.kind == "mla"
         programs_a_lane = -(-shape.query_heads // self._decode.rows) if self._mla else len(layout.own_heads)
-        self._lanes = lanes = max(1, self._decode.resident * multiprocessors(device) // programs_a_lane)
         self._tile_tokens = self._prefill.rows // (1 if self._mla else shape.group)
         self._queries, self._runs = run_tiling(shape, self._decode)
+        self._lanes = [  # without drafts, and with them
+            max(1, each.resident * multiprocessors(device) // programs_a_lane) for each in (self._decode, self._runs)
+        ]
+        lanes, merges = max(self._lanes), max(self._lanes[0], self._lanes[1] * self._queries)
         longest = min(max_seqs * shape.longest_run, max_tokens)
-        lists = {"lanes": (lanes + 1,), "segments": (lanes + longest, 5), "merges": (lanes * self._queries, 3)}
+        lists = {"lanes": (lanes + 1,), "segments": (lanes + longest, 5), "merges": (merges, 3)}
         self._buffer = InputBuffer(
             device,
             run_lengths=(longest if self._queries > 1 else 1,),
             tiles=(max_tokens // self._tile_tokens + max(max_seqs, _SPARE_TILES), 4),
             **{f"{name}{window}": size for window in shape.windows for name, size in lists.items()},
         )
-        self._partials = torch.empty(2 * lanes * self._queries, shape.query_heads, layout.latent_width, device=device)
+        self._divided: dict[int, tuple[list[object], Ints]] = {}  # by window: what the lists were last made from
+        self._partials = torch.empty(2 * merges, shape.query_heads, layout.latent_width, device=device)
         self._partial_weights = torch.empty(self._partials.shape[:2], device=device)
 
     def graph_tokens(self, spans: Spans) -> int | None:
-        prompts = spans.counts[len(spans.counts) if self._shape.is_runs(spans) else spans.num_decodes :]
-        if self._mla and len(prompts):
+        if spans.longest <= self._shape.longest_run:
+            return spans.tokens
+        if self._mla:
             return None  # the number of pieces, and their sizes, follow the contexts
-        tiles = int((-(-prompts // self._tile_tokens)).sum())
-        return max(int(spans.counts.sum()), (tiles - _SPARE_TILES) * self._tile_tokens)
+        tiles = int((-(-spans.counts[spans.num_decodes :] // self._tile_tokens)).sum())
+        return max(spans.tokens, (tiles - _SPARE_TILES) * self._tile_tokens)
 
     def plan(self, spans: Spans, graph_tokens: int | None = None) -> Plan:
         device = self._buffer.device
         is_runs = self._shape.is_runs(spans)
         has_prompts, queries = not is_runs and spans.num_decodes < len(spans.counts), self._queries if is_runs else 1
-        num_decodes = graph_tokens or (int(spans.counts.sum()) if is_runs else spans.num_decodes)
+        num_decodes = graph_tokens or (spans.tokens if is_runs else spans.num_decodes)
         decodes = {}
         for window in self._shape.windows if num_decodes else ():
             self._plan_decodes(spans, window, is_runs)
-            merges = device[f"merges{window}"][:num_decodes]
-            decodes[window] = DecodeWork(device[f"lanes{window}"], device[f"segments{window}"], merges)
+            lanes, merges = device[f"lanes{window}"], device[f"merges{window}"]
+            lanes = lanes[: self._lanes[is_runs] + 1]
+            decodes[window] = DecodeWork(lanes, device[f"segments{window}"], merges[:num_decodes])
         tiles = None
         if has_prompts and not self._mla:
             count = self._plan_tiles(spans)
@@ -127,45 +137,62 @@ class Planner:
         )  # fmt: skip
 
     def _plan_decodes(self, spans: Spans, window: int, is_runs: bool) -> None:
+        count = len(spans.counts) if is_runs else spans.num_decodes
+        if spans.longest > self._queries and is_runs:
+            tokens, counts, positions, span = _cut(spans, 0, self._queries)
+            seats, run_ends = spans.seats[span], (spans.starts + spans.counts)[span]
+        else:
+            tokens, counts, positions, seats = (
+                x[:count] for x in (spans.offsets, spans.counts, spans.starts, spans.seats)
+            )
+            run_ends = positions + counts
+        end_keys = positions + counts if self._shape.causal or window else run_ends
+        unit = (self._runs if is_runs else self._decode).columns
+        first_keys = np.maximum(positions + (1 - window), 0) if window else 0 * positions
+        contexts = tokens, seats, counts, first_keys, (end_keys - first_keys + (unit - 1)) // unit
+        # The device waits for this in a step with drafts. Mostly the contexts have only grown within their last units.
+        key: list[object] = [is_runs, *(each.tolist() for each in contexts)]
+        if window not in self._divided or self._divided[window][0] != key:
+            self._divided[window] = key, self._divide(window, is_runs, unit, *contexts)
+        self._buffer.host[f"segments{window}"][self._divided[window][1], 3] = end_keys
+
+    def _divide(
+        self,
+        window: int,
+        is_runs: bool,
+        unit: int,
+        tokens: Ints,
+        seats: Ints,
+        counts: Ints,
+        first_keys: Ints,
+        units: Ints,
+    ) -> Ints:
+        """Fills in the lists as if each context had whole units, and gives each one's last segment."""
         lanes, segments, merges = (self._buffer.host[f"{name}{window}"] for name in ("lanes", "segments", "merges"))
         lanes[:] = merges[:] = 0
-        if is_runs:
-            queries, (tokens, counts, positions, span) = self._queries, _cut(spans, 0, self._queries)
-            sees_all = not (self._shape.causal or window)
-            end_keys: Ints = (spans.starts + spans.counts)[span] if sees_all else positions + counts
-            if queries > 1:
-                self._buffer.host["run_lengths"][tokens] = counts
-        elif count := spans.num_decodes:
-            queries, positions, end_keys = 1, spans.starts[:count], spans.starts[:count] + 1
-            tokens = span = np.arange(count)
-        else:
-            return
-        unit = self._decode.columns
-        first_keys = np.maximum(positions + 1 - window, 0) if window else np.zeros_like(end_keys)
-        lengths = -(-(end_keys - first_keys) // unit)
-        ends = np.cumsum(lengths)
-        lane_starts = _lane_starts(ends, self._lanes)
+        if not len(units):
+            return units
+        if (queries := self._queries if is_runs else 1) > 1:
+            self._buffer.host["run_lengths"][tokens] = counts
+        ends = units.cumsum()
+        lane_starts = _lane_starts(ends, self._lanes[is_runs])
         cuts = np.union1d(ends, lane_starts[lane_starts < ends[-1]])
-        owner = np.searchsorted(ends, cuts[:-1], side="right")
-        origin = first_keys[owner] - (ends - lengths)[owner] * unit
-        shares = np.bincount(owner)
+        owner = ends.searchsorted(cuts[:-1], side="right")
+        origin, shares = (first_keys - (ends - units) * unit)[owner], np.bincount(owner)
         split = shares[owner] > 1
-        lanes[:] = np.searchsorted(cuts[:-1], lane_starts)
+        lanes[: len(lane_starts)] = cuts[:-1].searchsorted(lane_starts)
+        partials = np.where(split, (split.cumsum() - 1) * queries, -1)
         segments[: len(owner)].T[:] = (
             tokens[owner],
-            spans.seats[span[owner]],
+            seats[owner],
             origin + cuts[:-1] * unit,
-            np.minimum(origin + cuts[1:] * unit, end_keys[owner]),
-            np.where(split, (np.cumsum(split) - 1) * queries, -1),
+            origin + cuts[1:] * unit,
+            partials,
         )
-        merged = np.flatnonzero(shares > 1)
-        entries = np.column_stack(
-            [tokens[merged], (np.cumsum(shares[merged]) - shares[merged]) * queries, shares[merged]]
-        )
-        if queries > 1:
-            within = np.arange(queries)
-            entries = (entries[:, None] + np.outer(within, [1, 1, 0]))[within < counts[merged, None]]
-        merges[: len(entries)] = entries
+        last = shares.cumsum() - 1
+        merged, query = (np.arange(queries) < (counts * (shares > 1))[:, None]).nonzero()
+        merges[: len(merged)].T[:] = tokens[merged] + query, partials[last + 1 - shares][merged] + query, shares[merged]
+        return last
 
     def _query_tiles(self, spans: Spans) -> tuple[Ints, Ints]:
         """The prompts' tiles as (first token, tokens, first position), longest context first, and each one's span."""

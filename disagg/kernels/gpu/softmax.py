@@ -132,8 +132,8 @@ def _merge(
 def merge(work: DecodeWork, plan: Plan, out: Tensor) -> None:
     _, heads, width = out.shape
     # A large batch has many contexts in a few parts each, and a small one has a few in many.
-    warps = 1 if plan.num_decodes >= 16 else 4
-    at_once = max(1024 * warps // padded(width), 1)
+    warps, each = (1, 1024) if plan.num_decodes >= 16 else (4, 1024) if len(work.lanes) <= 64 else (8, 2048)
+    at_once = max(each * warps // padded(width), 1)
     _merge[(heads, len(work.merges))](
         work.merges, plan.partials, plan.partial_weights, out, heads, width, padded(width), at_once, plan.queries,
         num_warps=warps, **launch_early(out.device),

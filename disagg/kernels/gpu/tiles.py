@@ -1,4 +1,4 @@
-"""Tile sizes, from a table: nothing is tuned while serving. Those for plain KV were measured on Hopper."""
+"""Tile sizes, from a table: nothing is tuned while serving. They were measured on an H100."""
 
 from dataclasses import dataclass, replace
 from functools import cache
@@ -18,7 +18,7 @@ class Tiling:
     columns: int  # keys, or output channels
     warps: int
     stages: int
-    depth: int = 0  # of a matrix product's inner step
+    depth: int = 0  # of a matrix product's inner step, or the keys that kvarn4 takes at a time
     resident: int = 1  # programs that a multiprocessor should be given at once
     specialised: bool = False  # for the Hopper kernel, whose warps have different jobs
 
@@ -77,8 +77,10 @@ def decode_tiling(shape: AttentionShape, device: torch.device) -> Tiling:
             return Tiling(64, 64, 4, 2, specialised=True)
         tiling = Tiling(16, 32, 4, 3, resident=2)
         return _fit(tiling, ELEMENT_BYTES[layout.dtype], device)
-    if layout.format == "kvarn4":  # whose contexts are cut between its tiles
-        return Tiling(group, KVARN_TILE, 4, 3 if ELEMENT_BYTES[layout.dtype] == 2 else 1, resident=2)
+    if layout.format == "kvarn4":  # whose contexts are cut between its tiles. A program of one warp waits for no other
+        warps = 1 if layout.width <= 128 else 2
+        tiling = Tiling(group, KVARN_TILE, warps, 2, depth=64, resident=8 // warps)
+        return replace(_fit(tiling, ELEMENT_BYTES[layout.dtype], device, group), columns=KVARN_TILE)
     # Half of the stages go to looking blocks up, which leaves two tiles of keys in flight.
     tiling = Tiling(group, 64 if layout.width <= 128 else 32, 4, 5, resident=3 if layout.format == "fp8" else 2)
     return _fit(tiling, ELEMENT_BYTES[layout.dtype], device, group)
@@ -92,7 +94,11 @@ def run_tiling(shape: AttentionShape, decode: Tiling) -> tuple[int, Tiling]:
     most_rows = 64 if layout.width <= 128 and ELEMENT_BYTES[layout.dtype] == 2 else 32
     queries = min(shape.longest_run, max(most_rows // shape.group, 1))
     rows = padded(queries * shape.group)
-    return queries, replace(decode, rows=rows, warps=8 if layout.format == "kvarn4" and rows > 16 else decode.warps)
+    if rows == decode.rows or layout.format == "plain" or ELEMENT_BYTES[layout.dtype] > 2:
+        return queries, replace(decode, rows=rows)
+    if layout.format == "fp8":  # with 64 rows the warps share the widening of a tile
+        return queries, replace(decode, rows=most_rows, resident=2)
+    return queries, replace(decode, rows=rows, warps=4, depth=decode.depth * (2 if most_rows == 64 else 1), resident=2)
 
 
 def prefill_tiling(shape: AttentionShape, device: torch.device) -> Tiling:
@@ -100,9 +106,11 @@ def prefill_tiling(shape: AttentionShape, device: torch.device) -> Tiling:
     layout = shape.layout
     if layout.kind == "mla":
         return _fit(Tiling(128, 64, 8, 3), ELEMENT_BYTES[layout.dtype], device)
-    if layout.format != "plain":  # widening a tile takes registers
-        roomy = layout.width <= (128 if layout.format == "fp8" else 64)
-        tiling = Tiling(128, 64, 8, 3) if roomy else Tiling(max(64, padded(shape.group)), 32, 8, 2)
+    if layout.format != "plain":  # widening a tile takes registers. 64 rows on 8 warps crash in Triton 3.6
+        if layout.width > 128:
+            tiling = Tiling(128, 64, 8, 2, depth=64)
+        else:
+            tiling = Tiling(128, 64, 4, 3) if layout.format == "fp8" else Tiling(128, KVARN_TILE, 8, 3, depth=128)
         return _fit(tiling, ELEMENT_BYTES[layout.dtype], device, padded(shape.group))
     plain_heads = layout.width in (64, 128) and shape.windows == {0} and shape.group <= 128
     if plain_heads and ELEMENT_BYTES[layout.dtype] == 2 and runs_gluon(device):

@@ -99,8 +99,12 @@ def load_scales_and_zeros(
     """Of 4-bit weights. A pair is read as one word."""
     DTYPE: tl.constexpr = pairs.dtype.element_ty
     WORD: tl.constexpr = tl.uint64 if tl.float32 == DTYPE else tl.uint32
+    return scale_and_zero(load_scales(pairs.to(tl.pointer_type(WORD)), channels, group, OUTPUTS, SCALES), DTYPE)
+
+
+@triton.jit
+def scale_and_zero(words: tl.tensor, DTYPE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     HALF: tl.constexpr = tl.uint32 if tl.float32 == DTYPE else tl.uint16
-    words = load_scales(pairs.to(tl.pointer_type(WORD)), channels, group, OUTPUTS, SCALES)
     scale, zero = words.to(HALF), (words >> DTYPE.primitive_bitwidth).to(HALF)
     return scale.to(DTYPE, bitcast=True), zero.to(DTYPE, bitcast=True)
 

@@ -26,7 +26,8 @@ def packed_product(x: Tensor, weight: Packed) -> Tensor:
 
 def round_tokens(x: Tensor, codes: torch.dtype) -> Tensor:
     """Each row as it is after a trip through 8 bits, with its largest value at the largest code."""
-    scales = (x.abs().amax(dim=1, keepdim=True) / LARGEST_CODE[codes]).clamp_(min=LEAST_SCALE)
+    largest = x.new_full((1,), LARGEST_CODE[codes])  # a GPU would multiply by a number's reciprocal, and move ties
+    scales = (x.abs().amax(dim=1, keepdim=True) / largest).clamp_(min=LEAST_SCALE)
     scaled = x * scales.reciprocal()
     return (scaled.to(FP8).float() if codes == FP8 else scaled.add_(0.5).floor_()) * scales
 

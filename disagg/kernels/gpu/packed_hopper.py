@@ -1,0 +1,245 @@
+"""Large products with quantised weights, for Hopper. Each of two computing groups takes 64 of a tile's channels.
+
+After every 128 inputs a group must scale its sums or unpack more codes, and the tensor cores can meanwhile work for the
+other. Plain Triton keeps the two in step. A program goes on from tile to tile, so that the next one is being fetched
+while this one is stored.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, mbarrier, tma
+from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
+
+from disagg.kernels.gpu import hopper
+from disagg.kernels.gpu.hopper import ROWS, Ring
+from disagg.kernels.gpu.packed_hopper_sums import PLAIN, SIZE, Shared, Sizes, fp8_sums, integer_sums, wide_sums
+from disagg.kernels.gpu.packed_tiles import locate
+from disagg.kernels.gpu.softmax import LOG2_E
+from disagg.kernels.gpu.tiles import Tiling, multiprocessors
+from disagg.kernels.packed import Packed
+
+_TO_BASE_2 = gl.constexpr(LOG2_E)
+
+
+@gluon.jit
+def _own_tiles(tiles: gl.tensor, SIZES: gl.constexpr) -> gl.tensor:
+    return gl.cdiv(tiles * SIZES.columns - gl.program_id(0), gl.num_programs(0))
+
+
+@gluon.jit
+def _own_tile(done: gl.tensor, tiles: gl.tensor, SIZES: gl.constexpr) -> gl.tuple:
+    """Its tokens' tile, its column, and its first turn."""
+    tile, column = locate(gl.program_id(0) + done * gl.num_programs(0), tiles, SIZES.columns)
+    return tile, column, done * (SIZES.groups // SIZES.step)
+
+
+@gluon.jit
+def _rows(listed: gl.tensor, tile: gl.tensor, count: gl.tensor, TOKENS: gl.constexpr, layout: gl.constexpr) -> gl.tuple:
+    """Of the output, and which exist."""
+    rows = tile * TOKENS + gl.arange(0, TOKENS, layout)
+    if listed is not None:
+        rows = gl.load(listed + rows)
+    return rows, (rows >= 0) & (rows < count)
+
+
+@gluon.jit
+def _fetch_weights(
+    shared: Shared,
+    codes: tma.tensor_descriptor,
+    scales: tma.tensor_descriptor,
+    owners: gl.tensor,
+    tiles: gl.tensor,
+    SIZES: gl.constexpr,
+) -> None:
+    PARTS: gl.constexpr = shared.codes.shape[1]  # a computing group gets gates, and then what they gate
+    for done in range(_own_tiles(tiles, SIZES)):
+        tile, column, first = _own_tile(done, tiles, SIZES)
+        expert = 0 if owners is None else gl.load(owners + tile)
+        for turn in range(SIZES.groups // SIZES.step):
+            stage = hopper.when_empty(shared.ring, first + turn)
+            full = shared.ring.full.index(stage)
+            mbarrier.expect(full, 2 * SIZES.step * (codes.block_type.nbytes + scales.block_type.nbytes))
+            for index in gl.static_range(gl.constexpr(2 * SIZES.step)):
+                group, channel = turn * SIZES.step + index // 2, (2 * column + index % 2) * (ROWS // PARTS)
+                own, source = 2 * SIZES.step * stage + index, [(expert * SIZES.groups + group) * PARTS, channel, 0]
+                tma.async_copy_global_to_shared(codes, source, full, shared.codes.index(own))
+                source = [(expert * SIZES.scales + group % SIZES.scales) * PARTS, channel]
+                tma.async_copy_global_to_shared(scales, source, full, shared.scales.index(own))
+
+
+@gluon.jit
+def _fetch_tokens(
+    shared: Shared,
+    factors: gl.shared_memory_descriptor,
+    factor_ring: Ring,
+    x: gl.tensor,
+    x_scales: gl.tensor,
+    listed: gl.tensor,
+    count: gl.tensor,
+    tiles: gl.tensor,
+    SIZES: gl.constexpr,
+) -> None:
+    """An expert's are gathered. Otherwise `x` is a descriptor for the copy engine, which is quicker."""
+    TOKENS: gl.constexpr = shared.inputs.shape[1]
+    BITS: gl.constexpr = shared.inputs.dtype.primitive_bitwidth
+    for done in range(_own_tiles(tiles, SIZES)):
+        tile, _, first = _own_tile(done, tiles, SIZES)
+        if listed is not None:
+            rows, real = _rows(listed, tile, count, TOKENS, gl.SliceLayout(1, hopper.row_major(1024 // BITS, BITS)))
+            inputs = x + (rows // SIZES.picks_a_row).to(gl.int64) * (SIZES.groups * SIZE)
+        if x_scales is not None:
+            scaled, exists = _rows(listed, tile, count, TOKENS, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+            slot = hopper.when_empty(factor_ring, done)
+            async_copy.async_copy_global_to_shared(factors.index(slot), x_scales + scaled // SIZES.picks_a_row, exists)
+            hopper.mark_full(factor_ring, slot)
+        for turn in range(SIZES.groups // SIZES.step):
+            stage = hopper.when_empty(shared.ring, first + turn)
+            if listed is None:
+                mbarrier.expect(shared.ring.full.index(stage), SIZES.step * x.block_type.nbytes)
+            for part in gl.static_range(gl.constexpr(SIZES.step)):
+                start, target = (turn * SIZES.step + part) * SIZE, shared.inputs.index(stage * SIZES.step + part)
+                if listed is None:
+                    tma.async_copy_global_to_shared(x, [tile * TOKENS, start], shared.ring.full.index(stage), target)
+                else:
+                    hopper.fetch_rows(target, inputs + start, real)
+            if listed is not None:
+                hopper.mark_full(shared.ring, stage)
+
+
+@gluon.jit
+def _sigmoid(x: gl.tensor) -> gl.tensor:
+    """Triton's takes three times the instructions, to care for subnormal numbers."""
+    below = 1 + gl.exp2(x * -_TO_BASE_2)
+    return gl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [below], gl.float32, True, 1)
+
+
+@gluon.jit
+def _compute(
+    shared: Shared,
+    factors: gl.shared_memory_descriptor,
+    factor_ring: Ring,
+    staging: gl.shared_memory_descriptor,
+    out: gl.tensor,
+    bias: gl.tensor,
+    listed: gl.tensor,
+    count: gl.tensor,
+    tiles: gl.tensor,
+    SIZES: gl.constexpr,
+    HALF: gl.constexpr,
+) -> None:
+    TOKENS: gl.constexpr = shared.inputs.shape[1]
+    RESULTS: gl.constexpr = shared.codes.shape[2]
+    STORED: gl.constexpr = hopper.row_major(RESULTS)
+    MODEL: gl.constexpr = out.dtype.element_ty
+    for done in range(_own_tiles(tiles, SIZES)):
+        tile, column, first = _own_tile(done, tiles, SIZES)
+        rows, real = _rows(listed, tile, count, TOKENS, gl.SliceLayout(1, STORED))
+        if shared.inputs.dtype == MODEL:
+            total = wide_sums(shared, first, SIZES, HALF)
+        else:
+            if shared.inputs.dtype == gl.int8:
+                total = integer_sums(shared, first, SIZES, MODEL, HALF)
+            else:
+                total = fp8_sums(shared, first, SIZES, HALF)
+            total *= factors.index(hopper.when_full(factor_ring, done)).load(gl.SliceLayout(0, total.type.layout))[None]
+            hopper.mark_empty(factor_ring, done)
+        channel = (2 * column + HALF) * RESULTS
+        if bias is not None:
+            channels = channel + gl.arange(0, ROWS, gl.SliceLayout(1, total.type.layout))
+            total += gl.load(bias + channels, channels < SIZES.width, 0.0).to(gl.float32)[:, None]
+        results = total.to(MODEL).permute(1, 0)
+        if listed is not None:  # whose tiles are short, and which a conversion would take through in many small pieces
+            staging.index(HALF).store(results)
+            results = staging.index(HALF).load(STORED)
+        if RESULTS < ROWS:
+            gate, up = gl.split(results.to(gl.float32).reshape(TOKENS, 2, RESULTS).permute(0, 2, 1))
+            results = (gate * _sigmoid(gate) * up).to(MODEL)
+        columns = channel + gl.arange(0, RESULTS, gl.SliceLayout(0, STORED))[None, :]
+        target = out + rows.to(gl.int64)[:, None] * SIZES.width + columns
+        gl.store(target, gl.convert_layout(results, STORED), real[:, None] & (columns < SIZES.width))
+
+
+@gluon.jit
+def _make_blocks(source: tma.tensor_descriptor, COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
+    return gl.allocate_shared_memory(source.dtype, [COUNT] + source.block_shape, source.layout)  # noqa: RUF005
+
+
+@gluon.jit(do_not_specialize=["count"])
+def _large_product(
+    x: gl.tensor,
+    x_scales: gl.tensor,
+    codes: tma.tensor_descriptor,
+    scales: tma.tensor_descriptor,
+    bias: gl.tensor,
+    out: gl.tensor,
+    count: int,
+    listed: gl.tensor,
+    owners: gl.tensor,
+    used_tiles: gl.tensor,
+    SIZES: gl.constexpr,
+    TOKENS: gl.constexpr,
+    PLACES: gl.constexpr,
+) -> None:
+    """`out` has `count` rows. For experts, each of the `used_tiles` has its rows `listed`, and one of them as owner."""
+    tiles = gl.cdiv(count, TOKENS) if listed is None else gl.load(used_tiles)
+    WARPS: gl.constexpr = 1 if listed is None else 4  # that fetch tokens. Four leave too few registers for 256 of them
+    inputs = hopper.make_tiles(x.dtype if listed is None else x.dtype.element_ty, PLACES, TOKENS, SIZE)
+    ring = hopper.make_ring(
+        PLACES // SIZES.step, 2 if listed is None else 129
+    )  # one thread expects each engine's bytes
+    # A barrier that is set up must be used. Or its memory is reused, and a switch of processes writes its state there.
+    factor_ring = ring if x_scales is None else hopper.make_ring(2, 32 * WARPS)
+    order = gl.allocate_shared_memory(gl.int64, [2, 1], mbarrier.MBarrierLayout())
+    for half in gl.static_range(0 if codes.dtype == gl.uint8 else 2):
+        mbarrier.init(order.index(half), count=1)
+    fence_async_shared()
+    shared = Shared(inputs, _make_blocks(codes, 2 * PLACES), _make_blocks(scales, 2 * PLACES), ring, order)
+    factors = gl.allocate_shared_memory(gl.float32, [2, TOKENS], PLAIN)  # the tokens' scales, for two tiles
+    staging = hopper.make_tiles(out.dtype.element_ty, 2, TOKENS, ROWS)
+    gl.warp_specialize(
+        [
+            (
+                _compute,
+                (shared, factors, factor_ring, staging, out, bias, listed, count, tiles, SIZES, gl.constexpr(0)),
+            ),
+            (
+                _compute,
+                (shared, factors, factor_ring, staging, out, bias, listed, count, tiles, SIZES, gl.constexpr(1)),
+            ),
+            (_fetch_tokens, (shared, factors, factor_ring, x, x_scales, listed, count, tiles, SIZES)),
+            (_fetch_weights, (shared, codes, scales, owners, tiles, SIZES)),
+        ],
+        worker_num_warps=[4, WARPS, 1],
+        worker_num_regs=[232, 40, 40] if listed is None else [216, 48, 32],
+    )
+
+
+def _described(tensor: Tensor, block: list[int], swizzled: bool = True) -> TensorDescriptor:
+    swizzle = min(block[-1] * tensor.itemsize, 128) if swizzled else 0
+    return TensorDescriptor.from_tensor(tensor, block, gl.NVMMASharedLayout(swizzle, 8 * tensor.itemsize, len(block)))
+
+
+def large_product(
+    x: Tensor,
+    x_scales: Tensor | None,
+    weight: Packed,
+    out: Tensor,
+    tiling: Tiling,
+    bias: Tensor | None = None,
+    lists: tuple[Tensor | None, ...] = (None, None, None),
+) -> Tensor:
+    """If `out` is half as wide as the matrix, it gets the gated activation."""
+    (count, width), row_bytes = out.shape, weight.codes.shape[-1]
+    parts, step = weight.outputs // width, math.gcd(weight.groups, tiling.depth // SIZE.value)
+    codes = _described(weight.codes.view(-1, width, row_bytes), [parts, ROWS.value // parts, row_bytes])
+    scales = _described(weight.scales.view(torch.int32).view(-1, width), codes.block_shape[:2], swizzled=False)
+    inputs, columns = _described(x, [tiling.rows, SIZE.value]) if lists[0] is None else x, -(-weight.outputs // 128)
+    sizes = Sizes(width, columns, weight.groups, step, weight.scales.shape[-3], count // len(x))
+    _large_product[(multiprocessors(x.device),)](
+        inputs, x_scales, codes, scales, bias, out, count, *lists, sizes, tiling.rows, tiling.stages
+    )
+    return out

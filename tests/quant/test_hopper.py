@@ -1,0 +1,85 @@
+"""The Hopper kernel for large products, which no interpreter runs."""
+
+import subprocess
+import sys
+from unittest.mock import patch
+
+import pytest
+import torch
+
+from disagg.kernels import twins
+from tests.quant.matrices import random_stack
+from tests.support.devices import DEVICE, ON_GPU, assert_near, triton_kernels
+
+CASES = [("fp8-block", True), ("fp8-channel", True), ("int4", False), ("int4", True), ("int4-act-order", True)]
+RIVAL = "import torch\nx = torch.ones(4096, 4096).cuda()\nprint(flush=True)\nwhile True: (x @ x).sum().item()"
+
+
+@pytest.fixture
+def gpu():
+    kernels = triton_kernels()
+    if not (ON_GPU and kernels.tiles.runs_gluon(DEVICE)):
+        pytest.skip("needs an H100 and Triton 3.6")
+    from disagg.kernels.gpu import packed_hopper
+
+    torch.manual_seed(0)
+    with patch.object(packed_hopper, "large_product", wraps=packed_hopper.large_product) as large:
+        yield kernels
+    assert large.called
+
+
+def random(*shape, dtype=torch.bfloat16):
+    return torch.randn(shape, device=DEVICE).to(dtype)
+
+
+@pytest.mark.parametrize(("tokens", "dtype"), [(100, torch.float16), (450, torch.bfloat16)], ids=str)
+@pytest.mark.parametrize(("name", "narrow"), CASES)
+def test_a_dense_product_matches_its_twin(gpu, name, narrow, tokens, dtype):
+    """Each program has several tiles, the last ones are partial, and int8 sums start again on the way."""
+    outputs, inputs = 20_048, 2304
+    x, bias = random(tokens, inputs, dtype=dtype), random(outputs, dtype=dtype)
+    weight = random_stack(name, 1, outputs, inputs, dtype, narrow)[0][0]
+    assert_near(*(kernels.packed_linear(weight, bias)(x).bfloat16() for kernels in (gpu, twins)))
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_the_largest_integer_sums_hold(gpu, sign):
+    x, weight = (
+        sign * torch.ones_like(random(1024, 4096)),
+        random_stack("int4", 1, 128, 4096, torch.bfloat16, True)[0][0],
+    )
+    weight.codes.zero_()
+    weight.scales[..., 1] = 16  # which GPTQ can give
+    assert_near(*(kernels.packed_linear(weight)(x) for kernels in (gpu, twins)))
+
+
+@pytest.mark.parametrize(("count", "tokens", "inner"), [(4, 2500, 144), (4, 2500, 384), (64, 1500, 384)])
+@pytest.mark.parametrize(("name", "narrow"), CASES)
+def test_expert_products_match_their_twin(gpu, name, narrow, count, tokens, inner):
+    if (tokens, name[:3]) == (1500, "fp8"):
+        tokens *= 3  # it has no small tiles
+    width, liking = 256, torch.tensor([1, 0, 3, 1], device=DEVICE).repeat(count // 4)
+    x, gate_up = random(tokens, width), random_stack(name, count, 2 * inner, width, torch.bfloat16, narrow)[0]
+    down = random_stack(name, count, width, inner, x.dtype, narrow and inner == 384)[0]
+    weights, chosen = (torch.rand(tokens, count, device=DEVICE) * liking).topk(2)
+    ours, twin = (each.experts(x, gate_up, down, weights, chosen.int(), 0 * x).double() for each in (gpu, twins))
+    # If the second product's inputs are narrow too, some round to another code. Two roundings to int8 of a row of 384
+    # with one large value differ by 6%.
+    assert ((ours - twin).norm(dim=1) < (0.06 if down.narrow_inputs else 0.025) * twin.norm(dim=1)).all()
+    assert (ours - twin).norm() < 0.025 * twin.norm()
+
+
+def test_it_gives_the_same_bits_while_another_process_takes_turns_on_the_card(gpu):
+    x, stacks = (
+        random(256, 2304),
+        [random_stack(name, 1, 20_048, 2304, torch.bfloat16, narrow) for name, narrow in CASES],
+    )
+    layers = [gpu.packed_linear(stack[0]) for stack, _ in stacks]
+    expected = [layer(x) for layer in layers]
+    with subprocess.Popen([sys.executable, "-c", RIVAL], stdout=subprocess.PIPE) as rival:
+        try:
+            assert rival.stdout.readline()
+            for layer, alone in zip(layers, expected, strict=True):
+                assert not sum((layer(x) != alone).any() for _ in range(3000))
+        finally:
+            rival.kill()
