@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from benchmarks.shapes import save_shape
+from benchmarks.weights import AWQ
 from tests.support.cluster import serve
 from tests.support.devices import ON_GPU
 
@@ -80,19 +81,24 @@ def test_64_streams_through_kernels_graphs_and_the_handoff(shape, token_bytes, t
     assert max(peaks) - before <= 0.9
 
 
-def test_the_worst_load_stays_within_the_memory_and_compiles_nothing(tmp_path):
+@pytest.mark.parametrize(
+    ("quantization", "more", "token_bytes"),
+    [(None, (), 2**17), (AWQ, ("--kv-cache-dtype", "kvarn4", "--speculative-config", '{"method": "ngram"}'), 35_840)],
+    ids=["plain", "packed"],
+)
+def test_the_worst_load_stays_within_the_memory_and_compiles_nothing(quantization, more, token_bytes, tmp_path):
     lengths = [*(2**power + odd for power in range(14) for odd in (0, 1)), 40_000, *range(3, 230)]
     before, peaks = used_memory(), []
     options = {"dtype": "bfloat16", "env": {"TRITON_CACHE_DIR": str(tmp_path)}}
-    flags = "--load-format", "dummy", "--prefill", 0
-    with watching_memory(peaks), serve(save_shape("llama-8b", with_tokenizer=True), *flags, **options) as cluster:
+    flags = "--load-format", "dummy", "--prefill", 0, *more
+    with watching_memory(peaks), serve(save_shape("llama-8b", True, quantization), *flags, **options) as cluster:
         compiled = files_in(tmp_path)
         with ThreadPoolExecutor(1) as later:
             # Long prompts arrive while the batch is full of streams.
             streams = later.submit(run_streams, cluster, lengths[::-1], 64)
             run_streams(cluster, [8191, 3000, 20_000], 2)
             assert streams.result() == [(False, 64)] * 256
-        pool = cluster.metrics("decode")["disagg_kv_capacity_tokens"] * 2**17 / torch.cuda.mem_get_info()[1]
+        pool = cluster.metrics("decode")["disagg_kv_capacity_tokens"] * token_bytes / torch.cuda.mem_get_info()[1]
         unused = 0.9 - (max(peaks) - before)
         print(
             cluster.process.log, f"peak memory {max(peaks) - before:.4f}, pool {pool / (pool + unused):.4f} of the most"

@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-from unittest.mock import patch
 
 import pytest
 import torch
@@ -16,16 +15,17 @@ RIVAL = "import torch\nx = torch.ones(4096, 4096).cuda()\nprint(flush=True)\nwhi
 
 
 @pytest.fixture
-def gpu():
+def gpu(monkeypatch):
     kernels = triton_kernels()
     if not (ON_GPU and kernels.tiles.runs_gluon(DEVICE)):
         pytest.skip("needs an H100 and Triton 3.6")
     from disagg.kernels.gpu import packed_hopper
 
     torch.manual_seed(0)
-    with patch.object(packed_hopper, "large_product", wraps=packed_hopper.large_product) as large:
-        yield kernels
-    assert large.called
+    calls, real = [], packed_hopper.large_product
+    monkeypatch.setattr(packed_hopper, "large_product", lambda *each, **named: calls.append(1) or real(*each, **named))
+    yield kernels
+    assert calls
 
 
 def random(*shape, dtype=torch.bfloat16):

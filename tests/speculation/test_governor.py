@@ -41,6 +41,15 @@ def test_it_comes_near_the_best_fixed_number_of_drafts_and_knows_its_gain(stream
     assert governor.speedup == pytest.approx(found, rel=0.25)
 
 
+@pytest.mark.parametrize("streams", [1, 64])
+@pytest.mark.parametrize(("slow_steps", "slowness"), [(1, 50), (300, 3)], ids=["a stall", "a busy card"])
+def test_slow_plain_steps_do_not_make_wrong_drafts_look_free(streams, slow_steps, slowness):
+    governor = started()
+    for _ in range(slow_steps):
+        governor.on_timed(0, streams, 1000 * streams, slowness * DEVICE.seconds(streams, 1000 * streams))
+    assert speed(governor, streams, 0, steps=400) > 0.97
+
+
 def test_it_stops_when_drafts_fail_and_starts_again_when_they_hold():
     governor = started()
     before, during, after = (speed(governor, 8, acceptance) for acceptance in (0.9, 0, 0.9))

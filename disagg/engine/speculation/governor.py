@@ -9,8 +9,9 @@ _EVEN = StepTime(1, 0, 0, 0, 0, 0)
 _ACCEPTANCE_KEPT = 0.95  # at each step that drafts
 _LEARNING = 0.25  # how far one step moves what is believed of its width's time
 _FORGETTING = 0.003  # at each step, of the other widths' times, so that they are tried again
-_PROBING = 0.01  # the share of time that may go to finding out whether drafts have come to pay
+_PROBING = 0.01  # the share of time that may go to finding out whether the choice still holds
 _LEAST_PROBE_GAP = 4  # steps
+_STALE = 0.75  # of a plain step's time. Steps that take less show that what was learnt no longer holds
 
 
 class Governor:
@@ -29,7 +30,8 @@ class Governor:
         self._accepted, self._failed = 3.0, 2.0
         self._paces: dict[int, float] = {}  # by octave of the batch: a plain step's time over the model's
         self._extras: dict[int, dict[int, float]] = defaultdict(dict)  # by that and the width, in plain steps
-        self._undrafted = 0  # steps
+        self._last_ratio = 0.0
+        self._undrafted = self._drafted = 0  # steps in a row
         self.speedup = 1.0  # of recent steps, in tokens a second
 
     def width(self, streams: int, context: int) -> int:
@@ -39,8 +41,9 @@ class Governor:
         widths = [0, *(width for width in _WIDTHS if width < most), most]
         if streams.bit_length() not in self._paces:
             return 0
-        if best := max(widths, key=lambda width: self._gain(width) / self._cost(width, streams, context)):
-            return best
+        speeds = {width: self._gain(width) / self._cost(width, streams, context) for width in widths}
+        if best := max(speeds, key=speeds.__getitem__):  # but the plain steps that it is judged by may have changed
+            return 0 if self._drafted >= max((speeds[best] - 1) / _PROBING, _LEAST_PROBE_GAP) else best
         return int(self._undrafted >= max((self._cost(1, streams, context) - 1) / _PROBING, _LEAST_PROBE_GAP))
 
     def on_verified(self, results: list[tuple[int, int, int]]) -> None:
@@ -56,8 +59,13 @@ class Governor:
         extras = self._extras[octave]
         for other in extras:
             extras[other] *= 1 - _FORGETTING
-        self._undrafted = 0 if width else self._undrafted + 1
+        self._undrafted, self._drafted = (0, self._drafted + 1) if width else (self._undrafted + 1, 0)
         pace = self._paces.setdefault(octave, 1.0 if width else ratio)
+        # No step is much quicker than a plain one. But one that the host read late makes the next look so.
+        slower, self._last_ratio = max(ratio, self._last_ratio), ratio
+        if slower < _STALE * pace:
+            pace = self._paces[octave] = slower
+            extras.clear()
         if width:
             cost = self._cost(width, streams, context)
             error = min(ratio / pace, 2 * cost) - cost  # one stall is not to condemn a width

@@ -5,8 +5,6 @@ other. Plain Triton keeps the two in step. A program goes on from tile to tile, 
 while this one is stored.
 """
 
-import math
-
 import torch
 from torch import Tensor
 from triton.experimental import gluon
@@ -34,7 +32,7 @@ def _own_tiles(tiles: gl.tensor, SIZES: gl.constexpr) -> gl.tensor:
 def _own_tile(done: gl.tensor, tiles: gl.tensor, SIZES: gl.constexpr) -> gl.tuple:
     """Its tokens' tile, its column, and its first turn."""
     tile, column = locate(gl.program_id(0) + done * gl.num_programs(0), tiles, SIZES.columns)
-    return tile, column, done * (SIZES.groups // SIZES.step)
+    return tile, column, done * SIZES.groups
 
 
 @gluon.jit
@@ -59,16 +57,16 @@ def _fetch_weights(
     for done in range(_own_tiles(tiles, SIZES)):
         tile, column, first = _own_tile(done, tiles, SIZES)
         expert = 0 if owners is None else gl.load(owners + tile)
-        for turn in range(SIZES.groups // SIZES.step):
-            stage = hopper.when_empty(shared.ring, first + turn)
+        for group in range(SIZES.groups):
+            stage = hopper.when_empty(shared.ring, first + group)
             full = shared.ring.full.index(stage)
-            mbarrier.expect(full, 2 * SIZES.step * (codes.block_type.nbytes + scales.block_type.nbytes))
-            for index in gl.static_range(gl.constexpr(2 * SIZES.step)):
-                group, channel = turn * SIZES.step + index // 2, (2 * column + index % 2) * (ROWS // PARTS)
-                own, source = 2 * SIZES.step * stage + index, [(expert * SIZES.groups + group) * PARTS, channel, 0]
-                tma.async_copy_global_to_shared(codes, source, full, shared.codes.index(own))
+            mbarrier.expect(full, 2 * (codes.block_type.nbytes + scales.block_type.nbytes))
+            for half in gl.static_range(2):
+                channel = (2 * column + half) * (ROWS // PARTS)
+                source = [(expert * SIZES.groups + group) * PARTS, channel, 0]
+                tma.async_copy_global_to_shared(codes, source, full, shared.codes.index(2 * stage + half))
                 source = [(expert * SIZES.scales + group % SIZES.scales) * PARTS, channel]
-                tma.async_copy_global_to_shared(scales, source, full, shared.scales.index(own))
+                tma.async_copy_global_to_shared(scales, source, full, shared.scales.index(2 * stage + half))
 
 
 @gluon.jit
@@ -89,24 +87,21 @@ def _fetch_tokens(
     for done in range(_own_tiles(tiles, SIZES)):
         tile, _, first = _own_tile(done, tiles, SIZES)
         if listed is not None:
-            rows, real = _rows(listed, tile, count, TOKENS, gl.SliceLayout(1, hopper.row_major(1024 // BITS, BITS)))
+            rows, real = _rows(listed, tile, count, TOKENS, gl.SliceLayout(1, hopper.row_major(1024 // BITS, BITS, gl.num_warps())))
             inputs = x + (rows // SIZES.picks_a_row).to(gl.int64) * (SIZES.groups * SIZE)
         if x_scales is not None:
             scaled, exists = _rows(listed, tile, count, TOKENS, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
             slot = hopper.when_empty(factor_ring, done)
             async_copy.async_copy_global_to_shared(factors.index(slot), x_scales + scaled // SIZES.picks_a_row, exists)
             hopper.mark_full(factor_ring, slot)
-        for turn in range(SIZES.groups // SIZES.step):
-            stage = hopper.when_empty(shared.ring, first + turn)
+        for group in range(SIZES.groups):
+            stage = hopper.when_empty(shared.ring, first + group)
             if listed is None:
-                mbarrier.expect(shared.ring.full.index(stage), SIZES.step * x.block_type.nbytes)
-            for part in gl.static_range(gl.constexpr(SIZES.step)):
-                start, target = (turn * SIZES.step + part) * SIZE, shared.inputs.index(stage * SIZES.step + part)
-                if listed is None:
-                    tma.async_copy_global_to_shared(x, [tile * TOKENS, start], shared.ring.full.index(stage), target)
-                else:
-                    hopper.fetch_rows(target, inputs + start, real)
-            if listed is not None:
+                full = shared.ring.full.index(stage)
+                mbarrier.expect(full, x.block_type.nbytes)
+                tma.async_copy_global_to_shared(x, [tile * TOKENS, group * SIZE], full, shared.inputs.index(stage))
+            else:
+                hopper.fetch_rows(shared.inputs.index(stage), inputs + group * SIZE, real)
                 hopper.mark_full(shared.ring, stage)
 
 
@@ -182,14 +177,15 @@ def _large_product(
     used_tiles: gl.tensor,
     SIZES: gl.constexpr,
     TOKENS: gl.constexpr,
-    PLACES: gl.constexpr,
+    STAGES: gl.constexpr,
+    RESIDENT: gl.constexpr,
 ) -> None:
     """`out` has `count` rows. For experts, each of the `used_tiles` has its rows `listed`, and one of them as owner."""
     tiles = gl.cdiv(count, TOKENS) if listed is None else gl.load(used_tiles)
-    WARPS: gl.constexpr = 1 if listed is None else 4  # that fetch tokens. Four leave too few registers for 256 of them
-    inputs = hopper.make_tiles(x.dtype if listed is None else x.dtype.element_ty, PLACES, TOKENS, SIZE)
+    WARPS: gl.constexpr = 1 if listed is None else 4 // RESIDENT  # that fetch tokens
+    inputs = hopper.make_tiles(x.dtype if listed is None else x.dtype.element_ty, STAGES, TOKENS, SIZE)
     ring = hopper.make_ring(
-        PLACES // SIZES.step, 2 if listed is None else 129
+        STAGES, 2 if listed is None else 32 * WARPS + 1
     )  # one thread expects each engine's bytes
     # A barrier that is set up must be used. Or its memory is reused, and a switch of processes writes its state there.
     factor_ring = ring if x_scales is None else hopper.make_ring(2, 32 * WARPS)
@@ -197,7 +193,7 @@ def _large_product(
     for half in gl.static_range(0 if codes.dtype == gl.uint8 else 2):
         mbarrier.init(order.index(half), count=1)
     fence_async_shared()
-    shared = Shared(inputs, _make_blocks(codes, 2 * PLACES), _make_blocks(scales, 2 * PLACES), ring, order)
+    shared = Shared(inputs, _make_blocks(codes, 2 * STAGES), _make_blocks(scales, 2 * STAGES), ring, order)
     factors = gl.allocate_shared_memory(gl.float32, [2, TOKENS], PLAIN)  # the tokens' scales, for two tiles
     staging = hopper.make_tiles(out.dtype.element_ty, 2, TOKENS, ROWS)
     gl.warp_specialize(
@@ -214,7 +210,7 @@ def _large_product(
             (_fetch_weights, (shared, codes, scales, owners, tiles, SIZES)),
         ],
         worker_num_warps=[4, WARPS, 1],
-        worker_num_regs=[232, 40, 40] if listed is None else [216, 48, 32],
+        worker_num_regs=[232, 40, 40] if listed is None else [200, 80, 32] if RESIDENT == 1 else [104, 32, 32],
     )
 
 
@@ -234,12 +230,13 @@ def large_product(
 ) -> Tensor:
     """If `out` is half as wide as the matrix, it gets the gated activation."""
     (count, width), row_bytes = out.shape, weight.codes.shape[-1]
-    parts, step = weight.outputs // width, math.gcd(weight.groups, tiling.depth // SIZE.value)
+    parts = weight.outputs // width
     codes = _described(weight.codes.view(-1, width, row_bytes), [parts, ROWS.value // parts, row_bytes])
     scales = _described(weight.scales.view(torch.int32).view(-1, width), codes.block_shape[:2], swizzled=False)
     inputs, columns = _described(x, [tiling.rows, SIZE.value]) if lists[0] is None else x, -(-weight.outputs // 128)
-    sizes = Sizes(width, columns, weight.groups, step, weight.scales.shape[-3], count // len(x))
-    _large_product[(multiprocessors(x.device),)](
-        inputs, x_scales, codes, scales, bias, out, count, *lists, sizes, tiling.rows, tiling.stages
-    )
+    sizes = Sizes(width, columns, weight.groups, weight.scales.shape[-3], count // len(x))
+    _large_product[(tiling.resident * multiprocessors(x.device),)](
+        inputs, x_scales, codes, scales, bias, out, count, *lists, sizes, tiling.rows, tiling.stages, tiling.resident,
+        maxnreg=80 if tiling.resident == 2 else None,
+    )  # fmt: skip
     return out

@@ -22,38 +22,37 @@ class Sizes(NamedTuple):
     width: int  # of the output
     columns: int  # tiles across it
     groups: int  # of inputs
-    step: int  # groups in each of the ring's turns
     scales: int  # of each channel
     picks_a_row: int  # of the input
 
 
 class Shared(NamedTuple):
-    inputs: gl.shared_memory_descriptor  # [place], of which each of the ring's stages has a step's
-    codes: gl.shared_memory_descriptor  # [place and computing group], as the copy engine writes them
+    inputs: gl.shared_memory_descriptor
+    codes: gl.shared_memory_descriptor  # two for each stage, as the copy engine writes them
     scales: gl.shared_memory_descriptor  # likewise, in words
     ring: Ring
     order: gl.shared_memory_descriptor  # for each computing group: the other has issued its FP8 products
 
 
 @gluon.jit
-def _codes(shared: Shared, place: gl.tensor, HALF: gl.constexpr) -> gl.shared_memory_descriptor:
+def _codes(shared: Shared, stage: gl.tensor, HALF: gl.constexpr) -> gl.shared_memory_descriptor:
     BYTES: gl.constexpr = shared.codes.shape[3]
     layout: gl.constexpr = gl.NVMMASharedLayout(BYTES, 8)
-    return shared.codes.index(2 * place + HALF)._reinterpret(shared.codes.dtype, [ROWS, BYTES], layout)
+    return shared.codes.index(2 * stage + HALF)._reinterpret(shared.codes.dtype, [ROWS, BYTES], layout)
 
 
 @gluon.jit
-def _words(shared: Shared, place: gl.tensor, HALF: gl.constexpr, layout: gl.constexpr) -> gl.tensor:
-    return shared.scales.index(2 * place + HALF)._reinterpret(gl.int32, [ROWS], PLAIN).load(gl.SliceLayout(1, layout))
+def _words(shared: Shared, stage: gl.tensor, HALF: gl.constexpr, layout: gl.constexpr) -> gl.tensor:
+    return shared.scales.index(2 * stage + HALF)._reinterpret(gl.int32, [ROWS], PLAIN).load(gl.SliceLayout(1, layout))
 
 
 @gluon.jit
-def _unpack(shared: Shared, place: gl.tensor, MODEL: gl.constexpr, HALF: gl.constexpr, sums: gl.constexpr) -> gl.tuple:
+def _unpack(shared: Shared, stage: gl.tensor, MODEL: gl.constexpr, HALF: gl.constexpr, sums: gl.constexpr) -> gl.tuple:
     """4-bit codes less their zeros, and their scales."""
     DTYPE: gl.constexpr = shared.inputs.dtype
     operand: gl.constexpr = gl.DotOperandLayout(0, sums, 32 // DTYPE.primitive_bitwidth)
-    scale, zero = scale_and_zero(_words(shared, place, HALF, operand), MODEL)
-    low, high = centred(_codes(shared, place, HALF).load(operand), zero[:, None], DTYPE, True)
+    scale, zero = scale_and_zero(_words(shared, stage, HALF, operand), MODEL)
+    low, high = centred(_codes(shared, stage, HALF).load(operand), zero[:, None], DTYPE, True)
     codes = gl.join(low, high).permute(0, 2, 1).reshape(ROWS, SIZE)
     return gl.convert_layout(codes, operand, assert_trivial=True), scale
 
@@ -69,14 +68,14 @@ def fp8_sums(shared: Shared, first: gl.tensor, SIZES: gl.constexpr, HALF: gl.con
     total = gl.zeros([ROWS, TOKENS], gl.float32, layout)
     unit = gl.full([ROWS], 1.0, gl.float32, gl.SliceLayout(1, layout))
     for turn in range(first, first + SIZES.groups):
-        place = hopper.when_full(shared.ring, turn)
-        scale = _words(shared, place, HALF, layout).to(gl.float32, bitcast=True)
+        stage = hopper.when_full(shared.ring, turn)
+        scale = _words(shared, stage, HALF, layout).to(gl.float32, bitcast=True)
         if SIZES.scales > 1:
             scale = gl.where(gl.abs(scale) < LEAST_SCALE, LEAST_SCALE, scale)
             total *= (unit / scale)[:, None]
-        unit, inputs = scale, shared.inputs.index(place).permute((1, 0))
+        unit, inputs = scale, shared.inputs.index(stage).permute((1, 0))
         mbarrier.wait(shared.order.index(HALF), (turn & 1) ^ (1 - HALF))
-        running = warpgroup_mma(_codes(shared, place, HALF), inputs, total, is_async=True)
+        running = warpgroup_mma(_codes(shared, stage, HALF), inputs, total, is_async=True)
         mbarrier.arrive(shared.order.index(1 - HALF))
         total = warpgroup_mma_wait(0, deps=[running])
         hopper.mark_empty(shared.ring, turn)
@@ -90,9 +89,9 @@ def wide_sums(shared: Shared, first: gl.tensor, SIZES: gl.constexpr, HALF: gl.co
     layout: gl.constexpr = hopper.accumulator(TOKENS)
     total = hopper.zeros(TOKENS)
     for turn in range(first, first + SIZES.groups):
-        place = hopper.when_full(shared.ring, turn)
-        codes, scale = _unpack(shared, place, shared.inputs.dtype, HALF, layout)
-        total = warpgroup_mma(codes * scale[:, None], shared.inputs.index(place).permute((1, 0)), total)
+        stage = hopper.when_full(shared.ring, turn)
+        codes, scale = _unpack(shared, stage, shared.inputs.dtype, HALF, layout)
+        total = warpgroup_mma(codes * scale[:, None], shared.inputs.index(stage).permute((1, 0)), total)
         hopper.mark_empty(shared.ring, turn)
     return total
 
@@ -109,20 +108,15 @@ def integer_sums(
     TOKENS: gl.constexpr = shared.inputs.shape[1]
     layout: gl.constexpr = hopper.accumulator(TOKENS, 8)
     total = gl.zeros([ROWS, TOKENS], gl.float32, layout)
-    for start in range(0, SIZES.groups // SIZES.step, _MOST_GROUPS // SIZES.step):
-        end = gl.minimum(start + _MOST_GROUPS // SIZES.step, SIZES.groups // SIZES.step)
+    for start in range(0, SIZES.groups, _MOST_GROUPS):
         sums = gl.full([ROWS, TOKENS], _FLOAT_OF_UNITS, gl.int32, layout)
         before = gl.zeros([ROWS], gl.float32, gl.SliceLayout(1, layout))
-        for turn in range(first + start, first + end):
-            place = hopper.when_full(shared.ring, turn) * SIZES.step
-            codes, narrow = _unpack(shared, place, MODEL, HALF, layout)
-            for part in gl.static_range(gl.constexpr(SIZES.step)):
-                scale = gl.convert_layout(narrow.to(gl.float32), before.type.layout, assert_trivial=True)
-                total, before = total + sums.to(gl.float32, bitcast=True) * (before - scale)[:, None], scale
-                running = warpgroup_mma(codes, shared.inputs.index(place + part).permute((1, 0)), sums, is_async=True)
-                if part + 1 < SIZES.step:
-                    codes, narrow = _unpack(shared, place + part + 1, MODEL, HALF, layout)
-                sums = warpgroup_mma_wait(0, deps=[running])
+        for turn in range(first + start, first + gl.minimum(start + _MOST_GROUPS, SIZES.groups)):
+            stage = hopper.when_full(shared.ring, turn)
+            codes, narrow = _unpack(shared, stage, MODEL, HALF, layout)
+            scale = gl.convert_layout(narrow.to(gl.float32), before.type.layout, assert_trivial=True)
+            total, before = total + sums.to(gl.float32, bitcast=True) * (before - scale)[:, None], scale
+            sums = warpgroup_mma(codes, shared.inputs.index(stage).permute((1, 0)), sums)
             hopper.mark_empty(shared.ring, turn)
         total += sums.to(gl.float32, bitcast=True) * before[:, None]
     return total

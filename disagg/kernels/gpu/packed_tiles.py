@@ -21,7 +21,7 @@ _LARGE_STAGES = {
     ("w4a16", False): {256: 3, 128: 5},
     ("w4a16", True): {128: 4, 64: 8},
     ("w4a8", False): {128: 8},
-    ("w4a8", True): {128: 6, 64: 12},
+    ("w4a8", True): {128: 7, 64: 12},
 }
 _BAND = tl.constexpr(8)  # tiles of tokens that are worked on together, so that they find the weights in the L2 cache
 
@@ -53,7 +53,7 @@ def large_tiling(weight: Packed, x: Tensor, size: int, experts: int = 0) -> Tili
     for rows in stages:
         programs = max(experts, 1) * triton.cdiv(weight.outputs, 128) * (size // rows)
         if size == MANY_TOKENS or programs >= _LEAST_BUSY * multiprocessors(x.device):
-            return Tiling(rows, 128, 4, stages[rows], depth=256 if weight.narrow_inputs and not weight.is_fp8 else 128)
+            return Tiling(rows, 128, 4, stages[rows])
     return None
 
 

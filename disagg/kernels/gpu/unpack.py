@@ -28,12 +28,12 @@ lop3.b32 $0, low, 0x000F000F, TOP, 0xEA;
 lop3.b32 $1, high, 0x000F000F, TOP, 0xEA;
 }"""
 TO_BFLOAT16, TO_FLOAT16 = (tl.constexpr(_TO_FLOATS.replace("TOP", top)) for top in ("0x43004300", "0x64006400"))
-# $3 is 128 less the zero, so no byte's sum carries into the next. Flipping the top bit takes the 128 off again.
+# $3 has 128 less the zero in each byte, so no sum carries into the next. Flipping the top bit takes the 128 off again.
 TO_INT8 = tl.constexpr("""{
 .reg .b32 low, high;
 and.b32 low, $2, 0x0F0F0F0F;
-shr.u32 high, $2, 4;
-and.b32 high, high, 0x0F0F0F0F;
+and.b32 high, $2, 0xF0F0F0F0;
+shr.u32 high, high, 4;
 add.u32 low, low, $3;
 add.u32 high, high, $3;
 xor.b32 $0, low, 0x80808080;
@@ -66,8 +66,9 @@ def centred(bytes: tl.tensor, zero: tl.tensor, DTYPE: tl.constexpr, PTX: tl.cons
         zero = zero.to(tl.int32)
         low, high = ((bytes & 15).to(tl.int32) - zero).to(DTYPE), ((bytes >> 4).to(tl.int32) - zero).to(DTYPE)
     elif tl.int8 == DTYPE:
-        lift = (128 - zero.to(tl.int32)).to(tl.uint8)
-        low, high = tl.inline_asm_elementwise(TO_INT8, "=r,=r,r,r", [bytes, lift], (tl.int8, tl.int8), True, 4)
+        # Beside 2^23, whose bits are 0x4B000000, the zero is in a float's last bits.
+        lift = 0xCB808080 - (zero.to(tl.float32) + 2.0**23).to(tl.uint32, bitcast=True) * 0x01010101
+        low, high = tl.inline_asm_elementwise(TO_INT8, "=r,=r,r,r,r,r,r", [bytes, lift], (tl.int8, tl.int8), True, 4)
     else:
         code: tl.constexpr = TO_BFLOAT16 if tl.bfloat16 == DTYPE else TO_FLOAT16
         low, high = tl.inline_asm_elementwise(code, "=r,=r,h", [bytes], (tl.int16, tl.int16), True, 2)
