@@ -17,7 +17,7 @@ STEPS = {
     "kvarn4": [(127, 255), (1, 1), (1, 3), (250, 1), (6, 0), (1, 1), (5, 4)],
 }
 # query heads, key heads, width, window
-SHAPES = [(2, 1, 64, 0), (2, 2, 128, 150)] + [(32, 8, 128, 0), (4, 2, 256, 0)] * ON_GPU
+SHAPES = [(2, 1, 64, 0), (2, 2, 128, 150)] + [(32, 8, 128, 0), (4, 2, 256, 0), (6, 2, 64, 0)] * ON_GPU
 
 
 @pytest.fixture(params=["twins", "triton"])
@@ -99,7 +99,7 @@ def run_gqa(kernels, kv_format, shape, dtype):
 
 
 @pytest.mark.parametrize(
-    ("shape", "dtype"), [*zip(SHAPES, DTYPES + DTYPES[1:] * 2, strict=False), ((6, 2, 80, 17), DTYPES[1])], ids=str
+    ("shape", "dtype"), [*zip(SHAPES, DTYPES + DTYPES[1:] * 3, strict=False), ((6, 2, 80, 17), DTYPES[1])], ids=str
 )
 def test_fp8_attends_to_what_it_stored_which_is_near_what_it_was_given(kernels, shape, dtype):
     for pool, seat, start, q, out, given in run_gqa(kernels, "fp8", shape, dtype):
@@ -108,7 +108,7 @@ def test_fp8_attends_to_what_it_stored_which_is_near_what_it_was_given(kernels, 
         assert_near(out, torch.stack([attention(q[i], start + i, stored, shape[3]) for i in range(len(q))]))
 
 
-@pytest.mark.parametrize(("shape", "dtype"), list(zip(SHAPES, DTYPES + DTYPES[1:] * 2, strict=False)), ids=str)
+@pytest.mark.parametrize(("shape", "dtype"), list(zip(SHAPES, DTYPES + DTYPES[1:] * 3, strict=False)), ids=str)
 def test_a_kvarn4_query_sees_the_first_tile_and_its_own_in_16_bits_and_the_rest_packed(kernels, shape, dtype):
     for pool, seat, start, q, out, given in run_gqa(kernels, "kvarn4", shape, dtype):
         packed = torch.cat([given[:128], *(read_tile(pool, seat, tile) for tile in range(1, len(given) // 128))])

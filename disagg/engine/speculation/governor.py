@@ -11,7 +11,7 @@ _LEARNING = 0.25  # how far one step moves what is believed of its width's time
 _FORGETTING = 0.003  # at each step, of the other widths' times, so that they are tried again
 _PROBING = 0.01  # the share of time that may go to finding out whether the choice still holds
 _LEAST_PROBE_GAP = 4  # steps
-_STALE = 0.75  # of a plain step's time. Steps that take less show that what was learnt no longer holds
+_STALE = 0.5  # of a plain step's time. Steps that take less show that what was learnt no longer holds
 
 
 class Governor:

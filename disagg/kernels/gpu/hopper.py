@@ -22,10 +22,10 @@ class Ring(NamedTuple):
 
 
 @gluon.constexpr_function
-def row_major(width: int, bits: int = 16, warps: int = 4) -> gl.BlockedLayout:
+def row_major(width: int, bits: int = 16) -> gl.BlockedLayout:
     """Sixteen bytes to a thread."""
     threads = width * bits // 128
-    return gl.BlockedLayout([1, 128 // bits], [32 // threads, threads], [warps, 1], [1, 0])
+    return gl.BlockedLayout([1, 128 // bits], [32 // threads, threads], [4, 1], [1, 0])
 
 
 @gluon.constexpr_function

@@ -87,7 +87,7 @@ def _fetch_tokens(
     for done in range(_own_tiles(tiles, SIZES)):
         tile, _, first = _own_tile(done, tiles, SIZES)
         if listed is not None:
-            rows, real = _rows(listed, tile, count, TOKENS, gl.SliceLayout(1, hopper.row_major(1024 // BITS, BITS, gl.num_warps())))
+            rows, real = _rows(listed, tile, count, TOKENS, gl.SliceLayout(1, hopper.row_major(1024 // BITS, BITS)))
             inputs = x + (rows // SIZES.picks_a_row).to(gl.int64) * (SIZES.groups * SIZE)
         if x_scales is not None:
             scaled, exists = _rows(listed, tile, count, TOKENS, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
@@ -178,15 +178,12 @@ def _large_product(
     SIZES: gl.constexpr,
     TOKENS: gl.constexpr,
     STAGES: gl.constexpr,
-    RESIDENT: gl.constexpr,
 ) -> None:
     """`out` has `count` rows. For experts, each of the `used_tiles` has its rows `listed`, and one of them as owner."""
     tiles = gl.cdiv(count, TOKENS) if listed is None else gl.load(used_tiles)
-    WARPS: gl.constexpr = 1 if listed is None else 4 // RESIDENT  # that fetch tokens
+    WARPS: gl.constexpr = 1 if listed is None else 4  # that fetch tokens. Four leave too few registers for 256 of them
     inputs = hopper.make_tiles(x.dtype if listed is None else x.dtype.element_ty, STAGES, TOKENS, SIZE)
-    ring = hopper.make_ring(
-        STAGES, 2 if listed is None else 32 * WARPS + 1
-    )  # one thread expects each engine's bytes
+    ring = hopper.make_ring(STAGES, 2 if listed is None else 32 * WARPS + 1)  # one thread expects each engine's bytes
     # A barrier that is set up must be used. Or its memory is reused, and a switch of processes writes its state there.
     factor_ring = ring if x_scales is None else hopper.make_ring(2, 32 * WARPS)
     order = gl.allocate_shared_memory(gl.int64, [2, 1], mbarrier.MBarrierLayout())
@@ -210,7 +207,7 @@ def _large_product(
             (_fetch_weights, (shared, codes, scales, owners, tiles, SIZES)),
         ],
         worker_num_warps=[4, WARPS, 1],
-        worker_num_regs=[232, 40, 40] if listed is None else [200, 80, 32] if RESIDENT == 1 else [104, 32, 32],
+        worker_num_regs=[232, 40, 40] if listed is None else [200, 80, 32],
     )
 
 
@@ -235,8 +232,7 @@ def large_product(
     scales = _described(weight.scales.view(torch.int32).view(-1, width), codes.block_shape[:2], swizzled=False)
     inputs, columns = _described(x, [tiling.rows, SIZE.value]) if lists[0] is None else x, -(-weight.outputs // 128)
     sizes = Sizes(width, columns, weight.groups, weight.scales.shape[-3], count // len(x))
-    _large_product[(tiling.resident * multiprocessors(x.device),)](
-        inputs, x_scales, codes, scales, bias, out, count, *lists, sizes, tiling.rows, tiling.stages, tiling.resident,
-        maxnreg=80 if tiling.resident == 2 else None,
-    )  # fmt: skip
+    _large_product[(multiprocessors(x.device),)](
+        inputs, x_scales, codes, scales, bias, out, count, *lists, sizes, tiling.rows, tiling.stages
+    )
     return out
