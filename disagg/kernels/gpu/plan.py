@@ -58,14 +58,10 @@ class Plan:
 
 def _lane_starts(ends: Ints, lanes: int) -> Ints:
     """Equal lanes, or lanes of whole contexts where those are nearly equal, since they leave nothing to merge."""
-    steps, total = np.arange(lanes + 1), int(ends[-1])
-    share = -(-total // lanes)
-    if ends[0] <= _UNCUT_SLACK * share:
-        edges = np.concatenate(([0], ends))
-        whole = edges[edges.searchsorted(steps * total / lanes)]
-        if (whole[1:] - whole[:-1]).max() <= _UNCUT_SLACK * share:
-            return whole
-    return steps * share
+    even = np.arange(lanes + 1) * -(-ends[-1] // lanes)
+    edges = np.append(0, ends)
+    whole = edges[np.searchsorted(edges, np.linspace(0, ends[-1], lanes + 1))]
+    return whole if np.diff(whole).max() <= _UNCUT_SLACK * even[1] else even
 
 
 def _cut(spans: Spans, first: int, size: int) -> tuple[Ints, Ints, Ints, Ints]:
