@@ -7,7 +7,7 @@ from torch import Tensor
 
 FP8 = torch.float8_e4m3fn
 GROUP_SIZES = (128, 64, 32)
-LARGEST_CODE = {FP8: 448.0, torch.int8: 127.0}  # of an activation
+LARGEST_CODE = 448.0  # of FP8
 LEAST_SCALE = 1e-20  # nothing is divided by less
 
 
@@ -25,15 +25,11 @@ class Packed:
     # side by side since a kernel can fetch nothing ahead that is under four bytes. One row may serve all groups.
     scales: Tensor
     order: Tensor | None  # int32 [place]: the input that each place is for, or -1; None is their own order
-    narrow_inputs: bool  # whether activations are quantised to 8 bits, a token at a time
+    narrow_inputs: bool  # whether activations are quantised to FP8, a token at a time
 
     @property
     def is_fp8(self) -> bool:
         return self.codes.dtype == FP8
-
-    @property
-    def input_codes(self) -> torch.dtype:
-        return FP8 if self.is_fp8 else torch.int8
 
     @property
     def groups(self) -> int:

@@ -31,8 +31,8 @@ def pack(
     weights: Weights, scheme: Scheme, outputs: int, groups: list[Tensor], parts: Iterable[Iterable[Codes]]
 ) -> Packed:
     """A stack of matrices. Each has its inputs' `groups`, and `parts` that follow each other along its outputs."""
-    fp8, device = scheme.container == "fp8", weights.device
-    if fp8 and device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
+    fp8 = scheme.container == "fp8"
+    if fp8 and not weights.has_fp8:
         raise DisaggError("FP8 weights need a GPU of compute capability 8.9 or later: use a 4- or 16-bit checkpoint")
     distinct = {id(each): each for each in groups}  # experts mostly share one
     size = min(map(_group_size, distinct.values()))

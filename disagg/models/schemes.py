@@ -192,8 +192,8 @@ class _CompressedTensors(Quantization):
         kind, inputs_kind = (each and f"{each.get('type', 'int')}{each['num_bits']}" for each in (weights, inputs))
         if kind not in ("float8", "int4"):
             raise _Unsupported(f"{kind} weights", "float8 or int4 weights")
-        if inputs_kind and inputs_kind != (narrow := "int8" if kind == "int4" else kind):
-            raise _Unsupported(f"{kind} weights and {inputs_kind} activations", f"{narrow} or unquantised activations")
+        if inputs_kind and inputs_kind not in ("float8", "int8"):
+            raise _Unsupported(f"{inputs_kind} activations", "float8, int8 or unquantised activations")
         _one_of(storage, "format", *self._FORMATS)
         size, symmetric = _group_size(weights.get("group_size")), bool(weights.get("symmetric", True))
         implied = "group" if size else "channel" if weights.get("group_size") else "tensor"

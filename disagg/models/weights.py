@@ -94,9 +94,15 @@ class Weights(ABC):
         """The same for each expert of one tensor."""
         return lambda index: self.codes(f"{name}.{index}", scheme, outputs, inputs)
 
+    @property
+    def has_fp8(self) -> bool:
+        return self.device.type != "cuda" or torch.cuda.get_device_capability(self.device) >= (8, 9)
+
     def narrows_inputs(self, scheme: Scheme) -> bool:
         """Whether such a layer's activations are quantised. That changes the KV, so the digest tells of it."""
-        declared = scheme.narrow_inputs and self.device.type == "cuda"
+        if self.activations == "always" and not self.has_fp8:
+            raise DisaggError("--quantize-activations always needs a GPU of compute capability 8.9 or later: give auto")
+        declared = scheme.narrow_inputs and self.device.type == "cuda" and self.has_fp8
         if narrows := self.activations == "always" or (self.activations == "auto" and declared):
             self._narrowed.add(scheme)
         return narrows
@@ -132,7 +138,7 @@ class DummyWeights(Weights):
     def codes(self, name: str, scheme: Scheme, outputs: Dimension, inputs: Dimension) -> Codes:
         fp8, shape = scheme.container == "fp8", (whole_size(outputs), whole_size(inputs))
         # At 4 bits they are cut down to whole numbers, from 1 to 15.
-        centre, span = (0.0, 2 * LARGEST_CODE[FP8]) if fp8 else (MIDDLE_CODE + 0.5, 14.99)
+        centre, span = (0.0, 2 * LARGEST_CODE) if fp8 else (MIDDLE_CODE + 0.5, 14.99)
         values = torch.empty(shape, dtype=FP8 if fp8 else torch.uint8, device=self.device)
         scales, step = values.new_empty(scheme.scales_shape(*shape), dtype=torch.float32), self._SPREAD / span
         scales = containers.by_row(self._draw(f"{name}.scales", scales, step, step / 2), scheme, outputs)

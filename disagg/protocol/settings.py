@@ -38,7 +38,7 @@ class EngineSettings(Settings):
     )
     quantize_activations: Literal["auto", "always", "never"] = Field(
         default="auto",
-        description="To 8 bits, for quantised weights. auto does on a GPU, where the checkpoint was made for it.",
+        description="To FP8, for quantised weights. auto does on a GPU, where the checkpoint declares 8 bits.",
     )
     max_model_len: int | None = Field(
         default=None,

@@ -16,7 +16,7 @@ ROOT = Path(__file__).parents[2]
 PYTHON = ROOT / ".venv/quantisers/bin/python"
 
 PRESETS = {"fp8-tensor": "FP8", "fp8-channel": "FP8_DYNAMIC", "fp8-block": "FP8_BLOCK"}
-PRESETS |= {"w4a16": "W4A16", "w4a16-asymmetric": "W4A16_ASYM", "w4a8": "W4A8"}
+PRESETS |= {"w4a16": "W4A16", "w4a16-asymmetric": "W4A16_ASYM", "w4a8": "W4A8", "w4afp8": "W4AFP8"}
 EXPORTS = {"awq": ("auto_awq", False), "gptq": ("auto_gptq", True), "gptq-asymmetric": ("auto_gptq", False)}
 FORMATS = [*PRESETS, *EXPORTS]
 

@@ -40,3 +40,19 @@ def random_stack(name, count, outputs, inputs, dtype, narrow):
     drawn = [random_codes(scheme.container == "fp8", outputs, each, inputs**-0.5) for each in groups]
     stack = pack(weights, scheme, outputs, groups, [[codes] for codes, _ in drawn])
     return stack, [plain.to(DEVICE) for _, plain in drawn]
+
+
+def with_odd_scales(weight):
+    scales = weight.scales[..., 0]
+    scales[0, ::2] = scales[1] = scales[-1, ::3] = 0
+    scales[2, ::5] *= -1
+    return weight
+
+
+def every_code(dtype, narrow):
+    """A matrix with each 4-bit code beside each zero, to the 16 that GPTQ can give, and its transposed weights."""
+    channels, weights = torch.arange(17 * 16)[:, None], DummyWeights(dtype, DEVICE)
+    weights.activations = "always" if narrow else "never"
+    values, zeros = ((channels + torch.arange(128)) % 16).to(torch.uint8), (channels // 16).float()
+    codes, groups = Codes(values, torch.ones_like(zeros), zeros), torch.zeros(128, dtype=torch.long)
+    return pack(weights, SCHEMES["int4"], len(channels), [groups], [[codes]])[0], (values - zeros).T.to(DEVICE, dtype)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from disagg.kernels import twins
-from tests.quant.matrices import random_stack
+from tests.quant.matrices import every_code, random_stack, with_odd_scales
 from tests.support.devices import DEVICE, ON_GPU, assert_near, triton_kernels
 
 CASES = [("fp8-block", True), ("fp8-channel", True), ("int4", False), ("int4", True), ("int4-act-order", True)]
@@ -35,7 +35,7 @@ def random(*shape, dtype=torch.bfloat16):
 @pytest.mark.parametrize(("tokens", "dtype"), [(100, torch.float16), (450, torch.bfloat16)], ids=str)
 @pytest.mark.parametrize(("name", "narrow"), CASES)
 def test_a_dense_product_matches_its_twin(gpu, name, narrow, tokens, dtype):
-    """Each program has several tiles, the last ones are partial, and int8 sums start again on the way."""
+    """Each program has several tiles, and the last ones are partial."""
     outputs, inputs = 20_048, 2304
     x, bias = random(tokens, inputs, dtype=dtype), random(outputs, dtype=dtype)
     weight = random_stack(name, 1, outputs, inputs, dtype, narrow)[0][0]
@@ -43,13 +43,26 @@ def test_a_dense_product_matches_its_twin(gpu, name, narrow, tokens, dtype):
 
 
 @pytest.mark.parametrize("sign", [1, -1])
-def test_the_largest_integer_sums_hold(gpu, sign):
+def test_the_largest_sums_hold(gpu, sign):
     x, weight = (
         sign * torch.ones_like(random(1024, 4096)),
         random_stack("int4", 1, 128, 4096, torch.bfloat16, True)[0][0],
     )
     weight.codes.zero_()
     weight.scales[..., 1] = 16  # which GPTQ can give
+    assert_near(*(kernels.packed_linear(weight)(x) for kernels in (gpu, twins)))
+
+
+@pytest.mark.parametrize("narrow", [False, True], ids=["wide", "narrow"])
+def test_every_code_less_every_zero_is_exact(gpu, narrow):
+    weight, expected = every_code(torch.bfloat16, narrow)
+    x = torch.eye(128, device=DEVICE, dtype=torch.bfloat16).repeat(8, 1)
+    assert torch.equal(gpu.packed_linear(weight)(x), expected.repeat(8, 1))
+
+
+@pytest.mark.parametrize("name", ["fp8-block", "int4"])
+def test_a_scale_may_be_zero_or_negative(gpu, name):
+    x, weight = random(1024, 512), with_odd_scales(random_stack(name, 1, 128, 512, torch.bfloat16, True)[0][0])
     assert_near(*(kernels.packed_linear(weight)(x) for kernels in (gpu, twins)))
 
 
@@ -63,8 +76,7 @@ def test_expert_products_match_their_twin(gpu, name, narrow, count, tokens, inne
     down = random_stack(name, count, width, inner, x.dtype, narrow and inner == 384)[0]
     weights, chosen = (torch.rand(tokens, count, device=DEVICE) * liking).topk(2)
     ours, twin = (each.experts(x, gate_up, down, weights, chosen.int(), 0 * x).double() for each in (gpu, twins))
-    # If the second product's inputs are narrow too, some round to another code. Two roundings to int8 of a row of 384
-    # with one large value differ by 6%.
+    # If the second product's inputs are narrow too, some round to another code.
     assert ((ours - twin).norm(dim=1) < (0.06 if down.narrow_inputs else 0.025) * twin.norm(dim=1)).all()
     assert (ours - twin).norm() < 0.025 * twin.norm()
 

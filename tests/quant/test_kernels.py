@@ -9,7 +9,7 @@ from disagg.kernels import twins
 from disagg.kernels.packed import FP8
 from disagg.kernels.twins.packed import round_tokens
 from tests.kv.test_packed_kernels import convert_as_a_gpu_does
-from tests.quant.matrices import SCHEMES, random_stack
+from tests.quant.matrices import SCHEMES, every_code, random_stack, with_odd_scales
 from tests.support.devices import DEVICE, DTYPES, ON_GPU, assert_near, triton_kernels
 
 slow = pytest.mark.slow
@@ -40,19 +40,18 @@ def gpu(monkeypatch):
 def test_a_twin_multiplies_by_the_weights_that_the_codes_stand_for(name, narrow):
     torch.manual_seed(0)
     (stack, (weight,)), x = random_stack(name, 1, 70, 360, torch.float32, narrow), random("float32", 3, 360)
-    bias, rows = random("float32", 70), round_tokens(x, stack.input_codes) if narrow else x
+    bias, rows = random("float32", 70), round_tokens(x) if narrow else x
     assert_near(twins.packed_linear(stack[0], bias)(x), rows.double() @ weight.double().T + bias)
 
 
-@pytest.mark.parametrize(("codes", "largest", "error"), [(torch.int8, 127, 0.012), (FP8, 448, 0.03)], ids=str)
-def test_each_token_is_rounded_to_8_bits_on_a_scale_of_its_own(codes, largest, error):
+def test_each_token_is_rounded_to_8_bits_on_a_scale_of_its_own():
     torch.manual_seed(0)
     x = random("float32", 4, 4096) * torch.tensor([[1e-6], [1], [1e6], [0]], device=DEVICE)
-    rounded = round_tokens(x, codes)
+    rounded = round_tokens(x)
     assert not rounded[3].any()
-    assert ((rounded - x).norm(dim=1)[:3] < error * x.norm(dim=1)[:3]).all()
-    steps = rounded[:3] / x[:3].abs().amax(dim=1, keepdim=True) * largest
-    torch.testing.assert_close(steps, (steps if codes == FP8 else steps.round()).to(codes).float())
+    assert ((rounded - x).norm(dim=1)[:3] < 0.03 * x.norm(dim=1)[:3]).all()
+    steps = rounded[:3] / x[:3].abs().amax(dim=1, keepdim=True) * 448
+    torch.testing.assert_close(steps, steps.to(FP8).float())
 
 
 @pytest.mark.parametrize("dtype", BOTH_TYPES)
@@ -76,11 +75,19 @@ def test_a_step_of_many_tokens_matches_its_twin(gpu, name, narrow):
 
 
 @pytest.mark.parametrize("narrow", [False, True], ids=["wide", "narrow"])
-def test_an_fp8_block_with_no_scale_adds_nothing(gpu, narrow):
-    x = random(DTYPES[1], 2, 384)
-    weight = random_stack("fp8-block", 1, 64, 384, x.dtype, narrow)[0][0]
-    weight.scales[1] = 0
+@pytest.mark.parametrize("name", ["fp8-block", "int4"])
+def test_a_scale_may_be_zero_or_negative(gpu, name, narrow):
+    x = random(DTYPES[1], 2, 512)
+    weight = with_odd_scales(random_stack(name, 1, 64, 512, x.dtype, narrow)[0][0])
     assert_same([kernels.packed_linear(weight)(x) for kernels in (gpu, twins)], narrow)
+
+
+@pytest.mark.parametrize("dtype", BOTH_TYPES)
+@pytest.mark.parametrize("narrow", [False, True], ids=["wide", "narrow"])
+def test_every_code_less_every_zero_is_exact(gpu, narrow, dtype):
+    x = torch.eye(128, device=DEVICE, dtype=getattr(torch, dtype))[::8]
+    weight, expected = every_code(x.dtype, narrow)
+    torch.testing.assert_close(gpu.packed_linear(weight)(x), expected[::8], atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize("dtype", BOTH_TYPES)
@@ -99,4 +106,4 @@ def test_expert_products_match_their_twin(gpu, name, narrow, tokens, dtype):
         # The second product's inputs differ in their last bits, so a few of them round to another code.
         arguments = x, gate_up, replace(down, narrow_inputs=True), *arguments[3:]
         ours, twin = (kernels.experts(*arguments).double() for kernels in (gpu, twins))
-        assert ((ours - twin).norm(dim=1) < (0.06 if down.is_fp8 else 0.03) * twin.norm(dim=1)).all()
+        assert ((ours - twin).norm(dim=1) < 0.06 * twin.norm(dim=1)).all()

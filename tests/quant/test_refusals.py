@@ -30,7 +30,7 @@ def compressed(inputs=None, **weights):
         ({"quant_method": "fp8", "fmt": "e5m2"}, "fmt e5m2, which is not"),
         (compressed(num_bits=8), "int8 weights, which is not"),
         (compressed(type="float", group_size=16), "float4 weights, which is not"),
-        (compressed({"type": "float", "num_bits": 8}), "int4 weights and float8 activations, which is not"),
+        (compressed({"type": "int", "num_bits": 4}), "int4 activations, which is not"),
         (compressed() | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask, which is not"),
         (compressed() | {"transform_config": {"config_groups": {"u": {}}}}, "a transform_config, which is not"),
         ({"quant_method": "awq", "group_size": "many"}, "not valid for awq: .*'many'"),

@@ -8,7 +8,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from disagg.kernels.gpu.tiles import launch_early
 from disagg.kernels.gpu.unpack import LEAST_SCALE
-from disagg.kernels.packed import LARGEST_CODE, Packed
+from disagg.kernels.packed import FP8, LARGEST_CODE, Packed
 
 _VALUES_A_PROGRAM = 4096
 
@@ -46,9 +46,9 @@ def _prepare(
         values = values.to(tl.float32)
         scale = tl.maximum(tl.div_rn(tl.max(tl.abs(values), 1, keep_dims=True), LARGEST), LEAST_SCALE)
         tl.store(scales + row, scale)
-        values *= tl.div_rn(1.0, scale)
+        values = (values * tl.div_rn(1.0, scale)).to(tl.float8e4nv)
         if out.dtype.element_ty != tl.float8e4nv:
-            values = tl.floor(values + 0.5)
+            values = values.to(tl.float16).to(tl.float32)
     tl.store(out + row * WIDTH + places, values.to(out.dtype.element_ty), places < WIDTH)
 
 
@@ -61,11 +61,11 @@ def prepare(x: Tensor, weight: Packed, chosen: Tensor | None = None) -> tuple[Te
     width, padded = weight.groups * weight.group_size, triton.next_power_of_2(weight.groups * weight.group_size)
     # An 8-bit product is at least 32 deep, which half of a group of 32 is not. Its codes go as floats.
     narrow = weight.narrow_inputs and (weight.is_fp8 or weight.group_size > 32)
-    out = x.new_empty(count, width, dtype=weight.input_codes if narrow else x.dtype)
+    out = x.new_empty(count, width, dtype=FP8 if narrow else x.dtype)
     scales = x.new_empty(count, dtype=torch.float32) if weight.narrow_inputs else None
     rows = max(_VALUES_A_PROGRAM // padded, 1)
     _prepare[(triton.cdiv(count, rows),)](
         x, weight.order, chosen, out, scales, count, x.shape[1], width, padded, rows, count // len(x),
-        LARGEST_CODE[weight.input_codes], num_warps=min(rows * padded // 1024, 16), **launch_early(x.device),
+        LARGEST_CODE, num_warps=min(rows * padded // 1024, 16), **launch_early(x.device),
     )  # fmt: skip
     return out, scales

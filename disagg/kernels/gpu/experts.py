@@ -89,16 +89,24 @@ def route(x: Tensor, gate: Tensor, bias: Tensor | None, routing: Routing) -> tup
 
 @triton.jit(do_not_specialize=["tokens"])
 def _group_picks(
-    chosen: tl.tensor, picks: tl.tensor, counts: tl.tensor, tokens: int, TOP_K: tl.constexpr, TILE: tl.constexpr
+    chosen: tl.tensor,
+    picks: tl.tensor,
+    counts: tl.tensor,
+    tokens: int,
+    TOP_K: tl.constexpr,
+    PADDED_K: tl.constexpr,
+    TILE: tl.constexpr,
 ) -> None:
     """Each expert lists its own picks, in order. It has at most one a token."""
-    expert = tl.program_id(0)
+    expert, ranks = tl.program_id(0), tl.arange(0, PADDED_K)[None, :]
     count = 0
-    for start in tl.range(0, tokens * TOP_K, TILE, num_stages=3):
-        pick = start + tl.arange(0, TILE)
-        mine = tl.load(chosen + pick, pick < tokens * TOP_K, -1) == expert
-        tl.store(picks + expert * tokens + count + tl.cumsum(mine.to(tl.int32)) - 1, pick, mine)
-        count += tl.sum(mine.to(tl.int32))
+    for start in range(0, tokens, TILE):
+        token = start + tl.arange(0, TILE)[:, None]
+        theirs = tl.load(chosen + token * TOP_K + ranks, (token < tokens) & (ranks < TOP_K), -1)
+        pick = tl.max(tl.where(theirs == expert, token * TOP_K + ranks, -1), 1)
+        mine = (pick >= 0).to(tl.int32)
+        tl.store(picks + expert * tokens + count + tl.cumsum(mine) - 1, pick, pick >= 0)
+        count += tl.sum(mine)
     tl.store(counts + expert, count)
 
 
@@ -261,7 +269,7 @@ def experts(x: Tensor, gate_up: Matrix, down: Matrix, weights: Tensor, chosen: T
     (tokens, top_k), width = chosen.shape, x.shape[1]
     count = len(down.codes if isinstance(down, Packed) else down)
     picks, counts = chosen.new_empty(count, tokens), chosen.new_empty(count)
-    _group_picks[(count,)](chosen, picks, counts, tokens, top_k, 2048, num_warps=8)
+    _group_picks[(count,)](chosen, picks, counts, tokens, top_k, triton.next_power_of_2(top_k), 1024, num_warps=8)
     for matrices, gated in ((gate_up, True), (down, False)):
         if isinstance(matrices, Packed):
             x = _packed_results(x, matrices, gated, chosen, picks, counts)

@@ -1,4 +1,4 @@
-"""Large products with quantised weights, for Hopper. Each of two computing groups takes 64 of a tile's channels.
+"""Large products with quantised weights, for Hopper. Each of two computing groups takes half of a tile's channels.
 
 After every 128 inputs a group must scale its sums or unpack more codes, and the tensor cores can meanwhile work for the
 other. Plain Triton keeps the two in step. A program goes on from tile to tile, so that the next one is being fetched
@@ -13,14 +13,11 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_a
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from disagg.kernels.gpu import hopper
-from disagg.kernels.gpu.hopper import ROWS, Ring
-from disagg.kernels.gpu.packed_hopper_sums import PLAIN, SIZE, Shared, Sizes, fp8_sums, integer_sums, wide_sums
+from disagg.kernels.gpu.hopper import ROWS
+from disagg.kernels.gpu.packed_hopper_sums import PLAIN, SIZE, Shared, Sizes, sums
 from disagg.kernels.gpu.packed_tiles import locate
-from disagg.kernels.gpu.softmax import LOG2_E
 from disagg.kernels.gpu.tiles import Tiling, multiprocessors
 from disagg.kernels.packed import Packed
-
-_TO_BASE_2 = gl.constexpr(LOG2_E)
 
 
 @gluon.jit
@@ -30,9 +27,8 @@ def _own_tiles(tiles: gl.tensor, SIZES: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def _own_tile(done: gl.tensor, tiles: gl.tensor, SIZES: gl.constexpr) -> gl.tuple:
-    """Its tokens' tile, its column, and its first turn."""
-    tile, column = locate(gl.program_id(0) + done * gl.num_programs(0), tiles, SIZES.columns)
-    return tile, column, done * SIZES.groups
+    """Its tokens' tile, and its column."""
+    return locate(gl.program_id(0) + done * gl.num_programs(0), tiles, SIZES.columns)
 
 
 @gluon.jit
@@ -45,60 +41,44 @@ def _rows(listed: gl.tensor, tile: gl.tensor, count: gl.tensor, TOKENS: gl.const
 
 
 @gluon.jit
-def _fetch_weights(
+def _fetch(
     shared: Shared,
-    codes: tma.tensor_descriptor,
-    scales: tma.tensor_descriptor,
-    owners: gl.tensor,
-    tiles: gl.tensor,
-    SIZES: gl.constexpr,
-) -> None:
-    PARTS: gl.constexpr = shared.codes.shape[1]  # a computing group gets gates, and then what they gate
-    for done in range(_own_tiles(tiles, SIZES)):
-        tile, column, first = _own_tile(done, tiles, SIZES)
-        expert = 0 if owners is None else gl.load(owners + tile)
-        for group in range(SIZES.groups):
-            stage = hopper.when_empty(shared.ring, first + group)
-            full = shared.ring.full.index(stage)
-            mbarrier.expect(full, 2 * (codes.block_type.nbytes + scales.block_type.nbytes))
-            for half in gl.static_range(2):
-                channel = (2 * column + half) * (ROWS // PARTS)
-                source = [(expert * SIZES.groups + group) * PARTS, channel, 0]
-                tma.async_copy_global_to_shared(codes, source, full, shared.codes.index(2 * stage + half))
-                source = [(expert * SIZES.scales + group % SIZES.scales) * PARTS, channel]
-                tma.async_copy_global_to_shared(scales, source, full, shared.scales.index(2 * stage + half))
-
-
-@gluon.jit
-def _fetch_tokens(
-    shared: Shared,
-    factors: gl.shared_memory_descriptor,
-    factor_ring: Ring,
     x: gl.tensor,
     x_scales: gl.tensor,
+    codes: tma.tensor_descriptor,
+    scales: tma.tensor_descriptor,
     listed: gl.tensor,
+    owners: gl.tensor,
     count: gl.tensor,
     tiles: gl.tensor,
     SIZES: gl.constexpr,
 ) -> None:
-    """An expert's are gathered. Otherwise `x` is a descriptor for the copy engine, which is quicker."""
+    """An expert's tokens are gathered. Otherwise `x` is a descriptor for the copy engine, which is quicker."""
     TOKENS: gl.constexpr = shared.inputs.shape[1]
     BITS: gl.constexpr = shared.inputs.dtype.primitive_bitwidth
+    PARTS: gl.constexpr = shared.codes.shape[1]
+    WEIGHT_BYTES: gl.constexpr = codes.block_type.nbytes + scales.block_type.nbytes
     for done in range(_own_tiles(tiles, SIZES)):
-        tile, _, first = _own_tile(done, tiles, SIZES)
+        tile, column = _own_tile(done, tiles, SIZES)
+        expert, channel = 0 if owners is None else gl.load(owners + tile), column * shared.codes.shape[2]
         if listed is not None:
             rows, real = _rows(listed, tile, count, TOKENS, gl.SliceLayout(1, hopper.row_major(1024 // BITS, BITS)))
             inputs = x + (rows // SIZES.picks_a_row).to(gl.int64) * (SIZES.groups * SIZE)
         if x_scales is not None:
             scaled, exists = _rows(listed, tile, count, TOKENS, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
-            slot = hopper.when_empty(factor_ring, done)
-            async_copy.async_copy_global_to_shared(factors.index(slot), x_scales + scaled // SIZES.picks_a_row, exists)
-            hopper.mark_full(factor_ring, slot)
+            slot = hopper.when_empty(shared.factor_ring, done)
+            factors = x_scales + scaled // SIZES.picks_a_row
+            async_copy.async_copy_global_to_shared(shared.factors.index(slot), factors, exists)
+            hopper.mark_full(shared.factor_ring, slot)
         for group in range(SIZES.groups):
-            stage = hopper.when_empty(shared.ring, first + group)
+            stage = hopper.when_empty(shared.ring, done * SIZES.groups + group)
+            full = shared.ring.full.index(stage)
+            mbarrier.expect(full, WEIGHT_BYTES + (x.block_type.nbytes if listed is None else 0))
+            source = [(expert * SIZES.groups + group) * PARTS, channel, 0]
+            tma.async_copy_global_to_shared(codes, source, full, shared.codes.index(stage))
+            source = [(expert * SIZES.scales + group % SIZES.scales) * PARTS, channel]
+            tma.async_copy_global_to_shared(scales, source, full, shared.scales.index(stage))
             if listed is None:
-                full = shared.ring.full.index(stage)
-                mbarrier.expect(full, x.block_type.nbytes)
                 tma.async_copy_global_to_shared(x, [tile * TOKENS, group * SIZE], full, shared.inputs.index(stage))
             else:
                 hopper.fetch_rows(shared.inputs.index(stage), inputs + group * SIZE, real)
@@ -106,18 +86,15 @@ def _fetch_tokens(
 
 
 @gluon.jit
-def _sigmoid(x: gl.tensor) -> gl.tensor:
-    """Triton's takes three times the instructions, to care for subnormal numbers."""
-    below = 1 + gl.exp2(x * -_TO_BASE_2)
-    return gl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [below], gl.float32, True, 1)
+def _silu(x: gl.tensor) -> gl.tensor:
+    """With one instruction on the slow unit, where a sigmoid takes two. It is within `x / 4096`."""
+    half = 0.5 * x
+    return half + half * gl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [half], gl.float32, True, 1)
 
 
 @gluon.jit
 def _compute(
     shared: Shared,
-    factors: gl.shared_memory_descriptor,
-    factor_ring: Ring,
-    staging: gl.shared_memory_descriptor,
     out: gl.tensor,
     bias: gl.tensor,
     listed: gl.tensor,
@@ -126,41 +103,31 @@ def _compute(
     SIZES: gl.constexpr,
     HALF: gl.constexpr,
 ) -> None:
-    TOKENS: gl.constexpr = shared.inputs.shape[1]
-    RESULTS: gl.constexpr = shared.codes.shape[2]
-    STORED: gl.constexpr = hopper.row_major(RESULTS)
+    STORED: gl.constexpr = hopper.row_major(ROWS)
     MODEL: gl.constexpr = out.dtype.element_ty
     for done in range(_own_tiles(tiles, SIZES)):
-        tile, column, first = _own_tile(done, tiles, SIZES)
-        rows, real = _rows(listed, tile, count, TOKENS, gl.SliceLayout(1, STORED))
-        if shared.inputs.dtype == MODEL:
-            total = wide_sums(shared, first, SIZES, HALF)
-        else:
-            if shared.inputs.dtype == gl.int8:
-                total = integer_sums(shared, first, SIZES, MODEL, HALF)
-            else:
-                total = fp8_sums(shared, first, SIZES, HALF)
-            total *= factors.index(hopper.when_full(factor_ring, done)).load(gl.SliceLayout(0, total.type.layout))[None]
-            hopper.mark_empty(factor_ring, done)
-        channel = (2 * column + HALF) * RESULTS
-        if bias is not None:
-            channels = channel + gl.arange(0, ROWS, gl.SliceLayout(1, total.type.layout))
-            total += gl.load(bias + channels, channels < SIZES.width, 0.0).to(gl.float32)[:, None]
-        results = total.to(MODEL).permute(1, 0)
-        if listed is not None:  # whose tiles are short, and which a conversion would take through in many small pieces
-            staging.index(HALF).store(results)
-            results = staging.index(HALF).load(STORED)
-        if RESULTS < ROWS:
-            gate, up = gl.split(results.to(gl.float32).reshape(TOKENS, 2, RESULTS).permute(0, 2, 1))
-            results = (gate * _sigmoid(gate) * up).to(MODEL)
-        columns = channel + gl.arange(0, RESULTS, gl.SliceLayout(0, STORED))[None, :]
-        target = out + rows.to(gl.int64)[:, None] * SIZES.width + columns
-        gl.store(target, gl.convert_layout(results, STORED), real[:, None] & (columns < SIZES.width))
+        tile, column = _own_tile(done, tiles, SIZES)
+        rows, real = _rows(listed, tile, count, shared.inputs.shape[1], gl.SliceLayout(1, STORED))
+        totals = sums(shared, done, SIZES, MODEL, HALF)
+        if shared.codes.shape[1] == 2:
+            totals = (_silu(totals[0]) * totals[1],)
+        for block in gl.static_range(len(totals)):
+            total, channel = totals[block], column * shared.codes.shape[2] + (2 * block + HALF) * ROWS
+            if bias is not None:
+                channels = channel + gl.arange(0, ROWS, gl.SliceLayout(1, total.type.layout))
+                total += gl.load(bias + channels, channels < SIZES.width, 0.0).to(gl.float32)[:, None]
+            results = total.to(MODEL).permute(1, 0)
+            if listed is not None:  # whose tiles are short, and which a conversion would take through in many pieces
+                shared.staging.index(HALF).store(results)
+                results = shared.staging.index(HALF).load(STORED)
+            columns = channel + gl.arange(0, ROWS, gl.SliceLayout(0, STORED))[None, :]
+            target = out + rows.to(gl.int64)[:, None] * SIZES.width + columns
+            gl.store(target, gl.convert_layout(results, STORED), real[:, None] & (columns < SIZES.width))
 
 
 @gluon.jit
-def _make_blocks(source: tma.tensor_descriptor, COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
-    return gl.allocate_shared_memory(source.dtype, [COUNT] + source.block_shape, source.layout)  # noqa: RUF005
+def _make_stages(source: tma.tensor_descriptor, STAGES: gl.constexpr) -> gl.shared_memory_descriptor:
+    return gl.allocate_shared_memory(source.dtype, [STAGES] + source.block_shape, source.layout)  # noqa: RUF005
 
 
 @gluon.jit(do_not_specialize=["count"])
@@ -181,33 +148,24 @@ def _large_product(
 ) -> None:
     """`out` has `count` rows. For experts, each of the `used_tiles` has its rows `listed`, and one of them as owner."""
     tiles = gl.cdiv(count, TOKENS) if listed is None else gl.load(used_tiles)
-    WARPS: gl.constexpr = 1 if listed is None else 4  # that fetch tokens. Four leave too few registers for 256 of them
+    WARPS: gl.constexpr = 1 if listed is None else 4  # that fetch
     inputs = hopper.make_tiles(x.dtype if listed is None else x.dtype.element_ty, STAGES, TOKENS, SIZE)
-    ring = hopper.make_ring(STAGES, 2 if listed is None else 32 * WARPS + 1)  # one thread expects each engine's bytes
+    ring = hopper.make_ring(STAGES, 1 if listed is None else 32 * WARPS + 1)  # one thread expects the engine's bytes
     # A barrier that is set up must be used. Or its memory is reused, and a switch of processes writes its state there.
     factor_ring = ring if x_scales is None else hopper.make_ring(2, 32 * WARPS)
-    order = gl.allocate_shared_memory(gl.int64, [2, 1], mbarrier.MBarrierLayout())
-    for half in gl.static_range(0 if codes.dtype == gl.uint8 else 2):
-        mbarrier.init(order.index(half), count=1)
     fence_async_shared()
-    shared = Shared(inputs, _make_blocks(codes, 2 * STAGES), _make_blocks(scales, 2 * STAGES), ring, order)
-    factors = gl.allocate_shared_memory(gl.float32, [2, TOKENS], PLAIN)  # the tokens' scales, for two tiles
-    staging = hopper.make_tiles(out.dtype.element_ty, 2, TOKENS, ROWS)
+    factors = gl.allocate_shared_memory(gl.float32, [2, TOKENS], PLAIN)
+    staging = hopper.make_tiles(out.dtype.element_ty, 2, 8 if listed is None else TOKENS, ROWS)
+    stages = _make_stages(codes, STAGES), _make_stages(scales, STAGES)
+    shared = Shared(inputs, *stages, ring, factors, factor_ring, staging)
     gl.warp_specialize(
         [
-            (
-                _compute,
-                (shared, factors, factor_ring, staging, out, bias, listed, count, tiles, SIZES, gl.constexpr(0)),
-            ),
-            (
-                _compute,
-                (shared, factors, factor_ring, staging, out, bias, listed, count, tiles, SIZES, gl.constexpr(1)),
-            ),
-            (_fetch_tokens, (shared, factors, factor_ring, x, x_scales, listed, count, tiles, SIZES)),
-            (_fetch_weights, (shared, codes, scales, owners, tiles, SIZES)),
+            (_compute, (shared, out, bias, listed, count, tiles, SIZES, gl.constexpr(0))),
+            (_compute, (shared, out, bias, listed, count, tiles, SIZES, gl.constexpr(1))),
+            (_fetch, (shared, x, x_scales, codes, scales, listed, owners, count, tiles, SIZES)),
         ],
-        worker_num_warps=[4, WARPS, 1],
-        worker_num_regs=[232, 40, 40] if listed is None else [200, 80, 32],
+        worker_num_warps=[4, WARPS],
+        worker_num_regs=[232, 40] if listed is None else [224, 56],
     )
 
 
@@ -225,13 +183,13 @@ def large_product(
     bias: Tensor | None = None,
     lists: tuple[Tensor | None, ...] = (None, None, None),
 ) -> Tensor:
-    """If `out` is half as wide as the matrix, it gets the gated activation."""
+    """If `out` is half as wide as the matrix, it gets the gated activation. That takes tiles of 256 channels."""
     (count, width), row_bytes = out.shape, weight.codes.shape[-1]
     parts = weight.outputs // width
-    codes = _described(weight.codes.view(-1, width, row_bytes), [parts, ROWS.value // parts, row_bytes])
+    codes = _described(weight.codes.view(-1, width, row_bytes), [parts, tiling.columns // parts, row_bytes])
     scales = _described(weight.scales.view(torch.int32).view(-1, width), codes.block_shape[:2], swizzled=False)
-    inputs, columns = _described(x, [tiling.rows, SIZE.value]) if lists[0] is None else x, -(-weight.outputs // 128)
-    sizes = Sizes(width, columns, weight.groups, weight.scales.shape[-3], count // len(x))
+    inputs = _described(x, [tiling.rows, SIZE.value]) if lists[0] is None else x
+    sizes = Sizes(width, -(-weight.outputs // tiling.columns), weight.groups, weight.scales.shape[-3], count // len(x))
     _large_product[(multiprocessors(x.device),)](
         inputs, x_scales, codes, scales, bias, out, count, *lists, sizes, tiling.rows, tiling.stages
     )

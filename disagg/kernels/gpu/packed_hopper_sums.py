@@ -1,21 +1,20 @@
-"""What a computing group of `packed_hopper` does with a tile's inputs: float32 sums, `[channel, token]`."""
+"""What a computing group of `packed_hopper` does with a tile's inputs: float32 sums, `[channel, token]`.
+
+A tile's channels are in blocks of 64, which alternate between the two groups.
+"""
 
 from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
 from disagg.kernels.gpu import hopper
 from disagg.kernels.gpu.hopper import ROWS, Ring
-from disagg.kernels.gpu.unpack import LEAST_SCALE, centred, scale_and_zero
+from disagg.kernels.gpu.unpack import FP8_CODE_UNIT, centred, rescale, scale_and_zero
 
 SIZE = gl.constexpr(128)  # of a group of inputs
 PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
-
-# The bits of 1.5 * 2^23. Within 2^22 of that, adding an integer to a float's bits adds it to the float.
-_FLOAT_OF_UNITS = gl.constexpr(0x4B400000)
-_MOST_GROUPS = gl.constexpr(2**22 // (128 * 127 * 16))
 
 
 class Sizes(NamedTuple):
@@ -28,95 +27,90 @@ class Sizes(NamedTuple):
 
 class Shared(NamedTuple):
     inputs: gl.shared_memory_descriptor
-    codes: gl.shared_memory_descriptor  # two for each stage, as the copy engine writes them
-    scales: gl.shared_memory_descriptor  # likewise, in words
+    codes: gl.shared_memory_descriptor  # [stage, part, channel, byte]: the parts are gates, and what they gate
+    scales: gl.shared_memory_descriptor  # [stage, part, channel], in words
     ring: Ring
-    order: gl.shared_memory_descriptor  # for each computing group: the other has issued its FP8 products
+    factors: gl.shared_memory_descriptor  # the tokens' scales, for two tiles
+    factor_ring: Ring
+    staging: gl.shared_memory_descriptor  # for each group's results
 
 
 @gluon.jit
-def _codes(shared: Shared, stage: gl.tensor, HALF: gl.constexpr) -> gl.shared_memory_descriptor:
-    BYTES: gl.constexpr = shared.codes.shape[3]
-    layout: gl.constexpr = gl.NVMMASharedLayout(BYTES, 8)
-    return shared.codes.index(2 * stage + HALF)._reinterpret(shared.codes.dtype, [ROWS, BYTES], layout)
-
-
-@gluon.jit
-def _words(shared: Shared, stage: gl.tensor, HALF: gl.constexpr, layout: gl.constexpr) -> gl.tensor:
-    return shared.scales.index(2 * stage + HALF)._reinterpret(gl.int32, [ROWS], PLAIN).load(gl.SliceLayout(1, layout))
-
-
-@gluon.jit
-def _unpack(shared: Shared, stage: gl.tensor, MODEL: gl.constexpr, HALF: gl.constexpr, sums: gl.constexpr) -> gl.tuple:
-    """4-bit codes less their zeros, and their scales."""
+def _start_product(
+    shared: Shared,
+    stage: gl.tensor,
+    total: gl.tensor,
+    unit: gl.tensor,
+    SIZES: gl.constexpr,
+    MODEL: gl.constexpr,
+    BLOCK: gl.constexpr,
+    FIRST: gl.constexpr,
+) -> gl.tuple:
+    """With FP8 inputs, the sums are in units of the latest scale, which is returned beside them."""
     DTYPE: gl.constexpr = shared.inputs.dtype
-    operand: gl.constexpr = gl.DotOperandLayout(0, sums, 32 // DTYPE.primitive_bitwidth)
-    scale, zero = scale_and_zero(_words(shared, stage, HALF, operand), MODEL)
-    low, high = centred(_codes(shared, stage, HALF).load(operand), zero[:, None], DTYPE, True)
-    codes = gl.join(low, high).permute(0, 2, 1).reshape(ROWS, SIZE)
-    return gl.convert_layout(codes, operand, assert_trivial=True), scale
+    BLOCKS: gl.constexpr = shared.codes.shape[1] * shared.codes.shape[2] // ROWS
+    BYTES: gl.constexpr = shared.codes.shape[3]
+    swizzled: gl.constexpr = gl.NVMMASharedLayout(BYTES, 8)
+    codes = shared.codes.index(stage)._reinterpret(shared.codes.dtype, [BLOCKS, ROWS, BYTES], swizzled).index(BLOCK)
+    words = shared.scales.index(stage)._reinterpret(gl.int32, [BLOCKS, ROWS], PLAIN).index(BLOCK)
+    if BYTES == SIZE:
+        weights, scale = codes, words.load(unit.type.layout).to(gl.float32, bitcast=True)
+    else:
+        operand: gl.constexpr = gl.DotOperandLayout(0, total.type.layout, 32 // DTYPE.primitive_bitwidth)
+        narrow, zero = scale_and_zero(words.load(gl.SliceLayout(1, operand)), MODEL)
+        low, high = centred(codes.load(operand), zero[:, None], DTYPE, True)
+        weights = gl.join(low, high).permute(0, 2, 1).reshape(ROWS, SIZE)
+        weights = gl.convert_layout(weights, operand, assert_trivial=True)
+        scale = gl.convert_layout(narrow.to(gl.float32), unit.type.layout, assert_trivial=True)
+        if DTYPE == MODEL:
+            weights *= narrow[:, None]
+    if DTYPE != MODEL and SIZES.scales > 1:
+        factor, scale = rescale(unit, scale, True)
+        if not FIRST:
+            total *= factor[:, None]
+    inputs = shared.inputs.index(stage).permute((1, 0))
+    return warpgroup_mma(weights, inputs, total, use_acc=not FIRST, is_async=True), scale
 
 
 @gluon.jit
-def fp8_sums(shared: Shared, first: gl.tensor, SIZES: gl.constexpr, HALF: gl.constexpr) -> gl.tensor:
-    """From the `first` turn on, in units of the latest scale as in `unpack.accumulate`.
-
-    The two groups take turns, or they would share the tensor cores and then both leave them idle.
-    """
-    TOKENS: gl.constexpr = shared.inputs.shape[1]
-    layout: gl.constexpr = hopper.accumulator(TOKENS, 8)
-    total = gl.zeros([ROWS, TOKENS], gl.float32, layout)
-    unit = gl.full([ROWS], 1.0, gl.float32, gl.SliceLayout(1, layout))
-    for turn in range(first, first + SIZES.groups):
-        stage = hopper.when_full(shared.ring, turn)
-        scale = _words(shared, stage, HALF, layout).to(gl.float32, bitcast=True)
-        if SIZES.scales > 1:
-            scale = gl.where(gl.abs(scale) < LEAST_SCALE, LEAST_SCALE, scale)
-            total *= (unit / scale)[:, None]
-        unit, inputs = scale, shared.inputs.index(stage).permute((1, 0))
-        mbarrier.wait(shared.order.index(HALF), (turn & 1) ^ (1 - HALF))
-        running = warpgroup_mma(_codes(shared, stage, HALF), inputs, total, is_async=True)
-        mbarrier.arrive(shared.order.index(1 - HALF))
-        total = warpgroup_mma_wait(0, deps=[running])
-        hopper.mark_empty(shared.ring, turn)
-    return total * unit[:, None]
+def _take_turn(
+    shared: Shared,
+    turn: gl.tensor,
+    totals: gl.tuple,
+    units: gl.tuple,
+    SIZES: gl.constexpr,
+    MODEL: gl.constexpr,
+    HALF: gl.constexpr,
+    FIRST: gl.constexpr,
+) -> gl.tuple:
+    stage = hopper.when_full(shared.ring, turn)
+    total, unit = _start_product(shared, stage, totals[0], units[0], SIZES, MODEL, HALF, FIRST)
+    if len(totals) == 1:
+        totals, units = (warpgroup_mma_wait(0, deps=[total]),), (unit,)
+    else:
+        other, its_unit = _start_product(shared, stage, totals[1], units[1], SIZES, MODEL, HALF + 2, FIRST)
+        totals, units = warpgroup_mma_wait(0, deps=[total, other]), (unit, its_unit)
+    hopper.mark_empty(shared.ring, turn)
+    return totals, units
 
 
 @gluon.jit
-def wide_sums(shared: Shared, first: gl.tensor, SIZES: gl.constexpr, HALF: gl.constexpr) -> gl.tensor:
-    """Of 4-bit weights and 16-bit inputs."""
+def sums(shared: Shared, done: gl.tensor, SIZES: gl.constexpr, MODEL: gl.constexpr, HALF: gl.constexpr) -> gl.tuple:
+    """For each of this group's blocks, in the tile that follows so many `done` ones."""
     TOKENS: gl.constexpr = shared.inputs.shape[1]
-    layout: gl.constexpr = hopper.accumulator(TOKENS)
-    total = hopper.zeros(TOKENS)
-    for turn in range(first, first + SIZES.groups):
-        stage = hopper.when_full(shared.ring, turn)
-        codes, scale = _unpack(shared, stage, shared.inputs.dtype, HALF, layout)
-        total = warpgroup_mma(codes * scale[:, None], shared.inputs.index(stage).permute((1, 0)), total)
-        hopper.mark_empty(shared.ring, turn)
-    return total
-
-
-@gluon.jit
-def integer_sums(
-    shared: Shared, first: gl.tensor, SIZES: gl.constexpr, MODEL: gl.constexpr, HALF: gl.constexpr
-) -> gl.tensor:
-    """Of 4-bit weights and int8 inputs. The integer sums run on from group to group, in the last bits of a float.
-
-    With `S[g]` those after group `g`, the sum of `scale[g] * (S[g] - S[g - 1])` is that of
-    `S[g] * (scale[g] - scale[g + 1])`. So a group costs one instruction for each sum, and no conversion.
-    """
-    TOKENS: gl.constexpr = shared.inputs.shape[1]
-    layout: gl.constexpr = hopper.accumulator(TOKENS, 8)
-    total = gl.zeros([ROWS, TOKENS], gl.float32, layout)
-    for start in range(0, SIZES.groups, _MOST_GROUPS):
-        sums = gl.full([ROWS, TOKENS], _FLOAT_OF_UNITS, gl.int32, layout)
-        before = gl.zeros([ROWS], gl.float32, gl.SliceLayout(1, layout))
-        for turn in range(first + start, first + gl.minimum(start + _MOST_GROUPS, SIZES.groups)):
-            stage = hopper.when_full(shared.ring, turn)
-            codes, narrow = _unpack(shared, stage, MODEL, HALF, layout)
-            scale = gl.convert_layout(narrow.to(gl.float32), before.type.layout, assert_trivial=True)
-            total, before = total + sums.to(gl.float32, bitcast=True) * (before - scale)[:, None], scale
-            sums = warpgroup_mma(codes, shared.inputs.index(stage).permute((1, 0)), sums)
-            hopper.mark_empty(shared.ring, turn)
-        total += sums.to(gl.float32, bitcast=True) * before[:, None]
-    return total
+    BLOCKS: gl.constexpr = shared.codes.shape[1] * shared.codes.shape[2] // (2 * ROWS)
+    layout: gl.constexpr = hopper.accumulator(TOKENS, shared.inputs.dtype.primitive_bitwidth)
+    totals = (gl.zeros([ROWS, TOKENS], gl.float32, layout),) * BLOCKS
+    units = (gl.zeros([ROWS], gl.float32, gl.SliceLayout(1, layout)),) * BLOCKS
+    totals, units = _take_turn(shared, done * SIZES.groups, totals, units, SIZES, MODEL, HALF, True)
+    for group in range(1, SIZES.groups):
+        totals, units = _take_turn(shared, done * SIZES.groups + group, totals, units, SIZES, MODEL, HALF, False)
+    if shared.inputs.dtype != MODEL:
+        CODE: gl.constexpr = 1.0 if shared.codes.shape[3] == SIZE else FP8_CODE_UNIT
+        factors = shared.factors.index(hopper.when_full(shared.factor_ring, done)).load(gl.SliceLayout(0, layout))
+        scaled: gl.tuple = ()
+        for block in gl.static_range(BLOCKS):
+            scaled += (totals[block] * (units[block] * CODE)[:, None] * factors[None, :],)
+        totals = scaled
+        hopper.mark_empty(shared.factor_ring, done)
+    return totals

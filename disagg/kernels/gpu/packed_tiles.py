@@ -17,11 +17,11 @@ _LEAST_BUSY = 0.7  # of the multiprocessors. With fewer it pays to cut the input
 # For dense matrices and for experts: a tile's tokens, and how many groups of inputs then fit in shared memory.
 _LARGE_STAGES = {
     ("fp8", False): {256: 4, 128: 6},
-    ("fp8", True): {128: 5},
+    ("fp8", True): {128: 3},
     ("w4a16", False): {256: 3, 128: 5},
-    ("w4a16", True): {128: 4, 64: 8},
-    ("w4a8", False): {128: 8},
-    ("w4a8", True): {128: 7, 64: 12},
+    ("w4a16", True): {128: 3, 64: 6},
+    ("w4a8", False): {256: 5, 128: 8},
+    ("w4a8", True): {128: 5, 64: 8},
 }
 _BAND = tl.constexpr(8)  # tiles of tokens that are worked on together, so that they find the weights in the L2 cache
 
@@ -50,10 +50,11 @@ def large_tiling(weight: Packed, x: Tensor, size: int, experts: int = 0) -> Tili
     if not (aligned and x.itemsize == 2 and (weight.narrow_inputs or not weight.is_fp8) and runs_gluon(x.device)):
         return None
     stages = _LARGE_STAGES["fp8" if weight.is_fp8 else "w4a8" if weight.narrow_inputs else "w4a16", bool(experts)]
+    columns = 256 if experts else 128  # an expert has fewer tokens
     for rows in stages:
-        programs = max(experts, 1) * triton.cdiv(weight.outputs, 128) * (size // rows)
+        programs = max(experts, 1) * triton.cdiv(weight.outputs, columns) * (size // rows)
         if size == MANY_TOKENS or programs >= _LEAST_BUSY * multiprocessors(x.device):
-            return Tiling(rows, 128, 4, stages[rows])
+            return Tiling(rows, columns, 4, stages[rows])
     return None
 
 

@@ -28,17 +28,24 @@ lop3.b32 $0, low, 0x000F000F, TOP, 0xEA;
 lop3.b32 $1, high, 0x000F000F, TOP, 0xEA;
 }"""
 TO_BFLOAT16, TO_FLOAT16 = (tl.constexpr(_TO_FLOATS.replace("TOP", top)) for top in ("0x43004300", "0x64006400"))
-# $3 has 128 less the zero in each byte, so no sum carries into the next. Flipping the top bit takes the 128 off again.
-TO_INT8 = tl.constexpr("""{
-.reg .b32 low, high;
+# In e4m3, a byte of up to 16 is that number over 512, and its top bit is the sign. $3 has the zero in each byte.
+FP8_CODE_UNIT = tl.constexpr(512.0)
+_TO_FP8 = tl.constexpr("""{
+.reg .b32 low, high, above, low_sign, high_sign;
 and.b32 low, $2, 0x0F0F0F0F;
-and.b32 high, $2, 0xF0F0F0F0;
-shr.u32 high, high, 4;
-add.u32 low, low, $3;
-add.u32 high, high, $3;
-xor.b32 $0, low, 0x80808080;
-xor.b32 $1, high, 0x80808080;
+shr.u32 high, $2, 4;
+and.b32 high, high, 0x0F0F0F0F;
+add.u32 above, $3, 0x7F7F7F7F;
+sub.u32 low_sign, above, low;
+sub.u32 high_sign, above, high;
+vabsdiff4.u32.u32.u32 low, low, $3, $3;
+vabsdiff4.u32.u32.u32 high, high, $3, $3;
+lop3.b32 $0, low_sign, 0x80808080, low, 0xEA;
+lop3.b32 $1, high_sign, 0x80808080, high, 0xEA;
 }""")
+_SPREAD_LOW_BYTE = tl.constexpr("mov.b32 $0, {$1, $1}; prmt.b32 $0, $0, 0, 0;")
+# Triton's comparison and division take four times the instructions.
+_INVERT = tl.constexpr(f"max.NaN.xorsign.abs.f32 $0, $2, {packed.LEAST_SCALE}; rcp.approx.ftz.f32 $1, $0;")
 
 
 def describe(weight: Packed) -> dict[str, Any]:
@@ -61,20 +68,37 @@ def groups_a_step(weight: Packed, dtype: torch.dtype) -> int:
 
 @triton.jit
 def centred(bytes: tl.tensor, zero: tl.tensor, DTYPE: tl.constexpr, PTX: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The low and the high halves of bytes, less the zero. That is exact in any type."""
-    if not PTX or tl.float32 == DTYPE:
-        zero = zero.to(tl.int32)
-        low, high = ((bytes & 15).to(tl.int32) - zero).to(DTYPE), ((bytes >> 4).to(tl.int32) - zero).to(DTYPE)
-    elif tl.int8 == DTYPE:
-        # Beside 2^23, whose bits are 0x4B000000, the zero is in a float's last bits.
-        lift = 0xCB808080 - (zero.to(tl.float32) + 2.0**23).to(tl.uint32, bitcast=True) * 0x01010101
-        low, high = tl.inline_asm_elementwise(TO_INT8, "=r,=r,r,r,r,r,r", [bytes, lift], (tl.int8, tl.int8), True, 4)
+    """The low and the high halves of bytes, less the zero. That is exact in any type. FP8 is in `FP8_CODE_UNIT`s."""
+    if not PTX or tl.float32 == zero.dtype:
+        UNIT: tl.constexpr = FP8_CODE_UNIT if DTYPE.is_fp8() else 1.0
+        low, high, zero = (bytes & 15).to(tl.float32), (bytes >> 4).to(tl.float32), zero.to(tl.float32)
+        low, high = ((low - zero) / UNIT).to(DTYPE), ((high - zero) / UNIT).to(DTYPE)
     else:
-        code: tl.constexpr = TO_BFLOAT16 if tl.bfloat16 == DTYPE else TO_FLOAT16
-        low, high = tl.inline_asm_elementwise(code, "=r,=r,h", [bytes], (tl.int16, tl.int16), True, 2)
-        lift = zero + (128.0 if tl.bfloat16 == DTYPE else 1024.0)
-        low, high = low.to(DTYPE, bitcast=True) - lift, high.to(DTYPE, bitcast=True) - lift
+        lift = zero + (128.0 if tl.bfloat16 == zero.dtype else 1024.0)
+        if DTYPE.is_fp8():
+            zeros = tl.inline_asm_elementwise(_SPREAD_LOW_BYTE, "=r,h", [lift], tl.uint32, True, 1)
+            codes = tl.inline_asm_elementwise(_TO_FP8, "=r,=r,r,r,r,r,r", [bytes, zeros], (tl.int8, tl.int8), True, 4)
+            low, high = codes[0].to(DTYPE, bitcast=True), codes[1].to(DTYPE, bitcast=True)
+        else:
+            code: tl.constexpr = TO_BFLOAT16 if tl.bfloat16 == DTYPE else TO_FLOAT16
+            low, high = tl.inline_asm_elementwise(code, "=r,=r,h", [bytes], (tl.int16, tl.int16), True, 2)
+            low, high = low.to(DTYPE, bitcast=True) - lift, high.to(DTYPE, bitcast=True) - lift
     return low, high
+
+
+@triton.jit
+def rescale(unit: tl.tensor, scale: tl.tensor, PTX: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The factor that takes sums from one unit to the next, and that unit: the scale, kept away from 0.
+
+    With sums in units of the latest scale, the tensor cores add to them in place. A second set of sums would halve the
+    tile that fits the registers.
+    """
+    if PTX:
+        scale, inverse = tl.inline_asm_elementwise(_INVERT, "=f,=f,f", [scale], (tl.float32, tl.float32), True, 1)
+    else:
+        scale = tl.where(tl.abs(scale) < LEAST_SCALE, LEAST_SCALE, scale)
+        inverse = 1 / scale
+    return unit * inverse, scale
 
 
 @triton.jit
@@ -139,8 +163,6 @@ def accumulate(
     DTYPE: tl.constexpr = rows.dtype.element_ty
     EVEN: tl.constexpr = INPUTS % SIZE == 0
     total = tl.zeros([channels.shape[0], rows.shape[0]], tl.float32)
-    # FP8 sums are kept in units of the latest scale, so the tensor cores add to them in place: a second set of sums
-    # would halve the tile that fits the registers.
     unit = tl.full([channels.shape[0], 1], 1.0, tl.float32)
     tl.assume(first_step < end_step)  # a path around the loop would have ptxas wait for each of its products
     # Only a loop that names its stages has its scales fetched ahead too.
@@ -150,10 +172,8 @@ def accumulate(
             tile = load_codes(codes, channels, group, OUTPUTS, SIZE)
             if codes.dtype.element_ty != tl.uint8:
                 if SCALES > 1:
-                    scale = load_scales(scales, channels, group, OUTPUTS, SCALES)
-                    scale = tl.where(tl.abs(scale) < LEAST_SCALE, LEAST_SCALE, scale)
-                    total *= unit / scale
-                    unit = scale
+                    factor, unit = rescale(unit, load_scales(scales, channels, group, OUTPUTS, SCALES), PTX)
+                    total *= factor
                 if tile.dtype != DTYPE:
                     tile = tile.to(tl.float16).to(tl.float32).to(DTYPE)  # straight to bfloat16 takes a slow unit
                 total = product(tile, _load_inputs(rows, real, group * SIZE, SIZE, INPUTS, EVEN), total)
@@ -162,11 +182,13 @@ def accumulate(
                 low, high = centred(tile, zero, DTYPE, PTX)
                 first = _load_inputs(rows, real, group * SIZE, SIZE // 2, INPUTS, EVEN)
                 second = _load_inputs(rows, real, group * SIZE + SIZE // 2, SIZE // 2, INPUTS, EVEN)
-                if tl.int8 == DTYPE:
-                    sums = tl.dot(high, second, tl.dot(low, first), out_dtype=tl.int32)
-                    total += sums.to(tl.float32) * scale.to(tl.float32)
+                if DTYPE.is_fp8():
+                    factor, unit = rescale(unit, scale.to(tl.float32), PTX)
+                    total = product(high, second, product(low, first, total * factor))
                 else:
                     total = product(high * scale, second, product(low * scale, first, total))
     if codes.dtype.element_ty != tl.uint8:
         total *= unit if SCALES > 1 else load_scales(scales, channels, 0, OUTPUTS, SCALES)
+    elif DTYPE.is_fp8():
+        total *= unit * FP8_CODE_UNIT
     return total

@@ -18,18 +18,17 @@ def packed_product(x: Tensor, weight: Packed) -> Tensor:
     width = weight.groups * weight.group_size
     # The place -1 finds a column of the padding.
     rows = F.pad(x, (0, width - x.shape[1])) if weight.order is None else F.pad(x, (0, 1))[:, weight.order]
-    rows = round_tokens(rows.float(), weight.input_codes) if weight.narrow_inputs else rows.float()
+    rows = round_tokens(rows.float()) if weight.narrow_inputs else rows.float()
     step = max(_WEIGHTS_AT_ONCE // width, len(x))
     parts = [F.linear(rows, widen(weight, slice(first, first + step))) for first in range(0, weight.outputs, step)]
     return torch.cat(parts, dim=1).to(x.dtype)
 
 
-def round_tokens(x: Tensor, codes: torch.dtype) -> Tensor:
-    """Each row as it is after a trip through 8 bits, with its largest value at the largest code."""
-    largest = x.new_full((1,), LARGEST_CODE[codes])  # a GPU would multiply by a number's reciprocal, and move ties
+def round_tokens(x: Tensor) -> Tensor:
+    """Each row as it is after a trip through FP8, with its largest value at the largest code."""
+    largest = x.new_full((1,), LARGEST_CODE)  # a GPU would multiply by a number's reciprocal, and move ties
     scales = (x.abs().amax(dim=1, keepdim=True) / largest).clamp_(min=LEAST_SCALE)
-    scaled = x * scales.reciprocal()
-    return (scaled.to(FP8).float() if codes == FP8 else scaled.add_(0.5).floor_()) * scales
+    return (x * scales.reciprocal()).to(FP8).float() * scales
 
 
 def widen(weight: Packed, outputs: slice = slice(None)) -> Tensor:
