@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from disagg.kernels import twins
+from tests.quant.experts import beside_twins
 from tests.quant.matrices import every_code, random_stack, with_odd_scales
 from tests.support.devices import DEVICE, ON_GPU, assert_near, triton_kernels
 
@@ -53,6 +54,13 @@ def test_the_largest_sums_hold(gpu, sign):
     assert_near(*(kernels.packed_linear(weight)(x) for kernels in (gpu, twins)))
 
 
+def test_a_long_fp8_sum_of_one_sign_holds(gpu):
+    weight = random_stack("fp8-block", 1, 128, 4096, torch.bfloat16, True)[0][0]
+    weight.codes.copy_(weight.codes.float().abs())
+    x = random(1024, 4096).abs()
+    assert_near(*(kernels.packed_linear(weight)(x) for kernels in (gpu, twins)))
+
+
 @pytest.mark.parametrize("narrow", [False, True], ids=["wide", "narrow"])
 def test_every_code_less_every_zero_is_exact(gpu, narrow):
     weight, expected = every_code(torch.bfloat16, narrow)
@@ -66,18 +74,22 @@ def test_a_scale_may_be_zero_or_negative(gpu, name):
     assert_near(*(kernels.packed_linear(weight)(x) for kernels in (gpu, twins)))
 
 
-@pytest.mark.parametrize(("count", "tokens", "inner"), [(4, 2500, 144), (4, 2500, 384), (64, 1500, 384)])
+@pytest.mark.parametrize(
+    ("count", "tokens", "width", "inner"),
+    [(4, 2500, 256, 144), (4, 2500, 2304, 384), (64, 1500, 384, 384), (64, 1500, 2304, 384)],
+)
 @pytest.mark.parametrize(("name", "narrow"), CASES)
-def test_expert_products_match_their_twin(gpu, name, narrow, count, tokens, inner):
+def test_expert_products_match_their_twin(gpu, name, narrow, count, tokens, width, inner):
     if (tokens, name[:3]) == (1500, "fp8"):
         tokens *= 3  # it has no small tiles
-    width, liking = 256, torch.tensor([1, 0, 3, 1], device=DEVICE).repeat(count // 4)
+    liking = torch.tensor([1, 0, 3, 1], device=DEVICE).repeat(count // 4)
     x, gate_up = random(tokens, width), random_stack(name, count, 2 * inner, width, torch.bfloat16, narrow)[0]
     down = random_stack(name, count, width, inner, x.dtype, narrow and inner == 384)[0]
     weights, chosen = (torch.rand(tokens, count, device=DEVICE) * liking).topk(2)
+    for results in beside_twins(gpu, x, gate_up, down, weights, chosen.int()):
+        assert_near(*results)
     ours, twin = (each.experts(x, gate_up, down, weights, chosen.int(), 0 * x).double() for each in (gpu, twins))
-    # If the second product's inputs are narrow too, some round to another code.
-    assert ((ours - twin).norm(dim=1) < (0.06 if down.narrow_inputs else 0.025) * twin.norm(dim=1)).all()
+    assert down.narrow_inputs or ((ours - twin).norm(dim=1) < 0.025 * twin.norm(dim=1)).all()
     assert (ours - twin).norm() < 0.025 * twin.norm()
 
 

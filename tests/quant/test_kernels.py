@@ -9,6 +9,7 @@ from disagg.kernels import twins
 from disagg.kernels.packed import FP8
 from disagg.kernels.twins.packed import round_tokens
 from tests.kv.test_packed_kernels import convert_as_a_gpu_does
+from tests.quant.experts import beside_twins
 from tests.quant.matrices import SCHEMES, every_code, random_stack, with_odd_scales
 from tests.support.devices import DEVICE, DTYPES, ON_GPU, assert_near, triton_kernels
 
@@ -103,7 +104,5 @@ def test_expert_products_match_their_twin(gpu, name, narrow, tokens, dtype):
     arguments = x, gate_up, down, weights, chosen.int(), base
     assert_same([kernels.experts(*arguments) for kernels in (gpu, twins)], narrow)
     if narrow:
-        # The second product's inputs differ in their last bits, so a few of them round to another code.
-        arguments = x, gate_up, replace(down, narrow_inputs=True), *arguments[3:]
-        ours, twin = (kernels.experts(*arguments).double() for kernels in (gpu, twins))
-        assert ((ours - twin).norm(dim=1) < 0.06 * twin.norm(dim=1)).all()
+        for results in beside_twins(gpu, x, gate_up, replace(down, narrow_inputs=True), weights, chosen.int()):
+            assert_same(results, narrow)

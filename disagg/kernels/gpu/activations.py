@@ -7,10 +7,10 @@ from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from disagg.kernels.gpu.tiles import launch_early
-from disagg.kernels.gpu.unpack import LEAST_SCALE
-from disagg.kernels.packed import FP8, LARGEST_CODE, Packed
+from disagg.kernels.packed import FP8, LARGEST_CODE, LEAST_SCALE, Packed
 
 _VALUES_A_PROGRAM = 4096
+_LARGEST_CODE, _LEAST_SCALE = tl.constexpr(LARGEST_CODE), tl.constexpr(LEAST_SCALE)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -26,7 +26,6 @@ def _prepare(
     PADDED: tl.constexpr,
     ROWS: tl.constexpr,
     COPIES: tl.constexpr,
-    LARGEST: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     # Spare rows repeat the last.
@@ -44,7 +43,7 @@ def _prepare(
         values = tl.load(source + inputs, inputs >= 0, 0.0)
     if scales is not None:
         values = values.to(tl.float32)
-        scale = tl.maximum(tl.div_rn(tl.max(tl.abs(values), 1, keep_dims=True), LARGEST), LEAST_SCALE)
+        scale = tl.maximum(tl.div_rn(tl.max(tl.abs(values), 1, keep_dims=True), _LARGEST_CODE), _LEAST_SCALE)
         tl.store(scales + row, scale)
         values = (values * tl.div_rn(1.0, scale)).to(tl.float8e4nv)
         if out.dtype.element_ty != tl.float8e4nv:
@@ -66,6 +65,6 @@ def prepare(x: Tensor, weight: Packed, chosen: Tensor | None = None) -> tuple[Te
     rows = max(_VALUES_A_PROGRAM // padded, 1)
     _prepare[(triton.cdiv(count, rows),)](
         x, weight.order, chosen, out, scales, count, x.shape[1], width, padded, rows, count // len(x),
-        LARGEST_CODE, num_warps=min(rows * padded // 1024, 16), **launch_early(x.device),
+        num_warps=min(rows * padded // 1024, 16), **launch_early(x.device),
     )  # fmt: skip
     return out, scales

@@ -3,6 +3,9 @@
 A *pick* is one token's use of one expert, numbered `token * top_k + rank`.
 """
 
+from collections.abc import Callable
+from functools import cache, partial
+
 import torch
 import triton
 import triton.language as tl
@@ -270,9 +273,10 @@ def experts(x: Tensor, gate_up: Matrix, down: Matrix, weights: Tensor, chosen: T
     count = len(down.codes if isinstance(down, Packed) else down)
     picks, counts = chosen.new_empty(count, tokens), chosen.new_empty(count)
     _group_picks[(count,)](chosen, picks, counts, tokens, top_k, triton.next_power_of_2(top_k), 1024, num_warps=8)
+    listed = cache(partial(_tile_lists, picks, counts, chosen.numel()))  # both products mostly take the same
     for matrices, gated in ((gate_up, True), (down, False)):
         if isinstance(matrices, Packed):
-            x = _packed_results(x, matrices, gated, chosen, picks, counts)
+            x = _packed_results(x, matrices, gated, chosen, picks, counts, listed)
         else:
             x = _plain_results(x, matrices, gated, chosen, picks, counts)
     out = torch.empty_like(base)
@@ -291,7 +295,22 @@ def _plain_results(x: Tensor, matrices: Tensor, gated: bool, chosen: Tensor, pic
     return results
 
 
-def _packed_results(x: Tensor, matrices: Packed, gated: bool, chosen: Tensor, picks: Tensor, counts: Tensor) -> Tensor:
+def _tile_lists(picks: Tensor, counts: Tensor, total: int, rows: int) -> tuple[Tensor, ...]:
+    (count, tokens), tiles = picks.shape, _most_tiles(total, len(picks), rows)
+    lists = picks.new_empty(tiles, rows), picks.new_empty(tiles), picks.new_empty(1)
+    _list_tiles[(1, tiles)](picks, counts, *lists, tokens, count, triton.next_power_of_2(count), rows)
+    return lists
+
+
+def _packed_results(
+    x: Tensor,
+    matrices: Packed,
+    gated: bool,
+    chosen: Tensor,
+    picks: Tensor,
+    counts: Tensor,
+    listed: Callable[[int], tuple[Tensor, ...]],
+) -> Tensor:
     (count, tokens), (rows, scales) = picks.shape, prepare(x, matrices, chosen)
     # Half of the experts have more picks than the mean, and a second tile would read their weights again.
     size = size_class(1.25 * chosen.numel() / count)
@@ -299,10 +318,7 @@ def _packed_results(x: Tensor, matrices: Packed, gated: bool, chosen: Tensor, pi
     if large := large_tiling(matrices, x, size, count):
         from disagg.kernels.gpu.packed_hopper import large_product
 
-        tiles = _most_tiles(chosen.numel(), count, large.rows)
-        lists = picks.new_empty(tiles, large.rows), picks.new_empty(tiles), picks.new_empty(1)
-        _list_tiles[(1, tiles)](picks, counts, *lists, tokens, count, triton.next_power_of_2(count), large.rows)
-        return large_product(rows, scales, matrices, results, large, lists=lists)
+        return large_product(rows, scales, matrices, results, large, lists=listed(large.rows))
     tiling = packed_tiling(matrices, size, x.dtype, x.device)
     grid = triton.cdiv(matrices.outputs, tiling.columns), _most_tiles(chosen.numel(), count, tiling.rows)
     _grouped_packed_product[grid](

@@ -37,7 +37,7 @@ def _rows(listed: gl.tensor, tile: gl.tensor, count: gl.tensor, TOKENS: gl.const
     rows = tile * TOKENS + gl.arange(0, TOKENS, layout)
     if listed is not None:
         rows = gl.load(listed + rows)
-    return rows, (rows >= 0) & (rows < count)
+    return rows, rows < count if listed is None else rows >= 0
 
 
 @gluon.jit
@@ -63,7 +63,7 @@ def _fetch(
         expert, channel = 0 if owners is None else gl.load(owners + tile), column * shared.codes.shape[2]
         if listed is not None:
             rows, real = _rows(listed, tile, count, TOKENS, gl.SliceLayout(1, hopper.row_major(1024 // BITS, BITS)))
-            inputs = x + (rows // SIZES.picks_a_row).to(gl.int64) * (SIZES.groups * SIZE)
+            inputs = x + (rows.to(gl.uint32) // SIZES.picks_a_row).to(gl.uint64) * (SIZES.groups * SIZE)
         if x_scales is not None:
             scaled, exists = _rows(listed, tile, count, TOKENS, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
             slot = hopper.when_empty(shared.factor_ring, done)
@@ -107,8 +107,8 @@ def _compute(
     MODEL: gl.constexpr = out.dtype.element_ty
     for done in range(_own_tiles(tiles, SIZES)):
         tile, column = _own_tile(done, tiles, SIZES)
-        rows, real = _rows(listed, tile, count, shared.inputs.shape[1], gl.SliceLayout(1, STORED))
         totals = sums(shared, done, SIZES, MODEL, HALF)
+        rows, real = _rows(listed, tile, count, shared.inputs.shape[1], gl.SliceLayout(1, STORED))
         if shared.codes.shape[1] == 2:
             totals = (_silu(totals[0]) * totals[1],)
         for block in gl.static_range(len(totals)):
@@ -165,7 +165,7 @@ def _large_product(
             (_fetch, (shared, x, x_scales, codes, scales, listed, owners, count, tiles, SIZES)),
         ],
         worker_num_warps=[4, WARPS],
-        worker_num_regs=[232, 40] if listed is None else [224, 56],
+        worker_num_regs=[224, 56] if listed is not None and x_scales is None else [232, 40],
     )
 
 

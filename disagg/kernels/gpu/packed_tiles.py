@@ -37,8 +37,8 @@ def packed_tiling(weight: Packed, size: int, dtype: torch.dtype, device: torch.d
         tiling = Tiling(size, 64, 4, 5 if size == 16 else 4, resident=4 if size <= 32 else 2)
     elif size <= 64:
         tiling = Tiling(size, 64 if size == 64 and weight.outputs <= 4096 else 128, 4, 4, resident=2)
-    elif weight.is_fp8 and weight.narrow_inputs:
-        tiling = Tiling(256 if size == MANY_TOKENS else 128, 128, 8, 4)
+    elif weight.is_fp8 and weight.narrow_inputs:  # with scales by group, it has two sets of sums
+        tiling = Tiling(256 if size == MANY_TOKENS and weight.scales.shape[-3] == 1 else 128, 128, 8, 4)
     else:
         tiling = Tiling(128, 128, 8, 3)
     return _fit(tiling, dtype.itemsize, device)

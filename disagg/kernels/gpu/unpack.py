@@ -11,11 +11,8 @@ import torch
 import triton
 import triton.language as tl
 
-from disagg.kernels import packed
 from disagg.kernels.gpu.softmax import product
 from disagg.kernels.packed import Packed
-
-LEAST_SCALE = tl.constexpr(packed.LEAST_SCALE)
 
 # Triton would work on one byte at a time, and convert each on a slow unit. These take two or four at once.
 # A code in the low bits of 128 in bfloat16, or of 1024 in float16, is that number plus the code. 0xEA is `a & b | c`.
@@ -44,8 +41,6 @@ lop3.b32 $0, low_sign, 0x80808080, low, 0xEA;
 lop3.b32 $1, high_sign, 0x80808080, high, 0xEA;
 }""")
 _SPREAD_LOW_BYTE = tl.constexpr("mov.b32 $0, {$1, $1}; prmt.b32 $0, $0, 0, 0;")
-# Triton's comparison and division take four times the instructions.
-_INVERT = tl.constexpr(f"max.NaN.xorsign.abs.f32 $0, $2, {packed.LEAST_SCALE}; rcp.approx.ftz.f32 $1, $0;")
 
 
 def describe(weight: Packed) -> dict[str, Any]:
@@ -84,21 +79,6 @@ def centred(bytes: tl.tensor, zero: tl.tensor, DTYPE: tl.constexpr, PTX: tl.cons
             low, high = tl.inline_asm_elementwise(code, "=r,=r,h", [bytes], (tl.int16, tl.int16), True, 2)
             low, high = low.to(DTYPE, bitcast=True) - lift, high.to(DTYPE, bitcast=True) - lift
     return low, high
-
-
-@triton.jit
-def rescale(unit: tl.tensor, scale: tl.tensor, PTX: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The factor that takes sums from one unit to the next, and that unit: the scale, kept away from 0.
-
-    With sums in units of the latest scale, the tensor cores add to them in place. A second set of sums would halve the
-    tile that fits the registers.
-    """
-    if PTX:
-        scale, inverse = tl.inline_asm_elementwise(_INVERT, "=f,=f,f", [scale], (tl.float32, tl.float32), True, 1)
-    else:
-        scale = tl.where(tl.abs(scale) < LEAST_SCALE, LEAST_SCALE, scale)
-        inverse = 1 / scale
-    return unit * inverse, scale
 
 
 @triton.jit
@@ -163,7 +143,6 @@ def accumulate(
     DTYPE: tl.constexpr = rows.dtype.element_ty
     EVEN: tl.constexpr = INPUTS % SIZE == 0
     total = tl.zeros([channels.shape[0], rows.shape[0]], tl.float32)
-    unit = tl.full([channels.shape[0], 1], 1.0, tl.float32)
     tl.assume(first_step < end_step)  # a path around the loop would have ptxas wait for each of its products
     # Only a loop that names its stages has its scales fetched ahead too.
     for step in tl.range(first_step, end_step, num_stages=STAGES):
@@ -171,24 +150,25 @@ def accumulate(
             group = step * STEP + part
             tile = load_codes(codes, channels, group, OUTPUTS, SIZE)
             if codes.dtype.element_ty != tl.uint8:
-                if SCALES > 1:
-                    factor, unit = rescale(unit, load_scales(scales, channels, group, OUTPUTS, SCALES), PTX)
-                    total *= factor
+                inputs = _load_inputs(rows, real, group * SIZE, SIZE, INPUTS, EVEN)
                 if tile.dtype != DTYPE:
-                    tile = tile.to(tl.float16).to(tl.float32).to(DTYPE)  # straight to bfloat16 takes a slow unit
-                total = product(tile, _load_inputs(rows, real, group * SIZE, SIZE, INPUTS, EVEN), total)
+                    tile = tile.to(tl.float16).to(tl.float32)  # straight to bfloat16 takes a slow unit
+                if SCALES == 1:
+                    total = product(tile.to(DTYPE), inputs, total)
+                elif DTYPE.is_fp8() or rows.shape[0] < SIZE:
+                    total += product(tile.to(DTYPE), inputs) * load_scales(scales, channels, group, OUTPUTS, SCALES)
+                else:  # the weights are no more than the sums, and a second set of those would spill
+                    tile *= load_scales(scales, channels, group, OUTPUTS, SCALES)
+                    total = product(tile.to(DTYPE), inputs, total)
             else:
                 scale, zero = load_scales_and_zeros(scales, channels, group, OUTPUTS, SCALES)
                 low, high = centred(tile, zero, DTYPE, PTX)
                 first = _load_inputs(rows, real, group * SIZE, SIZE // 2, INPUTS, EVEN)
                 second = _load_inputs(rows, real, group * SIZE + SIZE // 2, SIZE // 2, INPUTS, EVEN)
                 if DTYPE.is_fp8():
-                    factor, unit = rescale(unit, scale.to(tl.float32), PTX)
-                    total = product(high, second, product(low, first, total * factor))
+                    total += product(high, second, product(low, first)) * (scale.to(tl.float32) * FP8_CODE_UNIT)
                 else:
                     total = product(high * scale, second, product(low * scale, first, total))
-    if codes.dtype.element_ty != tl.uint8:
-        total *= unit if SCALES > 1 else load_scales(scales, channels, 0, OUTPUTS, SCALES)
-    elif DTYPE.is_fp8():
-        total *= unit * FP8_CODE_UNIT
+    if codes.dtype.element_ty != tl.uint8 and SCALES == 1:
+        total *= load_scales(scales, channels, 0, OUTPUTS, SCALES)
     return total

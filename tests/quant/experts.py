@@ -1,0 +1,25 @@
+import sys
+
+import pytest
+import torch
+
+from disagg.kernels import twins
+
+
+def beside_twins(gpu, x, gate_up, down, weights, chosen):
+    """Each of the two products' results, beside its twin's for the same inputs.
+
+    Those of the second would otherwise differ in their last bits, and some would round to another FP8 code.
+    """
+    module, inputs = sys.modules[gpu.experts.__module__], []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(module, "prepare", lambda x, *rest, real=module.prepare: inputs.append(x) or real(x, *rest))
+        out = gpu.experts(x, gate_up, down, weights, chosen, 0 * x)
+    _, inner = inputs
+    their_inner, their_out = torch.empty_like(inner), torch.zeros_like(out, dtype=torch.float32)
+    for expert in chosen.unique().tolist():
+        (picks,) = (chosen.flatten() == expert).nonzero(as_tuple=True)
+        tokens = picks // chosen.shape[1]
+        their_inner[picks] = twins.gated_silu(twins.packed_linear(gate_up[expert])(x[tokens]))
+        their_out[tokens] += twins.packed_linear(down[expert])(inner[picks]) * weights.flatten()[picks, None]
+    return (inner, their_inner), (out, their_out.to(out.dtype))
