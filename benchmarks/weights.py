@@ -53,9 +53,12 @@ def steps(shape: str = "llama-8b", loads: dict[str, Load] = LOADS, **settings: o
         torch.cuda.empty_cache()
 
 
-def experts(shape: dict[str, object] = QWEN3_30B_A3B, sizes: tuple[int, ...] = EXPERT_TOKENS, on: str = "cuda") -> None:
-    """One layer, from its picks to their weighted sum, with the quantising of activations."""
-    device, layers = torch.device(on), {}
+def experts(shape: dict[str, object] = QWEN3_30B_A3B, sizes: tuple[int, ...] = EXPERT_TOKENS) -> None:
+    """One layer from its picks to their weighted sum, and its two products alone. Both quantise activations."""
+    from disagg.kernels.gpu.experts import products
+    from disagg.kernels.gpu.picks import Picks
+
+    device, layers = torch.device("cuda"), {}
     for name, (config, activations) in FORMATS.items():
         weights = DummyWeights(torch.bfloat16, device)
         weights.quantization, weights.activations = config and read_quantization(config, name), activations
@@ -66,8 +69,12 @@ def experts(shape: dict[str, object] = QWEN3_30B_A3B, sizes: tuple[int, ...] = E
         picks = first.kernels.route(x, first.gate, None, first.routing)
         works = [partial(each.kernels.experts, x, each.gate_up, each.down, *picks, x) for each in layers.values()]
         columns.append(seconds_in_turn(works))
+    grouped = Picks(picks[1], len(first.gate))
+    columns.append(
+        seconds_in_turn([partial(products, x, each.gate_up, each.down, grouped) for each in layers.values()])
+    )
     rows = dict(zip(layers, zip(*columns, strict=True), strict=True))
-    print_header("Qwen3-30B-A3B's experts", *(f"{tokens} tokens, ms" for tokens in sizes))
+    print_header("Qwen3-30B-A3B's experts", *(f"{tokens} tokens, ms" for tokens in sizes), "Those products alone")
     for name, times in rows.items():
         print_row(name, *_beside(times, rows["bfloat16"]))
     print_row("W4A8 beside W4A16", *_beside(rows["W4A8"], rows["W4A16"]))

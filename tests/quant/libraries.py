@@ -4,6 +4,7 @@ Those two run in an environment of their own, which `make quantisers` makes, so 
 """
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -88,6 +89,7 @@ def _with_auto_round(source, folder, export, symmetric, group):
 
 if __name__ == "__main__":
     source, root, formats, group = json.loads(sys.argv[1])
+    os.environ["AR_WORK_SPACE"] = root  # or auto-round works in the current folder
     for name in formats:
         if name in PRESETS:
             _with_compressed_tensors(Path(source), Path(root, name), PRESETS[name], group)

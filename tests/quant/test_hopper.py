@@ -93,6 +93,15 @@ def test_expert_products_match_their_twin(gpu, name, narrow, count, tokens, widt
     assert (ours - twin).norm() < 0.025 * twin.norm()
 
 
+@pytest.mark.parametrize("size", [0.3, 10])
+def test_float16_holds_an_experts_results_before_they_are_scaled(gpu, size):
+    x = size * random(2500, 256, dtype=torch.float16)
+    gate_up, down = (random_stack("int4", 4, *shape, x.dtype, True)[0] for shape in ((768, 256), (256, 384)))
+    weights, chosen = torch.rand(len(x), 4, device=DEVICE).topk(2)
+    for results in beside_twins(gpu, x, gate_up, down, weights, chosen.int()):
+        assert_near(*(each.bfloat16() for each in results))
+
+
 def test_it_gives_the_same_bits_while_another_process_takes_turns_on_the_card(gpu):
     x, stacks = (
         random(256, 2304),

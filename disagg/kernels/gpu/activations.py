@@ -10,7 +10,7 @@ from disagg.kernels.gpu.tiles import launch_early
 from disagg.kernels.packed import FP8, LARGEST_CODE, LEAST_SCALE, Packed
 
 _VALUES_A_PROGRAM = 4096
-_LARGEST_CODE, _LEAST_SCALE = tl.constexpr(LARGEST_CODE), tl.constexpr(LEAST_SCALE)
+LARGEST, _LEAST_SCALE = tl.constexpr(LARGEST_CODE), tl.constexpr(LEAST_SCALE)
 
 
 @triton.jit(do_not_specialize=["count"])
@@ -43,7 +43,7 @@ def _prepare(
         values = tl.load(source + inputs, inputs >= 0, 0.0)
     if scales is not None:
         values = values.to(tl.float32)
-        scale = tl.maximum(tl.div_rn(tl.max(tl.abs(values), 1, keep_dims=True), _LARGEST_CODE), _LEAST_SCALE)
+        scale = tl.maximum(tl.div_rn(tl.max(tl.abs(values), 1, keep_dims=True), LARGEST), _LEAST_SCALE)
         tl.store(scales + row, scale)
         values = (values * tl.div_rn(1.0, scale)).to(tl.float8e4nv)
         if out.dtype.element_ty != tl.float8e4nv:

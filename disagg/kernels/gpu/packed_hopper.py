@@ -165,7 +165,7 @@ def _large_product(
             (_fetch, (shared, x, x_scales, codes, scales, listed, owners, count, tiles, SIZES)),
         ],
         worker_num_warps=[4, WARPS],
-        worker_num_regs=[224, 56] if listed is not None and x_scales is None else [232, 40],
+        worker_num_regs=[224, 56] if listed is not None and inputs.dtype == out.dtype.element_ty else [232, 40],
     )
 
 
@@ -189,7 +189,8 @@ def large_product(
     codes = _described(weight.codes.view(-1, width, row_bytes), [parts, tiling.columns // parts, row_bytes])
     scales = _described(weight.scales.view(torch.int32).view(-1, width), codes.block_shape[:2], swizzled=False)
     inputs = _described(x, [tiling.rows, SIZE.value]) if lists[0] is None else x
-    sizes = Sizes(width, -(-weight.outputs // tiling.columns), weight.groups, weight.scales.shape[-3], count // len(x))
+    columns = -(-weight.outputs // tiling.columns)
+    sizes = Sizes(width, columns, weight.groups, weight.scales.shape[-3], count // len(x), x_scales is not None)
     _large_product[(multiprocessors(x.device),)](
         inputs, x_scales, codes, scales, bias, out, count, *lists, sizes, tiling.rows, tiling.stages
     )

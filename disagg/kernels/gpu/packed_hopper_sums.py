@@ -14,6 +14,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
 from disagg.kernels.gpu import hopper
+from disagg.kernels.gpu.activations import LARGEST
 from disagg.kernels.gpu.hopper import ROWS, Ring
 from disagg.kernels.gpu.unpack import FP8_CODE_UNIT, centred, scale_and_zero
 from disagg.kernels.packed import LEAST_SCALE
@@ -33,6 +34,7 @@ class Sizes(NamedTuple):
     groups: int  # of inputs
     scales: int  # of each channel
     picks_a_row: int  # of the input
+    factors: bool  # whether its tokens have scales. Without them, the largest FP8 code stands for 1
 
 
 class Shared(NamedTuple):
@@ -150,10 +152,14 @@ def sums(shared: Shared, done: gl.tensor, SIZES: gl.constexpr, MODEL: gl.constex
         for group in range(1, SIZES.groups):
             totals, units = _add_in_place(shared, first + group, totals, units, SIZES, MODEL, HALF)
     if BITS == 8:
-        factors = shared.factors.index(hopper.when_full(shared.factor_ring, done)).load(gl.SliceLayout(0, layout))
+        CODES: gl.constexpr = (FP8_CODE_UNIT if UNPACKED else 1.0) / (1.0 if SIZES.factors else LARGEST)
+        factors = 1.0
+        if SIZES.factors:
+            slot = hopper.when_full(shared.factor_ring, done)
+            factors = shared.factors.index(slot).load(gl.SliceLayout(0, layout))[None, :]
+            hopper.mark_empty(shared.factor_ring, done)
         scaled: gl.tuple = ()
         for block in gl.static_range(BLOCKS):
-            scaled += (totals[block] * (units[block] * (FP8_CODE_UNIT if UNPACKED else 1.0)) * factors[None, :],)
+            scaled += (totals[block] * (units[block] * CODES) * factors,)
         totals = scaled
-        hopper.mark_empty(shared.factor_ring, done)
     return totals
