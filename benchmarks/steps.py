@@ -51,7 +51,8 @@ def deepseek(profile: bool) -> None:
     bandwidth, config, load = read_bytes_a_second(), SHAPES["deepseek-v2-lite"], Load(64, 2048)
     with patch.object(Weights, "empty", autospec=True, side_effect=Weights.empty) as made:
         engine = start("deepseek-v2-lite")
-    weight_bytes = sum(2 * math.prod(map(own_size, call.args[1:])) for call in made.call_args_list)
+    shapes = [call.args[1:] for call in made.call_args_list if call.args[0].has_values]
+    weight_bytes = sum(2 * math.prod(map(own_size, shape)) for shape in shapes)
     ours = step_seconds(engine, load, profile)
     with running(engine, load), patch.object(gpu, "experts", wraps=gpu.experts) as experts:
         with patch.object(engine.runner.forward, "graphs", None):

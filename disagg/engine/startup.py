@@ -13,6 +13,7 @@ import torch
 from disagg.engine.engine import Engine
 from disagg.engine.forward import Limits, Stage
 from disagg.engine.meters import CpuMeter, GpuMeter, Meter, measuring_alone
+from disagg.engine.outline import check_before_fetching
 from disagg.engine.ranks import Followers
 from disagg.engine.rehearsal import rehearse
 from disagg.engine.runner import Runner
@@ -83,6 +84,7 @@ def start_rank(
     device, files = devices[rank], ModelFiles(model, settings.revision)
     config = ModelConfig(files, list(FAMILIES))
     limits, dtype = pick_limits(settings, config, device), pick_dtype(settings.dtype, config, device)
+    check_before_fetching(config, settings, limits, dtype, device)
     weights, on_gpu = open_weights(config, settings, dtype, device), device.type == "cuda"
     with measuring_alone(devices if rank == 0 else []):
         join = partial(Group.join, meeting_file, rank, len(devices), device) if meeting_file else Group

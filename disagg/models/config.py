@@ -9,6 +9,7 @@ from typing import Any
 from huggingface_hub import errors, hf_hub_download
 from transformers import AutoConfig
 
+from disagg.models.architectures import check_drafter, check_language_model
 from disagg.models.schemes import read_quantization
 from disagg.protocol.card import NEUTRAL_SAMPLING
 from disagg.protocol.errors import DisaggError
@@ -56,7 +57,8 @@ class ModelFiles:
 
 
 class ModelConfig:
-    def __init__(self, files: ModelFiles, families: list[str]) -> None:
+    def __init__(self, files: ModelFiles, families: list[str], method: str | None = None) -> None:
+        """`method` is the speculative method of a checkpoint that is given as a drafter."""
         raw = files.read_json("config.json")
         if raw is None:
             raise DisaggError(
@@ -65,13 +67,14 @@ class ModelConfig:
             )
         if isinstance(layers := raw.get("transformer_layer_config"), dict):  # a drafter, as `speculators` saves one
             raw = {"norm_before_residual": True} | raw | layers
+        check_drafter(raw, files.source, method)
         self.files, self.family = files, str(raw.get("model_type"))
         if self.family not in families:
             raise DisaggError(
                 f"{files.source} is of the family {self.family!r}, which is not supported. "
                 f"Supported: {', '.join(sorted(families))}"
             )
-        quantization = raw.get("quantization_config") or (raw.get("text_config") or {}).get("quantization_config")
+        quantization = _find_quantization(raw, files)
         self.quantization = read_quantization(quantization, files.source) if quantization else None
         meaningful = {key: value for key, value in raw.items() if key not in _INCIDENTAL}
         self.digest = sha256(json.dumps(meaningful, sort_keys=True).encode()).hexdigest()[:16]
@@ -84,6 +87,8 @@ class ModelConfig:
         self.values: Config = whole.get_text_config()  # beside a vision tower, that is a part of it
         self.values.tie_word_embeddings |= whole.tie_word_embeddings
         self.values.dtype = self.values.dtype or whole.dtype
+        if method in (None, "draft_model"):
+            check_language_model(raw, files.source, self.family, self.values.tie_word_embeddings)
         generation = files.read_json("generation_config.json") or {}
         eos = generation.get("eos_token_id")
         eos = self.values.eos_token_id if eos is None else eos
@@ -105,3 +110,21 @@ class ModelConfig:
             return max(limit, int(trained * (rope.get("factor") or 1)))
         # LongRoPE changes every frequency past its trained length, which would outdate all cached keys.
         return trained if rope.get("rope_type") == "longrope" else limit
+
+
+def _find_quantization(raw: dict[str, Any], files: ModelFiles) -> Any:
+    """A checkpoint's quantisation settings, wherever its library left them, in the form of a `quantization_config`."""
+    listed = raw.get("quantization_config") or (raw.get("text_config") or {}).get("quantization_config")
+    if not listed and isinstance(older := raw.get("compression_config"), dict):
+        return {"quant_method": "compressed-tensors"} | older
+    settings = listed or {}
+    if not isinstance(settings, dict) or settings.get("quant_method") not in (None, "modelopt", "fp8"):
+        return listed
+    # ModelOpt has a file of its own. Given an FP8 model, it leaves that model's method in config.json.
+    own = files.read_json("hf_quant_config.json") or {}
+    if not isinstance(details := own.get("quantization", own), dict):
+        raise DisaggError(f"the quantization in the hf_quant_config.json of {files.source} must be a JSON object")
+    merged = details | settings
+    if settings.get("quant_method") == "fp8" and str(merged.get("quant_algo") or "FP8").upper().startswith("FP8"):
+        return listed
+    return merged | {"quant_method": "modelopt"} if "quant_algo" in merged else listed

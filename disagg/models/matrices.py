@@ -1,14 +1,17 @@
 """Loading the matrices of products, each plain or quantised as its checkpoint has it."""
 
 from collections.abc import Iterator
-from itertools import groupby
+from itertools import chain, groupby
 
 import torch
 from torch import Tensor
 
 from disagg.kernels.packed import Matrix
+from disagg.models.containers import Codes
 from disagg.models.group import Dimension, own_size
 from disagg.models.packing import pack
+from disagg.models.schemes import Scheme
+from disagg.models.scratch import scratch
 from disagg.models.weights import Weights
 from disagg.protocol.errors import DisaggError
 
@@ -19,25 +22,29 @@ def load_merged(weights: Weights, parts: Projections, inputs: Dimension, transpo
     """As few matrices as hold the projections in order. `transposed` is how plain ones are saved."""
     schemes = {name: weights.scheme(name) for name in parts}
     groups = {name: weights.groups(name, scheme, inputs) for name, scheme in schemes.items() if scheme}
-    for (scheme, _), names in groupby(parts, lambda name: (schemes[name], name in groups and groups[name].tolist())):
+    orders = {name: each.numpy().tobytes() for name, each in groups.items()}
+    for (scheme, _), names in groupby(parts, lambda name: (schemes[name], orders.get(name))):
         alike = {name: parts[name] for name in names}
         outputs = sum(map(own_size, alike.values()))
         if scheme is None:
             _fill(weights, matrix := weights.empty(outputs, inputs), alike, inputs, transposed)
             yield matrix
         else:
-            codes = (weights.codes(name, scheme, rows, inputs) for name, rows in alike.items())
+            codes = _codes(weights, scheme, alike, inputs)
             yield pack(weights, scheme, outputs, [groups[next(iter(alike))]], [codes])[0]
 
 
 def load_widened(weights: Weights, name: str, outputs: Dimension, inputs: Dimension) -> Tensor:
     """For a small matrix that is used in more than a product."""
-    if (scheme := weights.scheme(name)) is None or weights.device.type == "meta":
+    if (scheme := weights.scheme(name)) is None or not weights.has_values:
         return weights.take(f"{name}.weight", outputs, inputs)
-    groups = weights.groups(name, scheme, inputs)
-    values, scales, zeros = weights.codes(name, scheme, outputs, inputs)
-    centred = values.float() if zeros is None else values.float() - zeros[:, groups]
-    return weights.empty(outputs, inputs).copy_(centred * scales[:, groups])
+    matrix, first = weights.empty(outputs, inputs), 0
+    with scratch(weights.device):
+        groups = weights.groups(name, scheme, inputs).to(weights.device)
+        for values, scales, zeros in weights.codes(name, scheme, outputs, inputs):
+            centred = values.float() if zeros is None else values.float() - zeros[:, groups]
+            matrix[first : (first := first + len(values))] = centred * scales[:, groups]
+    return matrix
 
 
 def load_stacked(weights: Weights, experts: list[Projections], inputs: Dimension) -> Matrix:
@@ -57,8 +64,7 @@ def load_stacked(weights: Weights, experts: list[Projections], inputs: Dimension
         if not all(each is own or torch.equal(each, own) for each in rest):
             raise DisaggError(f"{' and '.join(parts)} differ in their act-order: use a checkpoint in which they do not")
         groups.append(own)
-    codes = ((weights.codes(name, scheme, rows, inputs) for name, rows in parts.items()) for parts in experts)
-    return pack(weights, scheme, outputs, groups, codes)
+    return pack(weights, scheme, outputs, groups, (_codes(weights, scheme, parts, inputs) for parts in experts))
 
 
 def load_fused(weights: Weights, name: str, count: int, outputs: Dimension, inputs: Dimension) -> Matrix:
@@ -66,7 +72,11 @@ def load_fused(weights: Weights, name: str, count: int, outputs: Dimension, inpu
     if (scheme := weights.scheme(name)) is None:
         return weights.take(name, count, outputs, inputs)
     expert, groups = weights.fused_codes(name, scheme, count, outputs, inputs), weights.groups(name, scheme, inputs)
-    return pack(weights, scheme, own_size(outputs), [groups] * count, ([expert(index)] for index in range(count)))
+    return pack(weights, scheme, own_size(outputs), [groups] * count, map(expert, range(count)))
+
+
+def _codes(weights: Weights, scheme: Scheme, parts: Projections, inputs: Dimension) -> Iterator[Codes]:
+    return chain.from_iterable(weights.codes(name, scheme, outputs, inputs) for name, outputs in parts.items())
 
 
 def _fill(weights: Weights, matrix: Tensor, parts: Projections, inputs: Dimension, transposed: bool = False) -> None:

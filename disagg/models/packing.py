@@ -15,8 +15,8 @@ from torch import Tensor
 from disagg.kernels.packed import FP8, GROUP_SIZES, Packed
 from disagg.models.containers import Codes
 from disagg.models.schemes import Scheme
+from disagg.models.scratch import scratch
 from disagg.models.weights import Weights
-from disagg.protocol.errors import DisaggError
 
 _MOST_PADDING = 1 / 8  # of the inputs, at their end, for the sake of a larger group
 
@@ -30,10 +30,11 @@ class _Places(NamedTuple):
 def pack(
     weights: Weights, scheme: Scheme, outputs: int, groups: list[Tensor], parts: Iterable[Iterable[Codes]]
 ) -> Packed:
-    """A stack of matrices. Each has its inputs' `groups`, and `parts` that follow each other along its outputs."""
+    """A stack of matrices. Each has its inputs' `groups`, and `parts` that follow each other along its outputs.
+
+    The groups are on the host and the parts on the weights' device. Parts should be made as they are asked for.
+    """
     fp8 = scheme.container == "fp8"
-    if fp8 and not weights.has_fp8:
-        raise DisaggError("FP8 weights need a GPU of compute capability 8.9 or later: use a 4- or 16-bit checkpoint")
     distinct = {id(each): each for each in groups}  # experts mostly share one
     size = min(map(_group_size, distinct.values()))
     places = {key: _arrange(each, size) for key, each in distinct.items()}
@@ -46,14 +47,16 @@ def pack(
         order=None if in_order else weights.empty(count, length * size, dtype=torch.int32),
         narrow_inputs=weights.narrows_inputs(scheme),
     )
-    if not packed.codes.is_meta:
-        for index, (each, its_parts) in enumerate(zip(groups, parts, strict=True)):
-            _fill(packed[index], places[id(each)], its_parts)
+    if weights.has_values:
+        with scratch(weights.device):
+            gathers = {key: _gathers(packed, each) for key, each in places.items()}
+            for index, (each, its_parts) in enumerate(zip(groups, parts, strict=True)):
+                _fill(packed[index], *gathers[id(each)], its_parts)
     return packed
 
 
 def _group_size(groups: Tensor) -> int:
-    counts = groups.unique(return_counts=True)[1].tolist()
+    counts = [count for count in groups.bincount().tolist() if count]
     for size in GROUP_SIZES:
         if not any(count % size for count in counts[:-1]) and -len(groups) % size <= _MOST_PADDING * len(groups):
             return size
@@ -61,25 +64,39 @@ def _group_size(groups: Tensor) -> int:
 
 
 def _arrange(groups: Tensor, size: int) -> _Places:
-    by_group = groups.argsort(stable=True).split(groups.unique(return_counts=True)[1].tolist())
-    order = torch.cat([F.pad(inputs, (0, -len(inputs) % size), value=-1) for inputs in by_group])
-    return _Places(order, groups[order[::size]], torch.equal(order[: len(groups)], torch.arange(len(groups))))
+    ascending, inputs = groups.sort(stable=True)
+    padding, unmoved = -groups.bincount() % size, torch.arange(len(groups))
+    order = torch.full((len(groups) + int(padding.sum()),), -1)
+    # Each input moves up by the padding of all the groups before its own.
+    order[unmoved + (padding.cumsum(0) - padding)[ascending]] = inputs
+    return _Places(order, groups[order[::size]], torch.equal(order[: len(groups)], unmoved))
 
 
-def _fill(out: Packed, places: _Places, parts: Iterable[Codes]) -> None:
+def _gathers(stack: Packed, places: _Places) -> tuple[Tensor | None, Tensor]:
+    """On the device and padded to the stack's size: each place's input if the stack lists those, and each group."""
+    device, missing = stack.codes.device, stack.groups - len(places.groups)
+    groups = F.pad(places.groups, (0, missing), value=int(places.groups[-1]))[: stack.scales.shape[1]].to(device)
+    if stack.order is None:
+        return None, groups
+    return F.pad(places.order, (0, missing * stack.group_size), value=-1).to(device), groups
+
+
+def _fill(out: Packed, order: Tensor | None, groups: Tensor, parts: Iterable[Codes]) -> None:
     width, first = out.groups * out.group_size, 0
-    order = F.pad(places.order, (0, width - len(places.order)), value=-1)
-    groups = F.pad(places.groups, (0, out.groups - len(places.groups)), value=int(places.groups[-1]))[: len(out.scales)]
-    if out.order is not None:
+    if out.order is not None and order is not None:
         out.order.copy_(order)
     for values, scales, zeros in parts:
         # Padding may hold any code but FP8's NaN, since its activations are zero.
         codes, rows = values.view(torch.uint8), slice(first, first := first + len(values))
-        codes = F.pad(codes, (0, width - codes.shape[1])) if places.in_order else codes[:, order.to(codes.device)]
+        if order is not None:
+            codes = codes[:, order]
+        elif codes.shape[1] < width:
+            codes = F.pad(codes, (0, width - codes.shape[1]))
         codes = codes.unflatten(1, (out.groups, -1)).transpose(0, 1)
         if not out.is_fp8:
             low, high = codes.chunk(2, dim=2)
-            codes = low | high << 4
+            codes = low.add(high, alpha=16)
         out.codes.view(torch.uint8)[:, rows] = codes
-        entries = scales[..., None] if zeros is None else torch.stack([scales, zeros.float()], dim=2)
-        out.scales[:, rows] = entries.transpose(0, 1)[groups.to(entries.device)]
+        out.scales[:, rows, 0] = scales.T[groups]
+        if zeros is not None:
+            out.scales[:, rows, 1] = zeros.T[groups]

@@ -1,5 +1,6 @@
 """What a config's `quantization_config` says of each layer."""
 
+import fnmatch
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
@@ -85,12 +86,14 @@ def _matches(pattern: re.Pattern[str], name: str) -> bool:
 
 def _modules(entries: Iterable[str]) -> re.Pattern[str]:
     """Each entry is a stretch of a name between dots, or a pattern for a module that holds the layer."""
-    patterns = []
+    stretches, patterns = [], []
     for entry in entries:
-        patterns.append(rf"(.*\.)?{re.escape(entry.strip('.'))}")
+        stretches.append(re.escape(entry.strip(".")))
         with suppress(re.error):
             patterns.append(re.compile(f"(?:{entry})").pattern)
-    return re.compile(rf"(?:{'|'.join(patterns)})(\.|$)" if patterns else "(?!)")
+    # The stretches share one search for their start: hundreds of them are tried on the name of every expert.
+    patterns.insert(0, rf"(.*\.)?(?:{'|'.join(stretches)})")
+    return re.compile(rf"(?:{'|'.join(patterns)})(\.|$)" if stretches else "(?!)")
 
 
 class _Uniform(Quantization):
@@ -212,9 +215,51 @@ class _CompressedTensors(Quantization):
         return _matches(self._ignored, name)
 
 
+class _ModelOpt(Quantization):
+    """NVIDIA's Model Optimizer names an algorithm for the whole model, or under mixed precision for each layer."""
+
+    def __init__(self, config: dict[str, Any]) -> None:
+        mixed = str(config["quant_algo"]).upper() == "MIXED_PRECISION"
+        layers = config.get("quantized_layers") or {} if mixed else {"*": config}
+        if not layers:
+            raise _Unsupported("MIXED_PRECISION and no quantized_layers", "FP8 weights")
+        targets: dict[Scheme, list[str]] = {}
+        for name, settings in layers.items():
+            if settings["quant_algo"]:  # which is null if only the KV was calibrated
+                targets.setdefault(self._read(settings, mixed), []).append(name)
+        self._targets = [(self._pattern(names), scheme) for scheme, names in targets.items()]
+        excluded = config.get("exclude_modules") or config.get("ignore") or ([] if mixed else [_HEAD])
+        self._excluded = self._pattern(excluded)
+
+    @staticmethod
+    def _read(settings: dict[str, Any], mixed: bool) -> Scheme:
+        algorithm = settings["quant_algo"].upper()
+        if algorithm == "FP8":
+            return Scheme("fp8", 0, 0, narrow_inputs=True)
+        if algorithm == "FP8_PER_CHANNEL_PER_TOKEN":
+            return Scheme("fp8", 0, 1, narrow_inputs=True)
+        if algorithm == "FP8_PB_WO":  # per block, and weights only
+            return Scheme("fp8", block := settings.get("group_size") or 128, block)
+        found = f"{algorithm} in some layers (MIXED_PRECISION)" if mixed else algorithm
+        raise _Unsupported(found, "FP8, FP8_PER_CHANNEL_PER_TOKEN or FP8_PB_WO")
+
+    @staticmethod
+    def _pattern(entries: Iterable[str]) -> re.Pattern[str]:
+        """Each entry names a layer or a module that holds it, and may have a shell's wildcards."""
+        patterns = (fnmatch.translate(entry + ending) for entry in entries for ending in ("", ".*"))
+        return re.compile("|".join(patterns) or "(?!)")
+
+    def scheme(self, name: str) -> Scheme | None:
+        return next((scheme for pattern, scheme in self._targets if _matches(pattern, name)), None)
+
+    def skips(self, name: str) -> bool:
+        return _matches(self._excluded, name)
+
+
 _METHODS: dict[str, Callable[[dict[str, Any]], Quantization]] = {
     "awq": _Awq,
     "compressed-tensors": _CompressedTensors,
     "fp8": _Fp8,
     "gptq": _Gptq,
+    "modelopt": _ModelOpt,
 }

@@ -1,17 +1,14 @@
-"""Where a model's constructor takes its tensors from: a checkpoint, or made-up values."""
+"""Where a model's constructor takes its tensors from: a checkpoint, made-up values, or shapes alone."""
 
 import math
 import re
 import struct
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache, partial
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 
 import torch
 import xxhash
-from safetensors import safe_open
 from torch import Tensor
 
 from disagg.kernels.noise import uniform
@@ -22,6 +19,8 @@ from disagg.models.containers import MIDDLE_CODE, Codes
 from disagg.models.group import Dimension, Group, own_part, own_size, whole_size
 from disagg.models.names import short
 from disagg.models.schemes import Quantization, Scheme
+from disagg.models.tensor_files import open_tensors
+from disagg.models.unpacking import by_row, pieces
 from disagg.protocol.errors import DisaggError
 
 # Buffers that older releases of transformers saved, and that follow from the config.
@@ -33,6 +32,7 @@ class Weights(ABC):
 
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         self.dtype, self.device, self.group = dtype, device, Group()
+        self.has_values = device.type != "meta"
         self._allowed_bytes = math.inf
         self.taken_bytes = 0
         self.quantization: Quantization | None = None
@@ -84,25 +84,20 @@ class Weights(ABC):
         """The group of each of this rank's inputs, on the host."""
         return _own_groups(scheme.group, inputs, scheme.act_order)
 
-    def codes(self, name: str, scheme: Scheme, outputs: Dimension, inputs: Dimension) -> Codes:
-        """This rank's part of a quantised layer. Its `groups` and its bias are to be read first."""
+    def codes(self, name: str, scheme: Scheme, outputs: Dimension, inputs: Dimension) -> Iterator[Codes]:
+        """This rank's part of a quantised layer, some rows at a time. Read its `groups` and its bias first."""
         raise DisaggError(f"{type(self).__name__} has no values for the quantised layer {name}")
 
     def fused_codes(
         self, name: str, scheme: Scheme, count: int, outputs: Dimension, inputs: Dimension
-    ) -> Callable[[int], Codes]:
+    ) -> Callable[[int], Iterator[Codes]]:
         """The same for each expert of one tensor."""
         return lambda index: self.codes(f"{name}.{index}", scheme, outputs, inputs)
 
-    @property
-    def has_fp8(self) -> bool:
-        return self.device.type != "cuda" or torch.cuda.get_device_capability(self.device) >= (8, 9)
-
     def narrows_inputs(self, scheme: Scheme) -> bool:
         """Whether such a layer's activations are quantised. That changes the KV, so the digest tells of it."""
-        if self.activations == "always" and not self.has_fp8:
-            raise DisaggError("--quantize-activations always needs a GPU of compute capability 8.9 or later: give auto")
-        declared = scheme.narrow_inputs and self.device.type == "cuda" and self.has_fp8
+        check_activations(self.activations, self.device)
+        declared = scheme.narrow_inputs and self.device.type == "cuda" and _multiplies_fp8(self.device)
         if narrows := self.activations == "always" or (self.activations == "auto" and declared):
             self._narrowed.add(scheme)
         return narrows
@@ -115,6 +110,15 @@ class Weights(ABC):
         """Check that nothing is left over, and return a digest of what was taken."""
 
 
+def check_activations(setting: str, device: torch.device) -> None:
+    if setting == "always" and not _multiplies_fp8(device):
+        raise DisaggError("--quantize-activations always needs a GPU of compute capability 8.9 or later: give auto")
+
+
+def _multiplies_fp8(device: torch.device) -> bool:
+    return device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 9)
+
+
 @cache
 def _own_groups(size: int, inputs: Dimension, shuffled: bool) -> Tensor:
     """The shuffle stands in for a checkpoint's act-order."""
@@ -122,6 +126,23 @@ def _own_groups(size: int, inputs: Dimension, shuffled: bool) -> Tensor:
     if shuffled:
         places = uniform(places.int(), 0, 0).argsort(stable=True)
     return own_part(places, inputs) // (size or len(places))
+
+
+class ShapeWeights(Weights):
+    """The first rank's tensors with no memory behind them, so that a model can be built from its config alone."""
+
+    def __init__(self, dtype: torch.dtype, ranks: int) -> None:
+        super().__init__(dtype, torch.device("meta"))
+        self.group = Group(0, ranks)
+
+    def fill(self, out: Tensor, name: str, *shape: Dimension) -> None:
+        """There is nothing to read."""
+
+    def _read(self, name: str, shape: tuple[int, ...], out: Tensor) -> Tensor:
+        return out
+
+    def finish(self) -> str:
+        return "shapes"
 
 
 class DummyWeights(Weights):
@@ -135,15 +156,18 @@ class DummyWeights(Weights):
         tensor = out if out.shape == shape and out.is_contiguous() else out.new_empty(shape)
         return self._draw(name, tensor, centre, self._SPREAD)
 
-    def codes(self, name: str, scheme: Scheme, outputs: Dimension, inputs: Dimension) -> Codes:
+    def codes(self, name: str, scheme: Scheme, outputs: Dimension, inputs: Dimension) -> Iterator[Codes]:
         fp8, shape = scheme.container == "fp8", (whole_size(outputs), whole_size(inputs))
         # At 4 bits they are cut down to whole numbers, from 1 to 15.
         centre, span = (0.0, 2 * LARGEST_CODE) if fp8 else (MIDDLE_CODE + 0.5, 14.99)
         values = torch.empty(shape, dtype=FP8 if fp8 else torch.uint8, device=self.device)
         scales, step = values.new_empty(scheme.scales_shape(*shape), dtype=torch.float32), self._SPREAD / span
-        scales = containers.by_row(self._draw(f"{name}.scales", scales, step, step / 2), scheme, outputs)
-        zeros = None if fp8 else torch.full_like(scales, MIDDLE_CODE)
-        return Codes(own_part(self._draw(name, values, centre, span), outputs, inputs), scales, zeros)
+        self._draw(f"{name}.scales", scales, step, step / 2)
+        self._draw(name, values, centre, span)
+        for rows in pieces(outputs, own_size(inputs)):
+            own_scales = by_row(scales, scheme.rows or shape[0], rows, self.device)
+            zeros = None if fp8 else torch.full_like(own_scales, MIDDLE_CODE)
+            yield Codes(own_part(values[rows.start : rows.stop], inputs), own_scales, zeros)
 
     def _draw(self, name: str, out: Tensor, centre: float, span: float) -> Tensor:
         keys = struct.unpack("<2i", xxhash.xxh3_64_digest(name.encode()))
@@ -160,12 +184,11 @@ class CheckpointWeights(Weights):
     def __init__(self, files: ModelFiles, dtype: torch.dtype, device: torch.device) -> None:
         super().__init__(dtype, device)
         self.source = files.source
-        self._unread: dict[str, tuple[str, Callable[[], Tensor]]] = {}
+        required, added = open_tensors(files)
+        self._unread = {short(name): (name, read) for name, read in (added | required).items()}
+        self._optional = set(added)
         self._count = self._digest = 0
         self._extras = list(_KNOWN_EXTRAS)
-        for path in _weight_files(files):
-            for name, read in _open(path).items():
-                self._unread[short(name)] = name, read
 
     def has(self, name: str) -> bool:
         return short(name) in self._unread
@@ -186,14 +209,16 @@ class CheckpointWeights(Weights):
 
     def groups(self, name: str, scheme: Scheme, inputs: Dimension) -> Tensor:
         listed = containers.read_groups(self, name, scheme, whole_size(inputs))
-        return super().groups(name, scheme, inputs) if listed is None else own_part(listed, inputs)
+        usual = super().groups(name, scheme, inputs)
+        # GPTQ lists the groups even when they are the usual ones. Experts that share one tensor are arranged once.
+        return usual if listed is None or torch.equal(own := own_part(listed, inputs), usual) else own
 
-    def codes(self, name: str, scheme: Scheme, outputs: Dimension, inputs: Dimension) -> Codes:
+    def codes(self, name: str, scheme: Scheme, outputs: Dimension, inputs: Dimension) -> Iterator[Codes]:
         return containers.read_codes(self, name, scheme, outputs, inputs)
 
     def fused_codes(
         self, name: str, scheme: Scheme, count: int, outputs: Dimension, inputs: Dimension
-    ) -> Callable[[int], Codes]:
+    ) -> Callable[[int], Iterator[Codes]]:
         return containers.read_fused(self, name, scheme, count, outputs, inputs)
 
     def dtype_of(self, name: str) -> torch.dtype | None:
@@ -225,41 +250,9 @@ class CheckpointWeights(Weights):
 
     def finish(self) -> str:
         known = re.compile("|".join([*self._extras, containers.EXTRAS] if self.quantization else self._extras))
-        if left := sorted(name for key, (name, _) in self._unread.items() if not known.fullmatch(key)):
+        unknown = {name for key, (name, _) in self._unread.items() if not known.fullmatch(key)}
+        if left := sorted(unknown - self._optional):
             more = f" and {len(left) - 5} more" if len(left) > 5 else ""
             raise DisaggError(f"{self.source} holds unexpected tensors: {', '.join(left[:5])}{more}")
         self._unread.clear()  # which unmaps the files
         return self._with_activations(f"{sum(self.group.exchange(self._digest % 2**63, self.device)) % 2**63:016x}")
-
-
-def _weight_files(files: ModelFiles) -> list[Path]:
-    for single in ("model.safetensors", "pytorch_model.bin"):
-        if path := files.find(single):
-            return [path]
-        if index := files.read_json(f"{single}.index.json"):
-            names = sorted(set(index.get("weight_map", {}).values()))
-            with ThreadPoolExecutor(8) as downloads:
-                shards = dict(zip(names, downloads.map(files.find, names), strict=True))
-            if lost := [name for name, shard in shards.items() if shard is None]:
-                raise DisaggError(f"{files.source} lacks {', '.join(lost)}, which its index names: fetch it again")
-            return [shard for shard in shards.values() if shard]
-    raise DisaggError(
-        f"{files.source} has no model.safetensors, pytorch_model.bin or index of either. "
-        "To serve made-up weights, pass --load-format dummy"
-    )
-
-
-def _open(path: Path) -> dict[str, Callable[[], Tensor]]:
-    try:
-        if path.suffix == ".safetensors":
-            file = safe_open(path, framework="pt")
-            return {name: partial(file.get_tensor, name) for name in file.keys()}  # noqa: SIM118
-        with path.open("rb") as stream:
-            zipped = stream.read(2) == b"PK"  # the format of before torch 1.6 cannot be mapped
-        tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=zipped)
-        return {name: tensor.detach for name, tensor in tensors.items()}
-    except Exception as error:  # each reader has its own kinds
-        reason = str(error).partition("\n")[0].partition(". ")[0]
-        raise DisaggError(
-            f"cannot read {path} ({reason}): it may be cut short, be a Git LFS pointer, or hold more than tensors"
-        ) from None

@@ -11,47 +11,26 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 import torch
-from torch import Tensor
 
 from disagg.cli.doctor.cluster import Cluster, Seat, count_gpus
 from disagg.cli.doctor.finding import Finding
-from disagg.engine.forward import Limits, cache_of
+from disagg.engine.forward import Limits
 from disagg.engine.meters import MIB, CpuMeter, GpuMeter, Meter
+from disagg.engine.outline import outline
 from disagg.engine.sizing import Footprint, count_blocks, count_slots, fit_length, in_units
-from disagg.engine.speculation.methods import METHODS
-from disagg.engine.speculation.proposer import Target
 from disagg.engine.startup import pick_dtype, pick_limits
-from disagg.kernels.interface import kernels_for
 from disagg.kvcache.storage import SPARE_BLOCKS
 from disagg.models.config import ModelConfig
-from disagg.models.families import FAMILIES
-from disagg.models.group import Dimension, Group
-from disagg.models.layers import Builder
-from disagg.models.weights import Weights
 from disagg.protocol.errors import DisaggError
-from disagg.protocol.layout import Cache, Format, KVLayout
+from disagg.protocol.layout import Cache, KVLayout
 from disagg.protocol.settings import EngineSettings
-from disagg.protocol.speculative import SpeculativeConfig
 from disagg.transfer.tcp import STAGING_BYTES
 
 _GRAPH_BYTES = 512 * MIB
 _NCCL_BYTES = 1024 * MIB
 _LOGIT_COPIES = 8  # that the sampler holds at once, in float32
 
-
-class _Shapes(Weights):
-    def __init__(self, dtype: torch.dtype, ranks: int) -> None:
-        super().__init__(dtype, torch.device("meta"))
-        self.group = Group(0, ranks)
-
-    def fill(self, out: Tensor, name: str, *shape: Dimension) -> None:
-        """There is nothing to read."""
-
-    def _read(self, name: str, shape: tuple[int, ...], out: Tensor) -> Tensor:
-        return out
-
-    def finish(self) -> str:
-        return "shapes"
+_outline = cache(outline)  # the search for cures asks for the same one many times
 
 
 @dataclass(frozen=True)
@@ -76,7 +55,7 @@ def check_fit(config: ModelConfig, cluster: Cluster) -> Iterator[Finding]:
 
 def whole_layout(config: ModelConfig, settings: EngineSettings, device: torch.device) -> KVLayout:
     limits, dtype = pick_limits(settings, config, device), pick_dtype(settings.dtype, config, device)
-    return _build(config, dtype, 1, settings.kv_storage, limits, None)[0].groups[0]
+    return _outline(config, dtype, 1, settings.kv_storage, limits, None, quantised=False).cache.groups[0]
 
 
 def _check(config: ModelConfig, cluster: Cluster, seat: Seat) -> Finding:
@@ -136,7 +115,7 @@ def _estimate(config: ModelConfig, settings: EngineSettings, seat: Seat) -> _Nee
     device, ranks, values = seat.devices[0], len(seat.devices), config.values
     limits, dtype = pick_limits(settings, config, device), pick_dtype(settings.dtype, config, device)
     on_gpu = device.type == "cuda"
-    layout, weights = _build(config, dtype, ranks, settings.kv_storage, limits, settings.speculation)
+    layout, weights = _outline(config, dtype, ranks, settings.kv_storage, limits, settings.speculation)
     whole, own_bytes = _measure(device)
     meter = copy(whole)
     meter.available //= seat.sharers
@@ -164,28 +143,3 @@ def _measure(device: torch.device) -> tuple[Meter, int]:
     """All of a device, and what this process takes of it, which a worker would too. Read once, so figures agree."""
     meter = GpuMeter(device, utilization=1.0, ranks=1) if device.type == "cuda" else CpuMeter(sharers=1)
     return meter, meter.used()
-
-
-@cache
-def _build(
-    config: ModelConfig,
-    dtype: torch.dtype,
-    ranks: int,
-    storage: tuple[Format, int],
-    limits: Limits,
-    drafting: SpeculativeConfig | None,
-) -> tuple[Cache, int]:
-    """The first rank's KV layout, and the bytes of its weights, with any drafter's."""
-    opened: list[Weights] = []
-
-    def open_shapes(of: ModelConfig) -> Weights:
-        opened.append(shapes := _Shapes(dtype, ranks))
-        shapes.quantization = of.quantization
-        return shapes
-
-    build = Builder(open_shapes(config), kernels_for(opened[0].device), *storage, 1)
-    model = FAMILIES[config.family](config.values, build)
-    stages = (
-        METHODS[drafting.method](Target(model, config, build, limits, drafting, open_shapes)).stages if drafting else ()
-    )
-    return cache_of(model, stages), sum(shapes.taken_bytes for shapes in opened)

@@ -20,11 +20,14 @@ _UNSUPPORTED = ("norm_before_fc", "fc_norm", "norm_output")
 class Eagle3(Llama, FedModel):
     def __init__(self, target: Target, config: Config, build: Builder) -> None:
         options, self._target = getattr(config, "eagle_config", None) or {}, as_decoder(target)
-        refused = [name for name in _UNSUPPORTED if getattr(config, name, False)]
+        refused = [name for name in _UNSUPPORTED if getattr(config, name, False) or options.get(name)]
+        refused += ["latent attention"] * hasattr(config, "kv_lora_rank")
         refused += ["more than one layer"] * (config.num_hidden_layers != 1)
         refused += ["use_aux_hidden_state off"] * (options.get("use_aux_hidden_state") is False)
         if refused:
-            raise DisaggError(f"an eagle3 drafter with {', '.join(refused)} is not supported")
+            raise DisaggError(f"an eagle3 drafter with {', '.join(refused)} is not supported: give another drafter")
+        if getattr(config, "target_hidden_size", None) not in (None, self._target.config.hidden_size):
+            raise DisaggError("the drafter's target_hidden_size is not the target's: give one that was trained for it")
         super().__init__(config, build)
         key, depth = "eagle_aux_hidden_state_layer_ids", len(self._target.blocks)
         self._features = tap(target, getattr(config, key, None) or options.get(key) or [2, depth // 2, depth - 3])

@@ -54,7 +54,8 @@ class Target:
         """The checkpoint that is named, or else the target's own."""
         config, ours, method = self.config, self.build.weights, self.speculation.method
         if method != "mtp":
-            config = ModelConfig(ModelFiles(str(self.speculation.model), self.speculation.revision), list(FAMILIES))
+            files = ModelFiles(str(self.speculation.model), self.speculation.revision)
+            config = ModelConfig(files, list(FAMILIES), method)
         if (theirs := config.values.vocab_size) != self.limits.vocab_size:
             raise DisaggError(
                 f"the drafter {config.files.source} has {theirs} tokens, and {self.config.files.source} has "
