@@ -9,6 +9,7 @@ from transformers import PreTrainedTokenizerFast
 
 SHAPES = {
     "llama-8b": {
+        "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",
         "vocab_size": 128256,
         "hidden_size": 4096,
@@ -77,7 +78,29 @@ SHAPES = {
         "max_position_embeddings": 262144,
         "rope_theta": 10000000.0,
     },
+    "qwen3-30b-a3b": {
+        "architectures": ["Qwen3MoeForCausalLM"],
+        "model_type": "qwen3_moe",
+        "vocab_size": 151936,
+        "hidden_size": 2048,
+        "intermediate_size": 6144,
+        "moe_intermediate_size": 768,
+        "num_hidden_layers": 48,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 4,
+        "head_dim": 128,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "norm_topk_prob": True,
+        "max_position_embeddings": 262144,
+        "rope_theta": 10000000.0,
+    },
 }
+
+# Each is a `quantization_config`. As in the published checkpoints, the gates that pick experts are not quantised.
+_GATES = {"modules_to_not_convert": ["gate", "shared_expert_gate"]}
+FP8_BLOCKS = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128], **_GATES}
+AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, **_GATES}
 
 
 def save_shape(name: str, with_tokenizer: bool = False, quantization: dict[str, object] | None = None) -> str:

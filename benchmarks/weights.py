@@ -8,6 +8,7 @@ import torch
 
 from benchmarks.loads import Load, start, step_seconds
 from benchmarks.measure import print_header, print_row, seconds_in_turn
+from benchmarks.shapes import AWQ, FP8_BLOCKS
 from disagg.kernels.interface import Routing, kernels_for
 from disagg.models.experts import Experts
 from disagg.models.layers import Builder
@@ -25,8 +26,6 @@ FP8_CHANNELS = {
         }
     },
 }
-FP8_BLOCKS = {"quant_method": "fp8", "weight_block_size": [128, 128]}
-AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "modules_to_not_convert": ["gate"]}
 # Each one's quantization_config and --quantize-activations.
 FORMATS = {
     "bfloat16": (None, "never"),

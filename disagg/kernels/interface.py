@@ -30,6 +30,7 @@ class AttentionShape:
     windows: frozenset[int] = frozenset({0})  # among its layers; 0 is no window
     longest_run: int = 1  # a step whose spans are all this short is a token and its drafts for each, and not prompts
     causal: bool = True  # or else a run's tokens all see each other
+    expanded_key_width: int = 0  # MLA only: of the key that a head makes from the latent
 
     @property
     def group(self) -> int:
@@ -202,6 +203,16 @@ def kernels_for(device: torch.device, kv_format: Format = "plain") -> Kernels:
     if kv_format == "fp8" and torch.cuda.get_device_capability(device) < (8, 9):
         raise DisaggError("--kv-cache-dtype fp8 needs a GPU of compute capability 8.9 or later: give kvarn4 or auto")
     return in_format(gpu, kv_format)
+
+
+def kernel_set(device: torch.device) -> tuple[str, str | None]:
+    """The name of the kernels that a device gets, and a warning if it could have faster ones."""
+    if device.type != "cuda":
+        return "the reference kernels, in plain torch", None
+    kernels_for(device)  # which says so if Triton does not load
+    from disagg.kernels.gpu import hardware
+
+    return hardware.kernel_set(device)
 
 
 def in_format(kernels: Kernels, kv_format: Format) -> Kernels:

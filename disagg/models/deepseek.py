@@ -64,7 +64,7 @@ class Youtu(Decoder):
         rotary = config.qk_rope_head_dim
         layout = build.layout("mla", config.num_hidden_layers, 1, config.kv_lora_rank + rotary, rotary)
         self.heads = build.query_heads(config.num_attention_heads, layout.heads)
-        self.attention = AttentionShape(layout, len(self.heads))
+        self.attention = AttentionShape(layout, len(self.heads), expanded_key_width=config.qk_nope_head_dim)
         self.rotary = build.rotary(config, layout.rotary_width, bool(getattr(config, "rope_interleave", True)))
         super().__init__(config, build)
 

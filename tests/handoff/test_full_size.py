@@ -8,8 +8,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from benchmarks.shapes import save_shape
-from benchmarks.weights import AWQ
+from benchmarks.shapes import AWQ, save_shape
 from tests.support.cluster import serve
 from tests.support.devices import ON_GPU
 

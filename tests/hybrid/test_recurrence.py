@@ -6,7 +6,8 @@ import torch.nn.functional as F
 
 from disagg.kernels import twins
 from disagg.kernels.interface import Norm
-from tests.support.devices import DEVICE, DTYPES, ON_GPU, assert_near, built_for_an_h100, triton_kernels
+from tests.support.absent_gpu import built_for_an_h100
+from tests.support.devices import DEVICE, DTYPES, ON_GPU, assert_near, triton_kernels
 from tests.support.states import RecurrentLayer
 
 # key heads, value heads of each, the two widths, taps

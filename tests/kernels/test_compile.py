@@ -1,4 +1,4 @@
-from tests.support.devices import built_for_an_h100
+from tests.support.absent_gpu import built_for_an_h100
 
 
 def test_kernels_build_for_an_h100_and_fit_its_shared_memory():

@@ -8,8 +8,9 @@ from disagg.kernels import twins
 from disagg.kernels.interface import AttentionShape, Norm, Rotary, in_format
 from disagg.kernels.twins.kvarn4 import quantise
 from disagg.protocol.layout import KVLayout
+from tests.support.absent_gpu import built_for_an_h100
 from tests.support.attention import Sequences
-from tests.support.devices import DEVICE, DTYPES, ON_GPU, assert_near, built_for_an_h100, triton_kernels
+from tests.support.devices import DEVICE, DTYPES, ON_GPU, assert_near, triton_kernels
 
 # Tokens of two sequences in each step: blocks end inside prompts, in decodes, and among a few drafts.
 STEPS = {

@@ -11,9 +11,9 @@ import torch
 import triton
 
 from disagg.kernels import gpu
-from disagg.kernels.gpu import tiles
+from disagg.kernels.gpu import hardware
 from tests.quant.matrices import SCHEMES, random_stack
-from tests.support.crosscompile import compile_only
+from tests.support.absent_gpu import compile_only
 
 FEW = [("int4", False, 1, torch.bfloat16), ("int4", True, 1024, torch.bfloat16), ("fp8-block", True, 1, torch.bfloat16)]
 ALL = [
@@ -38,8 +38,8 @@ def spilled_bytes(kernel):
 
 
 if __name__ == "__main__":
-    kernels = compile_only()
-    tiles._properties = lambda device: (132, 227 * 1024)
+    kernels = compile_only("H100")
+    hardware.GLUON_RELEASES = ()  # these are the portable kernels. The Hopper ones spill a few bytes
     for case in ALL if sys.argv[1] == "all" else FEW:
         launch(*case)
     print(json.dumps([(kernel.name, kernel.metadata.shared, spilled_bytes(kernel)) for kernel in kernels.values()]))

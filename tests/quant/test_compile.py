@@ -1,13 +1,8 @@
-import json
-import os
-import subprocess
-import sys
-
 import pytest
 import torch
 
-from tests.quant.libraries import ROOT
 from tests.quant.matrices import random_stack
+from tests.support.absent_gpu import run_compiler
 from tests.support.devices import ON_GPU, triton_kernels
 
 pytestmark = pytest.mark.skipif(ON_GPU, reason="here the other tests run the real binaries")
@@ -15,10 +10,7 @@ pytestmark = pytest.mark.skipif(ON_GPU, reason="here the other tests run the rea
 
 @pytest.mark.parametrize("which", ["few", pytest.param("all", marks=pytest.mark.slow)])
 def test_the_kernels_build_for_an_h100_within_its_registers_and_shared_memory(which):
-    triton_kernels()
-    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.quant.crosscompile", which]
-    kernels = json.loads(subprocess.check_output(command, env=env, cwd=ROOT))
+    kernels = run_compiler("tests.quant.crosscompile", which)
     assert {"_packed_product", "_grouped_packed_product", "_prepare"} <= {name for name, _, _ in kernels}
     assert [(name, shared, spilled) for name, shared, spilled in kernels if shared > 227 * 1024 or spilled] == []
 

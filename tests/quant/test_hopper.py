@@ -18,8 +18,8 @@ RIVAL = "import torch\nx = torch.ones(4096, 4096).cuda()\nprint(flush=True)\nwhi
 @pytest.fixture
 def gpu(monkeypatch):
     kernels = triton_kernels()
-    if not (ON_GPU and kernels.tiles.runs_gluon(DEVICE)):
-        pytest.skip("needs an H100 and Triton 3.6")
+    if not (ON_GPU and kernels.hardware.hardware(DEVICE).runs_gluon):
+        pytest.skip("needs the Hopper kernels")
     from disagg.kernels.gpu import packed_hopper
 
     torch.manual_seed(0)
@@ -102,6 +102,7 @@ def test_float16_holds_an_experts_results_before_they_are_scaled(gpu, size):
         assert_near(*(each.bfloat16() for each in results))
 
 
+@pytest.mark.alone
 def test_it_gives_the_same_bits_while_another_process_takes_turns_on_the_card(gpu):
     x, stacks = (
         random(256, 2304),

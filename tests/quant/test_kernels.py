@@ -83,6 +83,21 @@ def test_a_scale_may_be_zero_or_negative(gpu, name, narrow):
     assert_same([kernels.packed_linear(weight)(x) for kernels in (gpu, twins)], narrow)
 
 
+@pytest.mark.parametrize("tokens", [3, 520])
+@pytest.mark.parametrize("name", ["fp8-block", "fp8-channel"])
+def test_a_card_without_fp8_widens_every_code_as_one_with_it_does(gpu, monkeypatch, name, tokens):
+    x = random(DTYPES[1], tokens, 256)
+    weight = random_stack(name, 1, 64, 256, x.dtype, narrow=False)[0][0]
+    codes = weight.codes.view(torch.uint8)
+    codes.copy_(torch.randperm(codes.numel()).view_as(codes) % 256).masked_fill_(codes & 127 == 127, 0)  # but NaN
+    native = gpu.packed_linear(weight)(x)
+    ampere = replace(gpu.hardware.hardware(DEVICE), capability=(8, 0))
+    monkeypatch.setattr(gpu.unpack, "hardware", lambda device: ampere)
+    assert gpu.unpack.describe(weight)["codes"].dtype == torch.int8
+    assert torch.equal(gpu.packed_linear(weight)(x), native)
+    assert_near(native, twins.packed_linear(weight)(x))
+
+
 @pytest.mark.parametrize("dtype", BOTH_TYPES)
 @pytest.mark.parametrize("narrow", [False, True], ids=["wide", "narrow"])
 def test_every_code_less_every_zero_is_exact(gpu, narrow, dtype):

@@ -4,41 +4,14 @@ import json
 import sys
 
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
-from triton.runtime.jit import JITFunction
 
 from disagg.kernels import gpu
-from disagg.kernels.gpu import tiles
+from disagg.kernels.gpu import hardware
 from disagg.kernels.interface import AttentionShape, Knobs, Norm, Rotary, Routing, in_format
 from disagg.protocol.layout import KVLayout
+from tests.support.absent_gpu import compile_only
 from tests.support.attention import Sequences
 from tests.support.states import RecurrentLayer
-
-
-class AbsentH100:
-    def get_current_device(self):
-        return 0
-
-    def get_current_stream(self, device):
-        return 0
-
-    def get_current_target(self):
-        return GPUTarget("cuda", 90, 32)
-
-
-def compile_only():
-    """From here on a launch compiles and does not run. Returns the kernels, as they are built."""
-    built, run = {}, JITFunction.run
-
-    def build(self, *arguments, **options):
-        kernel = run(self, *arguments, **(options | {"warmup": True}))
-        built[kernel.hash] = kernel
-
-    triton.runtime.driver.set_active(AbsentH100())
-    JITFunction.run = build
-    tiles._is_hopper_or_later = lambda device: True
-    return built
 
 
 def launch_attention(dtype, heads, /, **layout):
@@ -97,6 +70,7 @@ def launch_recurrent():
 
 
 if __name__ == "__main__":
-    kernels = compile_only()
+    kernels = compile_only("H100")
+    hardware.GLUON_RELEASES = ()  # these are the portable kernels
     {"plain": launch_plain, "packed": launch_packed, "recurrent": launch_recurrent}[sys.argv[1]]()
     print(json.dumps([(kernel.name, kernel.metadata.shared) for kernel in kernels.values()]))

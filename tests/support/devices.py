@@ -1,11 +1,5 @@
 """Triton's kernels run on the GPU where there is one, and in its interpreter where there is none."""
 
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 
@@ -22,20 +16,6 @@ def triton_kernels():
     from disagg.kernels import gpu
 
     return gpu
-
-
-def built_for_an_h100(which):
-    """The names of the kernels, each of which must fit its shared memory."""
-    if ON_GPU:
-        pytest.skip("here the other tests run the real binaries")
-    pytest.importorskip("triton")
-    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    command = [sys.executable, "-m", "tests.support.crosscompile", which]
-    result = subprocess.run(command, env=env, cwd=Path(__file__).parents[2], capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
-    kernels = json.loads(result.stdout)
-    assert [name for name, shared in kernels if shared > 227 * 1024] == []
-    return {name for name, _ in kernels}
 
 
 def assert_near(actual, expected):

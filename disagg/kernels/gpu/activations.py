@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from disagg.kernels.gpu.tiles import launch_early
+from disagg.kernels.gpu.hardware import launch_early
 from disagg.kernels.packed import FP8, LARGEST_CODE, LEAST_SCALE, Packed
 
 _VALUES_A_PROGRAM = 4096

@@ -9,8 +9,8 @@ from disagg.kernels.gpu.activations import LARGEST, prepare
 from disagg.kernels.gpu.packed_tiles import large_tiling, packed_tiling, size_class
 from disagg.kernels.gpu.picks import Picks, find_expert, find_rows
 from disagg.kernels.gpu.softmax import product
-from disagg.kernels.gpu.tiles import expert_tiling
-from disagg.kernels.gpu.unpack import accumulate, describe, groups_a_step
+from disagg.kernels.gpu.tiles import Tiling, expert_tiling, launch_largest
+from disagg.kernels.gpu.unpack import accumulate, describe, groups_a_step, variant_of
 from disagg.kernels.packed import Matrix, Packed
 
 
@@ -150,12 +150,17 @@ def products(x: Tensor, gate_up: Matrix, down: Matrix, picks: Picks) -> tuple[Te
 
 def _plain_results(x: Tensor, matrices: Tensor, gated: bool, picks: Picks) -> Tensor:
     outputs = matrices.shape[1] // (1 + gated)
-    tiling = expert_tiling(picks.total / picks.experts, x.element_size(), x.device)
-    results, columns = x.new_empty(picks.total, outputs), tiling.columns if gated else 2 * tiling.columns
-    _grouped_product[(triton.cdiv(outputs, columns), picks.most_tiles(tiling.rows))](
-        x, matrices, results, *picks.arguments, x.shape[1], outputs, picks.total // len(x), gated, tiling.rows,
-        columns, tiling.depth, **tiling.launch,
-    )  # fmt: skip
+    results = x.new_empty(picks.total, outputs)
+
+    def launch(tiling: Tiling) -> None:
+        columns = tiling.columns if gated else 2 * tiling.columns
+        _grouped_product[(triton.cdiv(outputs, columns), picks.most_tiles(tiling.rows))](
+            x, matrices, results, *picks.arguments, x.shape[1], outputs, picks.total // len(x), gated, tiling.rows,
+            columns, tiling.depth, **tiling.launch,
+        )  # fmt: skip
+
+    best = expert_tiling(picks.total / picks.experts, x.element_size())
+    launch_largest(launch, best, (x.device, x.dtype, matrices.shape, gated), "depth")
     return results
 
 
@@ -169,10 +174,13 @@ def _packed_results(x: Tensor, matrices: Packed, gated: bool, picks: Picks) -> t
 
         now, later = (scales, None) if gated else (None, scales)
         return large_product(rows, now, matrices, results, large, lists=picks.listed(large.rows)), later
-    tiling = packed_tiling(matrices, size, x.dtype, x.device)
-    _grouped_packed_product[(triton.cdiv(matrices.outputs, tiling.columns), picks.most_tiles(tiling.rows))](
-        rows, scales, results, *picks.arguments, rows.shape[1], picks.total // len(rows), gated, **describe(matrices),
-        STEP=groups_a_step(matrices, rows.dtype), STAGES=tiling.stages, ROWS=tiling.rows, COLUMNS=tiling.columns,
-        **tiling.launch,
-    )  # fmt: skip
+
+    def launch(tiling: Tiling) -> None:
+        _grouped_packed_product[(triton.cdiv(matrices.outputs, tiling.columns), picks.most_tiles(tiling.rows))](
+            rows, scales, results, *picks.arguments, rows.shape[1], picks.total // len(rows), gated,
+            **describe(matrices), STEP=groups_a_step(matrices, rows.dtype), STAGES=tiling.stages, ROWS=tiling.rows,
+            COLUMNS=tiling.columns, **tiling.launch,
+        )  # fmt: skip
+
+    launch_largest(launch, packed_tiling(matrices, size, x.dtype), (variant_of(matrices), rows.dtype, gated), "rows")
     return results, None

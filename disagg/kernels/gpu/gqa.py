@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from disagg.kernels.gpu.hardware import launch_early
 from disagg.kernels.gpu.plan import Plan
 from disagg.kernels.gpu.softmax import (
     LEAST_MASS,
@@ -19,7 +20,7 @@ from disagg.kernels.gpu.softmax import (
     segment_rows,
     start_rows,
 )
-from disagg.kernels.gpu.tiles import launch_early, padded
+from disagg.kernels.gpu.tiles import Tiling, launch_largest, padded
 from disagg.kernels.interface import AttentionMetadata
 
 
@@ -182,25 +183,29 @@ def attend(
     out = torch.empty_like(q)
     strides, sizes = (tables.stride(0), cache.stride(0)), (heads, heads // cache.shape[1], width)
     shape = *strides, cache.stride(1), load, *sizes, padded(width), layout.block_size
-    tiling = plan.prefill_tiling
-    if plan.tiles is not None and tiling.specialised:
-        from disagg.kernels.gpu.gqa_hopper import prefill
+    variant = q.device, layout, heads, window, plan.queries
 
-        prefill[(cache.shape[1], len(plan.tiles))](
-            q, out, cache, tables, plan.tiles, scale * LOG2_E, *strides, *sizes, layout.block_size,
-            tiling.columns, tiling.stages,
-        )  # fmt: skip
-    elif plan.tiles is not None:
-        _prefill[(cache.shape[1], len(plan.tiles))](
-            q, out, cache, tables, plan.tiles, scale * LOG2_E, *shape, tiling.rows, tiling.columns, window,
-            **tiling.launch,
-        )  # fmt: skip
-    if plan.num_decodes:
-        tiling, work = plan.decode_tiling, plan.decodes[window]
+    def prefill(tiling: Tiling) -> None:
+        assert plan.tiles is not None
+        grid, common = (cache.shape[1], len(plan.tiles)), (q, out, cache, tables, plan.tiles, scale * LOG2_E)
+        if tiling.specialised:
+            from disagg.kernels.gpu import gqa_hopper
+
+            gqa_hopper.prefill[grid](*common, *strides, *sizes, layout.block_size, tiling.columns, tiling.stages)
+        else:
+            _prefill[grid](*common, *shape, tiling.rows, tiling.columns, window, **tiling.launch)
+
+    def decode(tiling: Tiling) -> None:
+        work = plan.decodes[window]
         _decode[(cache.shape[1], len(work.lanes) - 1)](
             q, out, cache, tables, work.lanes, work.segments, plan.partials, plan.partial_weights, metadata.positions,
             plan.run_lengths, scale * LOG2_E, *shape, tiling.rows, tiling.columns, plan.queries, window,
             plan.causal or window > 0, **tiling.launch, **launch_early(q.device),
         )  # fmt: skip
         merge(work, plan, out)
+
+    if plan.tiles is not None:
+        launch_largest(prefill, plan.prefill_tiling, variant)
+    if plan.num_decodes:
+        launch_largest(decode, plan.decode_tiling, variant)
     return out

@@ -7,11 +7,16 @@ from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
 
 from disagg.kernels.gpu.softmax import LOWEST
 
 ROWS = gl.constexpr(64)  # of one group's products
+
+# Triton 3.9 has only the first of each pair of names, and 3.6 only the second.
+async_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
+tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
+reinterpret = getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_memory_descriptor._reinterpret
 
 
 class Ring(NamedTuple):
@@ -62,7 +67,7 @@ def when_empty(ring: Ring, turn: gl.tensor) -> gl.tensor:
 def fetch_rows(tile: gl.shared_memory_descriptor, rows: gl.tensor, real: gl.tensor) -> None:
     """Rows that are not real become 0, so NaN in an unwritten slot is never read."""
     columns = gl.arange(0, tile.shape[1], gl.SliceLayout(0, rows.type.layout.parent))
-    async_copy.async_copy_global_to_shared(tile, rows[:, None] + columns[None, :], real[:, None], cache_modifier=".cg")
+    async_load(tile, rows[:, None] + columns[None, :], real[:, None], cache_modifier=".cg")
 
 
 @gluon.jit

@@ -11,10 +11,11 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from disagg.kernels import kvarn
 from disagg.kernels.gpu import plan as planning
 from disagg.kernels.gpu import write
+from disagg.kernels.gpu.hardware import launch_early
 from disagg.kernels.gpu.kvarn4_keys import Steps, attend_keys
 from disagg.kernels.gpu.kvarn4_rows import pack_finished, store_unfinished
 from disagg.kernels.gpu.softmax import LEAST_MASS, LOG2_E, finish_segment, merge, read_segment, segment_rows
-from disagg.kernels.gpu.tiles import Tiling, launch_early
+from disagg.kernels.gpu.tiles import Tiling, launch_largest
 from disagg.kernels.interface import AttentionMetadata, AttentionShape, Spans
 
 write_kv = partial(kvarn.write_rotated, write.write_kv)
@@ -130,16 +131,24 @@ def attend(q: Tensor, cache: Tensor, metadata: AttentionMetadata, scale: float, 
         q, out, cache, tables, writes.fresh, writes.spans, scale * LOG2_E, tables.stride(0), *cache.stride()[:2],
         heads, heads // kv_heads, width,
     )  # fmt: skip
-    pack_finished(cache, tables, writes)
-    if plan.tiles is not None:
-        tiling = plan.prefill_tiling
+    variant = q.device, metadata.layout, heads, window, plan.queries
+
+    def prefill(tiling: Tiling) -> None:
+        assert plan.tiles is not None
         _prefill[(kv_heads, len(plan.tiles))](*common, plan.tiles, tiling.rows, window, _steps(tiling), **tiling.launch)
-    if plan.num_decodes:
-        tiling, work = plan.decode_tiling, plan.decodes[window]
+
+    def decode(tiling: Tiling) -> None:
+        work = plan.decodes[window]
         _decode[(kv_heads, len(work.lanes) - 1)](
             *common, work.lanes, work.segments, plan.partials, plan.partial_weights, plan.run_lengths, tiling.rows,
             plan.queries, window, _steps(tiling), **tiling.launch, **launch_early(q.device),
         )  # fmt: skip
         merge(work, plan, out)
+
+    pack_finished(cache, tables, writes)
+    if plan.tiles is not None:
+        launch_largest(prefill, plan.prefill_tiling, variant, "depth")
+    if plan.num_decodes:
+        launch_largest(decode, plan.decode_tiling, variant, "depth")
     store_unfinished(cache, writes)
     return out @ kvarn.rotations(width, q.dtype, q.device)[1]

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from disagg.kernels.gpu.plan import Plan
 from disagg.kernels.gpu.softmax import LOG2_E, LOWEST, absorb, find_blocks, finish_segment, merge, product, read_segment
-from disagg.kernels.gpu.tiles import padded
+from disagg.kernels.gpu.tiles import Tiling, launch_largest, padded
 from disagg.kernels.interface import AttentionMetadata
 from disagg.protocol.layout import KVLayout
 
@@ -108,21 +108,25 @@ def decode_latent(
 ) -> Tensor:
     """For queries already in the latent's space, the weighted sum of latents."""
     plan: Plan = metadata.plan
-    layout, tables, tiling, work = metadata.layout, metadata.block_tables, plan.decode_tiling, plan.decodes[0]
+    layout, tables, work = metadata.layout, metadata.block_tables, plan.decodes[0]
     _, heads, latent = absorbed.shape
     out = torch.empty_like(absorbed)
-    grid = triton.cdiv(heads, tiling.rows), len(work.lanes) - 1
+    grid = triton.cdiv(heads, plan.decode_tiling.rows), len(work.lanes) - 1
     common = (
         absorbed, q_rotary, out, cache, tables, work.lanes, work.segments, plan.partials, plan.partial_weights,
         scale * LOG2_E, tables.stride(0), cache.stride(0), heads,
     )  # fmt: skip
-    if tiling.specialised:
-        from disagg.kernels.gpu.mla_hopper import decode
 
-        decode[grid](*common, layout.block_size)
-    else:
-        widths = latent, padded(latent), layout.rotary_width, padded(layout.rotary_width)
-        _decode[grid](*common, *widths, layout.block_size, tiling.rows, tiling.columns, load, **tiling.launch)
+    def decode(tiling: Tiling) -> None:
+        if tiling.specialised:
+            from disagg.kernels.gpu import mla_hopper
+
+            mla_hopper.decode[grid](*common, layout.block_size)
+        else:
+            widths = latent, padded(latent), layout.rotary_width, padded(layout.rotary_width)
+            _decode[grid](*common, *widths, layout.block_size, tiling.rows, tiling.columns, load, **tiling.launch)
+
+    launch_largest(decode, plan.decode_tiling, (absorbed.device, layout, heads))
     merge(work, plan, out)
     return out
 
@@ -198,12 +202,16 @@ def attend_latent(
         latents = decode_latent(absorbed, q_rotary, cache, metadata, scale, load)
         torch.bmm(latents.transpose(0, 1), up[:, key:].mT, out=out[:count].transpose(0, 1))
     if plan.pieces:
-        log_mass, tiling = q.new_empty(tokens, heads, dtype=torch.float32), plan.prefill_tiling
-        for piece in plan.pieces:
-            entries = gather(cache, piece.blocks, metadata.layout).view(-1, latent + rotary)
-            _prefill[(heads, len(piece.tiles))](
-                q, q_rotary, F.linear(entries[:, :latent], up.flatten(0, 1)), entries, out, log_mass, piece.tiles,
-                scale * LOG2_E, q.stride(0), q.stride(1), heads, latent, key, padded(key), rotary, padded(rotary),
-                value, padded(value), tiling.rows, tiling.columns, **tiling.launch,
-            )  # fmt: skip
+        log_mass = q.new_empty(tokens, heads, dtype=torch.float32)
+
+        def prefill(tiling: Tiling) -> None:
+            for piece in plan.pieces:
+                entries = gather(cache, piece.blocks, metadata.layout).view(-1, latent + rotary)
+                _prefill[(heads, len(piece.tiles))](
+                    q, q_rotary, F.linear(entries[:, :latent], up.flatten(0, 1)), entries, out, log_mass, piece.tiles,
+                    scale * LOG2_E, q.stride(0), q.stride(1), heads, latent, key, padded(key), rotary, padded(rotary),
+                    value, padded(value), tiling.rows, tiling.columns, **tiling.launch,
+                )  # fmt: skip
+
+        launch_largest(prefill, plan.prefill_tiling, (q.device, metadata.layout, up.shape, key))
     return out

@@ -92,9 +92,12 @@ def _attend(
         for start in range(first, end, _KEYS):
             stage = hopper.when_full(entries.ring, turn)
             scores = hopper.zeros(_KEYS)
+            # This is 0. If it were a constant, the queries' 36 descriptors would be kept in registers, and would spill.
+            only_stage = start >> 30
             for part in gl.static_range(3):
                 keys = entries.parts[part].index(stage).permute((1, 0))
-                scores = warpgroup_mma(queries.parts[part].index(0), keys, scores, use_acc=part > 0, is_async=True)
+                query = queries.parts[part].index(only_stage)
+                scores = warpgroup_mma(query, keys, scores, use_acc=part > 0, is_async=True)
             scores = hopper.hide_after(warpgroup_mma_wait(0, deps=[scores]), end - 1 - start)
             weights, decay, peak, mass = hopper.softmax(scores, peak, mass, scale)
             values = entries.parts[PART].index(stage)

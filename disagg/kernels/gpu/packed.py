@@ -10,8 +10,9 @@ from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from disagg.kernels.gpu.activations import prepare
+from disagg.kernels.gpu.hardware import launch_early
 from disagg.kernels.gpu.packed_tiles import MANY_TOKENS, large_tiling, locate, packed_tiling, size_class, splits
-from disagg.kernels.gpu.tiles import launch_early
+from disagg.kernels.gpu.tiles import Tiling, launch_largest
 from disagg.kernels.gpu.unpack import (
     accumulate,
     centred,
@@ -20,6 +21,8 @@ from disagg.kernels.gpu.unpack import (
     load_codes,
     load_scales,
     load_scales_and_zeros,
+    variant_of,
+    widen_fp8,
 )
 from disagg.kernels.interface import Layer
 from disagg.kernels.packed import Packed
@@ -106,7 +109,7 @@ def _widen(
     target = out + columns[:, None].to(tl.int64) * INPUTS + inputs
     if codes.dtype.element_ty != tl.uint8:
         scale = load_scales(scales, columns % OUTPUTS, group, OUTPUTS, SCALES)
-        tl.store(target, tile.to(tl.float16).to(tl.float32) * scale, real & (inputs < INPUTS))
+        tl.store(target, widen_fp8(tile) * scale, real & (inputs < INPUTS))
     else:
         scale, zero = load_scales_and_zeros(scales, columns % OUTPUTS, group, OUTPUTS, SCALES)
         low, high = centred(tile, zero, out.dtype.element_ty, PTX)
@@ -130,13 +133,18 @@ def _product(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
         wide = x.new_empty(outputs, inputs)
         _widen[(weight.groups * triton.cdiv(outputs, 64),)](wide, **describe(weight), INPUTS=inputs, COLUMNS=64)
         return F.linear(rows, wide, bias)
-    tiling = packed_tiling(weight, size, x.dtype, x.device)
-    parts, out = splits(weight, size, tiling, x.device), x.new_empty(tokens, outputs)
+    best = packed_tiling(weight, size, x.dtype)
+    parts, out = splits(weight, size, best, x.device), x.new_empty(tokens, outputs)
     terms = out if parts == 1 else x.new_empty(parts, tokens, outputs, dtype=torch.float32)
-    _packed_product[(triton.cdiv(tokens, tiling.rows) * triton.cdiv(outputs, tiling.columns), parts)](
-        rows, scales, bias, terms, tokens, **describe(weight), INPUTS=inputs, STEP=groups_a_step(weight, rows.dtype),
-        STAGES=tiling.stages, ROWS=tiling.rows, COLUMNS=tiling.columns, **tiling.launch, **launch_early(x.device),
-    )  # fmt: skip
+
+    def launch(tiling: Tiling) -> None:
+        _packed_product[(triton.cdiv(tokens, tiling.rows) * triton.cdiv(outputs, tiling.columns), parts)](
+            rows, scales, bias, terms, tokens, **describe(weight), INPUTS=inputs,
+            STEP=groups_a_step(weight, rows.dtype), STAGES=tiling.stages, ROWS=tiling.rows, COLUMNS=tiling.columns,
+            **tiling.launch, **launch_early(x.device),
+        )  # fmt: skip
+
+    launch_largest(launch, best, (variant_of(weight), rows.dtype, terms.dtype, bias is None), "rows")
     if parts > 1:
         _sum_splits[(triton.cdiv(out.numel(), 512),)](terms, out, tokens, outputs, parts, 512, **launch_early(x.device))
     return out

@@ -9,14 +9,15 @@ import torch
 from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from disagg.kernels.gpu import hopper
+from disagg.kernels.gpu.hardware import hardware
 from disagg.kernels.gpu.hopper import ROWS
 from disagg.kernels.gpu.packed_hopper_sums import PLAIN, SIZE, Shared, Sizes, sums
 from disagg.kernels.gpu.packed_tiles import locate
-from disagg.kernels.gpu.tiles import Tiling, multiprocessors
+from disagg.kernels.gpu.tiles import Tiling
 from disagg.kernels.packed import Packed
 
 
@@ -68,18 +69,18 @@ def _fetch(
             scaled, exists = _rows(listed, tile, count, TOKENS, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
             slot = hopper.when_empty(shared.factor_ring, done)
             factors = x_scales + scaled // SIZES.picks_a_row
-            async_copy.async_copy_global_to_shared(shared.factors.index(slot), factors, exists)
+            hopper.async_load(shared.factors.index(slot), factors, exists)
             hopper.mark_full(shared.factor_ring, slot)
         for group in range(SIZES.groups):
             stage = hopper.when_empty(shared.ring, done * SIZES.groups + group)
             full = shared.ring.full.index(stage)
             mbarrier.expect(full, WEIGHT_BYTES + (x.block_type.nbytes if listed is None else 0))
             source = [(expert * SIZES.groups + group) * PARTS, channel, 0]
-            tma.async_copy_global_to_shared(codes, source, full, shared.codes.index(stage))
+            hopper.tma_load(codes, source, full, shared.codes.index(stage))
             source = [(expert * SIZES.scales + group % SIZES.scales) * PARTS, channel]
-            tma.async_copy_global_to_shared(scales, source, full, shared.scales.index(stage))
+            hopper.tma_load(scales, source, full, shared.scales.index(stage))
             if listed is None:
-                tma.async_copy_global_to_shared(x, [tile * TOKENS, group * SIZE], full, shared.inputs.index(stage))
+                hopper.tma_load(x, [tile * TOKENS, group * SIZE], full, shared.inputs.index(stage))
             else:
                 hopper.fetch_rows(shared.inputs.index(stage), inputs + group * SIZE, real)
                 hopper.mark_full(shared.ring, stage)
@@ -191,7 +192,7 @@ def large_product(
     inputs = _described(x, [tiling.rows, SIZE.value]) if lists[0] is None else x
     columns = -(-weight.outputs // tiling.columns)
     sizes = Sizes(width, columns, weight.groups, weight.scales.shape[-3], count // len(x), x_scales is not None)
-    _large_product[(multiprocessors(x.device),)](
+    _large_product[(hardware(x.device).multiprocessors,)](
         inputs, x_scales, codes, scales, bias, out, count, *lists, sizes, tiling.rows, tiling.stages
     )
     return out

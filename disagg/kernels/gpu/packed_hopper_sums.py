@@ -55,8 +55,9 @@ def _weights(shared: Shared, stage: gl.tensor, total: gl.tensor, MODEL: gl.const
     BYTES: gl.constexpr = shared.codes.shape[3]
     swizzled: gl.constexpr = gl.NVMMASharedLayout(BYTES, 8)
     by_channel: gl.constexpr = gl.SliceLayout(1, total.type.layout)
-    codes = shared.codes.index(stage)._reinterpret(shared.codes.dtype, [BLOCKS, ROWS, BYTES], swizzled).index(BLOCK)
-    words = shared.scales.index(stage)._reinterpret(gl.int32, [BLOCKS, ROWS], PLAIN).index(BLOCK)
+    codes = hopper.reinterpret(shared.codes.index(stage), shared.codes.dtype, [BLOCKS, ROWS, BYTES], swizzled)
+    codes = codes.index(BLOCK)
+    words = hopper.reinterpret(shared.scales.index(stage), gl.int32, [BLOCKS, ROWS], PLAIN).index(BLOCK)
     if BYTES == SIZE:
         weights, scale = codes, words.load(by_channel).to(gl.float32, bitcast=True)
     else:

@@ -7,7 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from disagg.kernels.gpu.tiles import Tiling, _fit, multiprocessors, runs_gluon
+from disagg.kernels.gpu.hardware import hardware
+from disagg.kernels.gpu.tiles import Tiling, for_element
 from disagg.kernels.packed import Packed
 
 # From here on a product is bound by arithmetic, and has tiles enough for every multiprocessor.
@@ -31,7 +32,7 @@ def size_class(tokens: float) -> int:
     return min(max(16, triton.next_power_of_2(math.ceil(tokens))), MANY_TOKENS)
 
 
-def packed_tiling(weight: Packed, size: int, dtype: torch.dtype, device: torch.device) -> Tiling:
+def packed_tiling(weight: Packed, size: int, dtype: torch.dtype) -> Tiling:
     """Rows are tokens, and columns are output channels."""
     if size <= 64 and weight.is_fp8:
         tiling = Tiling(size, 64, 4, 5 if size == 16 else 4, resident=4 if size <= 32 else 2)
@@ -41,19 +42,20 @@ def packed_tiling(weight: Packed, size: int, dtype: torch.dtype, device: torch.d
         tiling = Tiling(256 if size == MANY_TOKENS and weight.scales.shape[-3] == 1 else 128, 128, 8, 4)
     else:
         tiling = Tiling(128, 128, 8, 3)
-    return _fit(tiling, dtype.itemsize, device)
+    return for_element(tiling, dtype.itemsize)
 
 
 def large_tiling(weight: Packed, x: Tensor, size: int, experts: int = 0) -> Tiling | None:
     """For the Hopper kernel, if that takes these inputs and would have tiles for most of the card."""
+    card = hardware(x.device)
     aligned = weight.group_size == 128 and x.shape[1] % 128 == weight.outputs % 16 == 0
-    if not (aligned and x.itemsize == 2 and (weight.narrow_inputs or not weight.is_fp8) and runs_gluon(x.device)):
+    if not (aligned and x.itemsize == 2 and (weight.narrow_inputs or not weight.is_fp8) and card.runs_gluon):
         return None
     stages = _LARGE_STAGES["fp8" if weight.is_fp8 else "w4a8" if weight.narrow_inputs else "w4a16", bool(experts)]
     columns = 256 if experts else 128  # an expert has fewer tokens
     for rows in stages:
         programs = max(experts, 1) * triton.cdiv(weight.outputs, columns) * (size // rows)
-        if size == MANY_TOKENS or programs >= _LEAST_BUSY * multiprocessors(x.device):
+        if size == MANY_TOKENS or programs >= _LEAST_BUSY * card.multiprocessors:
             return Tiling(rows, columns, 4, stages[rows])
     return None
 
@@ -61,7 +63,7 @@ def large_tiling(weight: Packed, x: Tensor, size: int, experts: int = 0) -> Tili
 def splits(weight: Packed, size: int, tiling: Tiling, device: torch.device) -> int:
     """Into how many parts to cut the inputs, so that a small product still occupies the whole card."""
     programs = triton.cdiv(weight.outputs, tiling.columns) * triton.cdiv(size, tiling.rows)
-    room = tiling.resident * multiprocessors(device) // programs
+    room = tiling.resident * hardware(device).multiprocessors // programs
     return 1 if size == MANY_TOKENS else max(1, min(room, weight.groups * weight.group_size // _FEWEST_INPUTS))
 
 

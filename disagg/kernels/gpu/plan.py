@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from disagg.kernels.gpu.tiles import Tiling, decode_tiling, multiprocessors, prefill_tiling, run_tiling
+from disagg.kernels.gpu.hardware import hardware
+from disagg.kernels.gpu.tiles import Tiling, decode_tiling, prefill_tiling, run_tiling
 from disagg.kernels.interface import AttentionShape, Ints, Spans
 from disagg.kernels.upload import InputBuffer, upload
 from disagg.protocol.paging import blocks_for
@@ -86,8 +87,9 @@ class Planner:
         programs_a_lane = -(-shape.query_heads // self._decode.rows) if self._mla else len(layout.own_heads)
         self._tile_tokens = self._prefill.rows // (1 if self._mla else shape.group)
         self._queries, self._runs = run_tiling(shape, self._decode)
+        multiprocessors = hardware(device).multiprocessors
         self._lanes = [  # without drafts, and with them
-            max(1, each.resident * multiprocessors(device) // programs_a_lane) for each in (self._decode, self._runs)
+            max(1, each.resident * multiprocessors // programs_a_lane) for each in (self._decode, self._runs)
         ]
         lanes, merges = max(self._lanes), max(self._lanes[0], self._lanes[1] * self._queries)
         longest = min(max_seqs * shape.longest_run, max_tokens)

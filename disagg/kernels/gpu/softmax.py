@@ -7,8 +7,9 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from disagg.kernels.gpu.hardware import launch_early
 from disagg.kernels.gpu.plan import DecodeWork, Plan
-from disagg.kernels.gpu.tiles import launch_early, padded
+from disagg.kernels.gpu.tiles import padded
 
 LOG2_E = math.log2(math.e)
 # Stands in for minus infinity as the first maximum, so that a row that has seen no key yet gives 0 and not NaN.

@@ -1,15 +1,22 @@
-"""Tile sizes, from a table: nothing is tuned while serving. They were measured on an H100."""
+"""Tile sizes, from a table that was measured on an H100. A GPU with less shared memory gets smaller ones."""
 
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
-from functools import cache
+from typing import Literal
 
 import torch
 import triton
+from triton.runtime.errors import OutOfResources
 
+from disagg.kernels.gpu.hardware import hardware
 from disagg.kernels.interface import AttentionShape
+from disagg.protocol.errors import DisaggError
 from disagg.protocol.layout import ELEMENT_BYTES, KVARN_TILE
 
-_ROOMY_SHARED_BYTES = 200 * 1024
+Side = Literal["rows", "columns", "depth"]
+
+_SHORTEST_SIDE = {"rows": 16, "columns": 16, "depth": 32}
+_MOST_FOR_QUERIES = 0.4  # of the shared memory
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,63 +34,71 @@ class Tiling:
         return {"num_warps": self.warps, "num_stages": self.stages}
 
 
+_fitted: dict[Hashable, Tiling] = {}
+
+
 def padded(width: int) -> int:
     """A tile's side is a power of two, and at least 16 for a product."""
     return max(16, triton.next_power_of_2(width))
 
 
-@cache
-def _properties(device: torch.device) -> tuple[int, int]:
-    if device.type != "cuda":
-        return 8, _ROOMY_SHARED_BYTES  # Triton's interpreter
-    properties = torch.cuda.get_device_properties(device)
-    return properties.multi_processor_count, properties.shared_memory_per_block_optin  # type: ignore[attr-defined]
+def launch_largest(launch: Callable[[Tiling], None], tiling: Tiling, variant: Hashable, side: Side = "columns") -> None:
+    """Launch a kernel with the table's tile, or else with the largest smaller one that the GPU holds.
+
+    Only the compiler knows how much shared memory a tile takes, and that differs by GPU and by Triton release. So the
+    tiles are tried in turn, which happens during the warm-up. `variant` must tell apart all that the need depends on.
+    """
+    key = launch.__code__, tiling, variant
+    if (known := _fitted.get(key)) is not None:
+        launch(known)
+        return
+    for candidate in _smaller_tiles(tiling, side):
+        try:
+            launch(candidate)
+        except OutOfResources as error:  # Triton raises it before anything is launched
+            shortage = error
+        else:
+            _fitted[key] = candidate
+            return
+    raise DisaggError(
+        f"even the smallest tile of a kernel needs {shortage.required} of {shortage.name}, and this GPU has "
+        f"{shortage.limit}: use a 16-bit --dtype, or a larger GPU"
+    )
 
 
-def multiprocessors(device: torch.device) -> int:
-    return _properties(device)[0]
+def _smaller_tiles(tiling: Tiling, side: Side) -> Iterator[Tiling]:
+    """Starting with the tile itself. Its pipeline is shortened to two stages before a side is halved."""
+    while True:
+        for stages in range(tiling.stages, min(tiling.stages, 2) - 1, -1):
+            yield replace(tiling, stages=stages)
+        if (length := getattr(tiling, side) // 2) < _SHORTEST_SIDE[side]:
+            break
+        tiling = replace(tiling, **{side: length})
+    yield replace(tiling, stages=1)
 
 
-def runs_gluon(device: torch.device) -> bool:
-    """Gluon is experimental, and changes between releases: it is used only with the one that it was tested on."""
-    hopper = device.type == "cuda" and torch.cuda.get_device_capability(device) == (9, 0)
-    return hopper and triton.__version__.startswith("3.6.")
-
-
-def launch_early(device: torch.device) -> dict[str, bool]:
-    """Arguments by which a kernel may start before the one ahead of it ends. It must then call `gdc_wait`."""
-    return {"EARLY": True, "launch_pdl": True} if _is_hopper_or_later(device) else {"EARLY": False}
-
-
-@cache
-def _is_hopper_or_later(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
-
-
-def _fit(tiling: Tiling, element_bytes: int, device: torch.device, fewest_rows: int = 16) -> Tiling:
-    """The table is for 16 bits on an H100. Anything else gets small tiles that any GPU's shared memory holds."""
-    if element_bytes == 2 and _properties(device)[1] >= _ROOMY_SHARED_BYTES:
+def for_element(tiling: Tiling, element_bytes: int, fewest_rows: int = 16) -> Tiling:
+    """The table is for 16 bits. Products in float32 use no tensor cores, and only small ones fit in the registers."""
+    if element_bytes == 2:
         return tiling
-    rows = max(fewest_rows, min(tiling.rows, 64 // element_bytes))
-    return replace(tiling, rows=rows, columns=64 // element_bytes, depth=32, warps=4, stages=1 + (element_bytes == 2))
+    return replace(tiling, rows=max(fewest_rows, 16), columns=16, depth=32, warps=4, stages=1)
 
 
 def decode_tiling(shape: AttentionShape, device: torch.device) -> Tiling:
     """Rows are the query heads that one program serves."""
     layout = shape.layout
-    group = padded(shape.group)
+    group, element_bytes = padded(shape.group), ELEMENT_BYTES[layout.dtype]
     if layout.kind == "mla":
-        if (*layout.halves, ELEMENT_BYTES[layout.dtype], layout.format) == (512, 64, 2, "plain") and runs_gluon(device):
+        if (*layout.halves, element_bytes, layout.format) == (512, 64, 2, "plain") and hardware(device).runs_gluon:
             return Tiling(64, 64, 4, 2, specialised=True)
-        tiling = Tiling(16, 32, 4, 3, resident=2)
-        return _fit(tiling, ELEMENT_BYTES[layout.dtype], device)
+        return for_element(Tiling(16, 32, 4, 3, resident=2), element_bytes)
     if layout.format == "kvarn4":  # whose contexts are cut between its tiles. A program of one warp waits for no other
         warps = 1 if layout.width <= 128 else 2
         tiling = Tiling(group, KVARN_TILE, warps, 2, depth=64, resident=8 // warps)
-        return replace(_fit(tiling, ELEMENT_BYTES[layout.dtype], device, group), columns=KVARN_TILE)
+        return replace(for_element(tiling, element_bytes, group), columns=KVARN_TILE)
     # Half of the stages go to looking blocks up, which leaves two tiles of keys in flight.
     tiling = Tiling(group, 64 if layout.width <= 128 else 32, 4, 5, resident=3 if layout.format == "fp8" else 2)
-    return _fit(tiling, ELEMENT_BYTES[layout.dtype], device, group)
+    return for_element(tiling, element_bytes, group)
 
 
 def run_tiling(shape: AttentionShape, decode: Tiling) -> tuple[int, Tiling]:
@@ -103,25 +118,30 @@ def run_tiling(shape: AttentionShape, decode: Tiling) -> tuple[int, Tiling]:
 
 def prefill_tiling(shape: AttentionShape, device: torch.device) -> Tiling:
     """Rows are tokens times the query heads that share a key head."""
-    layout = shape.layout
+    layout, element_bytes = shape.layout, ELEMENT_BYTES[shape.layout.dtype]
+    fewest_rows, query_width = padded(shape.group), padded(layout.width)
+    plain_heads = layout.width in (64, 128) and shape.windows == {0} and shape.group <= 128
     if layout.kind == "mla":
-        return _fit(Tiling(128, 64, 8, 3), ELEMENT_BYTES[layout.dtype], device)
-    if layout.format != "plain":  # widening a tile takes registers. 64 rows on 8 warps crash in Triton 3.6
+        tiling, fewest_rows = Tiling(128, 64, 8, 3), 16
+        query_width = padded(shape.expanded_key_width) + padded(layout.rotary_width)
+    elif layout.format != "plain":  # widening a tile takes registers. 64 rows on 8 warps crash in Triton 3.6
         if layout.width > 128:
             tiling = Tiling(128, 64, 8, 2, depth=64)
         else:
             tiling = Tiling(128, 64, 4, 3) if layout.format == "fp8" else Tiling(128, KVARN_TILE, 8, 3, depth=128)
-        return _fit(tiling, ELEMENT_BYTES[layout.dtype], device, padded(shape.group))
-    plain_heads = layout.width in (64, 128) and shape.windows == {0} and shape.group <= 128
-    if plain_heads and ELEMENT_BYTES[layout.dtype] == 2 and runs_gluon(device):
+    elif plain_heads and element_bytes == 2 and hardware(device).runs_gluon:
         return Tiling(128, 128, 4, 2, specialised=True)
-    tiling = Tiling(128, 128, 8, 3) if layout.width <= 128 else Tiling(128, 64, 8, 2)
-    return _fit(tiling, ELEMENT_BYTES[layout.dtype], device, padded(shape.group))
+    else:
+        tiling = Tiling(128, 128, 8, 3) if layout.width <= 128 else Tiling(128, 64, 8, 2)
+    # The planner cuts prompts by the rows, so they are settled here, and must leave room for the keys.
+    if tiling.rows * query_width * element_bytes > _MOST_FOR_QUERIES * hardware(device).shared_bytes:
+        tiling = replace(tiling, rows=tiling.rows // 2, warps=4)
+    return for_element(replace(tiling, rows=max(tiling.rows, fewest_rows)), element_bytes, fewest_rows)
 
 
-def expert_tiling(rows_an_expert: float, element_bytes: int, device: torch.device) -> Tiling:
+def expert_tiling(rows_an_expert: float, element_bytes: int) -> Tiling:
     if rows_an_expert <= 12:
-        return _fit(Tiling(16, 64, 4, 3, depth=128), element_bytes, device)
+        return for_element(Tiling(16, 64, 4, 3, depth=128), element_bytes)
     if rows_an_expert <= 96:
-        return _fit(Tiling(64, 64, 4, 4, depth=64), element_bytes, device)
-    return _fit(Tiling(128, 128, 8, 3, depth=64), element_bytes, device)
+        return for_element(Tiling(64, 64, 4, 4, depth=64), element_bytes)
+    return for_element(Tiling(128, 128, 8, 3, depth=64), element_bytes)

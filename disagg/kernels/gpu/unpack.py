@@ -5,12 +5,14 @@ where codes are unpacked, and it needs 64 rows of that one but few columns of th
 """
 
 import math
+from collections.abc import Hashable
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 
+from disagg.kernels.gpu.hardware import hardware
 from disagg.kernels.gpu.softmax import product
 from disagg.kernels.packed import Packed
 
@@ -45,8 +47,10 @@ _SPREAD_LOW_BYTE = tl.constexpr("mov.b32 $0, {$1, $1}; prmt.b32 $0, $0, 0, 0;")
 
 def describe(weight: Packed) -> dict[str, Any]:
     """The arguments by which a kernel is given a matrix."""
+    # Triton refuses FP8 tensors on a GPU that has no such type, so there `widen_fp8` is given their bytes.
+    as_bytes = weight.is_fp8 and not hardware(weight.codes.device).has_fp8
     return {
-        "codes": weight.codes,
+        "codes": weight.codes.view(torch.int8) if as_bytes else weight.codes,
         "scales": weight.scales,
         "OUTPUTS": weight.outputs,
         "GROUPS": weight.groups,
@@ -56,9 +60,24 @@ def describe(weight: Packed) -> dict[str, Any]:
     }
 
 
+def variant_of(weight: Packed) -> Hashable:
+    """All that a kernel's use of shared memory may depend on, of a matrix."""
+    return weight.codes.device, weight.codes.dtype, weight.codes.shape, weight.scales.shape, weight.narrow_inputs
+
+
 def groups_a_step(weight: Packed, dtype: torch.dtype) -> int:
     """Small groups are taken several at a time, so that they do not each pay for a turn of the pipeline."""
     return math.gcd(128 // weight.group_size, weight.groups) if dtype.itemsize <= 2 else 1
+
+
+@triton.jit
+def widen_fp8(codes: tl.tensor) -> tl.tensor:
+    """To float32, by way of float16: a conversion straight to bfloat16 takes a slow unit."""
+    if codes.dtype == tl.int8:  # with the sign kept on top, these bits are a float16 of 1/256 of the value
+        halves = ((codes.to(tl.int16) << 7) & -0x4001).to(tl.float16, bitcast=True) * 256
+    else:
+        halves = codes.to(tl.float16)
+    return halves.to(tl.float32)
 
 
 @triton.jit
@@ -152,7 +171,7 @@ def accumulate(
             if codes.dtype.element_ty != tl.uint8:
                 inputs = _load_inputs(rows, real, group * SIZE, SIZE, INPUTS, EVEN)
                 if tile.dtype != DTYPE:
-                    tile = tile.to(tl.float16).to(tl.float32)  # straight to bfloat16 takes a slow unit
+                    tile = widen_fp8(tile)
                 if SCALES == 1:
                     total = product(tile.to(DTYPE), inputs, total)
                 elif DTYPE.is_fp8() or rows.shape[0] < SIZE:

@@ -1,0 +1,61 @@
+"""A published model of each family, at its real widths but with only a few layers, for made-up weights."""
+
+import json
+
+from benchmarks.shapes import AWQ, FP8_BLOCKS, SHAPES
+
+_FEW = {"num_hidden_layers": 2}
+_FEW_HYBRID = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+
+# Where only a `model_type` is given, transformers' defaults are the published model's.
+PUBLISHED = {
+    "deepseek-v3-fp8": {
+        "model_type": "deepseek_v3",
+        "first_k_dense_replace": 1,
+        "num_nextn_predict_layers": 0,
+        "quantization_config": FP8_BLOCKS,
+        **_FEW,
+    },
+    "qwen3.5-35b-a3b-fp8": {
+        "model_type": "qwen3_5_moe_text",
+        "vocab_size": 248320,
+        "hidden_size": 2048,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 2,
+        "head_dim": 256,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 32,
+        "num_experts": 256,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 512,
+        "shared_expert_intermediate_size": 512,
+        "quantization_config": FP8_BLOCKS,
+        **_FEW_HYBRID,
+    },
+    "qwen3-30b-a3b-fp8": SHAPES["qwen3-30b-a3b"] | _FEW | {"quantization_config": FP8_BLOCKS},
+    "qwen3-32b-awq": SHAPES["qwen3-32b"] | _FEW | {"quantization_config": AWQ},
+    "glm-4.7-flash": {"model_type": "glm4_moe_lite", "num_nextn_predict_layers": 0, **_FEW},
+    "deepseek-v2-lite": SHAPES["deepseek-v2-lite"] | _FEW,
+    "qwen3.6-27b": SHAPES["qwen3.6-27b"] | _FEW_HYBRID,
+    "mixtral-8x7b": {"model_type": "mixtral", **_FEW},
+    "llama-3.1-8b": SHAPES["llama-8b"] | _FEW,
+    # The window is shorter than the published 4,096, so that a test's prompts reach past it.
+    "mistral-7b": {"model_type": "mistral", "sliding_window": 512, **_FEW},
+    "qwen2.5-7b": {
+        "model_type": "qwen2",
+        "vocab_size": 152064,
+        "hidden_size": 3584,
+        "intermediate_size": 18944,
+        "num_attention_heads": 28,
+        "num_key_value_heads": 4,
+        **_FEW,
+    },
+    "youtu-2b": {"model_type": "youtu", **_FEW},
+    "opt-2.7b": {"model_type": "opt", "hidden_size": 2560, "ffn_dim": 10240, "num_attention_heads": 32, **_FEW},
+    "gpt2": {"model_type": "gpt2", "n_layer": 2},
+}
+
+
+def save_published(name, folder, **changes):
+    (folder / "config.json").write_text(json.dumps(PUBLISHED[name] | changes))
+    return str(folder)
