@@ -136,7 +136,7 @@ class Dock:
                 transport = TRANSPORTS[name](site)
                 addresses |= {name: transport.export()} if order.readable else {}
                 self._transports[name] = transport
-            except TransferError as error:
+            except Exception as error:  # the driver and the libraries raise their own kinds
                 if order.transport != "auto":
                     raise DisaggError(
                         f"--kv-transport {name} cannot work here, as {error}; or leave it at auto"
@@ -172,7 +172,7 @@ class Dock:
                 link = self._transports[name].connect(host, export.addresses[name])
                 self._prove(link, export)
                 return link, Choice(name, "; ".join(reasons), link.least_bytes)
-            except TransferError as error:
+            except Exception as error:  # whatever is wrong with this one, the next may work
                 reasons.append(f"{name}: {error}")
         raise TransferError(f"no transport works ({'; '.join(reasons)}): give both the same --kv-transport")
 

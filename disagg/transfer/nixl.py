@@ -16,15 +16,25 @@ import msgspec
 import numpy as np
 
 from disagg.kernels.interface import Ints
+from disagg.transfer import cuda
 from disagg.transfer.interface import Link, Site, TransferError, in_pieces, run_starts
+
+VERBS_DEVICES = Path("/dev/infiniband")
 
 _PIECE_BYTES = 64 * 2**20
 _SLOWEST_POLL_S = 0.01
 
 
 def has_rdma() -> bool:
-    """Without a card, UCX would only be TCP with no checksum."""
-    return any(Path("/sys/class/infiniband").glob("*"))
+    """Whether this process may use an RDMA device. Without one, UCX would only be TCP with no checksum.
+
+    A Pod sees its node's devices in /sys, and may see their files too, without having been given any.
+    """
+    for path in VERBS_DEVICES.glob("uverbs*"):
+        with suppress(OSError):
+            os.close(os.open(path, os.O_RDWR))
+            return True
+    return False
 
 
 class _Pool(NamedTuple):
@@ -46,7 +56,7 @@ class Nixl:
         rows = site.storage.rows
         self.row_bytes = site.storage.layout.row_bytes
         self.pool = _Pool(rows.data_ptr(), len(rows), "VRAM" if rows.is_cuda else "DRAM", rows.device.index or 0)
-        self._lock = threading.Lock()
+        self._device, self._lock = rows.device, threading.Lock()
         self._links: Counter[str] = Counter()  # by peer
         self._agent: Any = None
         with self.agent():
@@ -57,6 +67,8 @@ class Nixl:
     def agent(self) -> Iterator[Any]:
         with self._lock:
             try:
+                if self._device.type == "cuda":  # UCX uses the calling thread's context, and a new thread has none
+                    cuda.bind(self._device)
                 yield self._agent
             except Exception as error:  # its kinds share no base
                 raise TransferError(f"NIXL failed: {error}") from None

@@ -99,6 +99,16 @@ def test_auto_takes_the_best_that_proves_to_work_and_says_why(offered):
         connect(replace(export, addresses={}), "tcp")
 
 
+@pytest.mark.skipif(LOCAL not in USABLE, reason="needs Linux")
+def test_auto_falls_back_on_any_kind_of_error(offered, monkeypatch):
+    def fail(*_):
+        raise RuntimeError("CUDA error: peer access is not supported")
+
+    monkeypatch.setattr("disagg.transfer.mapped.MappedLink._pull", fail)
+    choice = connect(offered["mla"], "auto").choice
+    assert choice["transport"] in ("nixl", "tcp") and f"{LOCAL}: CUDA error" in choice["passed_over"]
+
+
 def test_a_named_transport_that_cannot_work_is_an_error():
     foreign = "shm" if ON_GPU else "cuda-ipc"
     with pytest.raises(DisaggError, match=f"--kv-transport {foreign} cannot work here, as it needs a"):
