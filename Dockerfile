@@ -12,7 +12,9 @@ RUN apt-get update \
     && python3 -m venv /opt/disagg \
     && useradd --uid 1000 --create-home disagg \
     && install --directory --owner disagg --group disagg /cache
-ENV PATH=/opt/disagg/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
+# GKE mounts the driver under /usr/local/nvidia, and leaves it to the image to look there.
+ENV PATH=/opt/disagg/bin:/usr/local/nvidia/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib64:/usr/local/nvidia/lib
 
 # The releases that the GPU kernels were measured with: this torch has Triton 3.6.
 ARG TORCH="torch==2.11.*"

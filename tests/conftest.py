@@ -6,6 +6,7 @@ import torch
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before Triton is imported, as transformers may do
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # or a card that this torch cannot use would be an error
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 # A shell's background job ignores Ctrl-C, and would pass that on to the programs that tests interrupt.

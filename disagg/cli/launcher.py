@@ -15,6 +15,7 @@ from contextlib import closing, suppress
 
 from disagg.cli.components import RouterSpec, WorkerSpec
 from disagg.cli.logs import start_logging
+from disagg.engine.gpus import count_gpus, has_nvidia_gpu, named_gpus
 from disagg.protocol.errors import DisaggError
 from disagg.protocol.listen import authority, listen
 from disagg.protocol.settings import ClusterSettings, ListenSettings, RouterSettings
@@ -23,7 +24,9 @@ logger = logging.getLogger(__name__)
 
 _LOOPBACK = "127.0.0.1"
 _POLL_S = 0.1
-_PROBE_S, _FAILED_PROBES = 5.0, 3
+_PROBE_S = 5.0
+# A worker is replaced after so many probes in a row. It cannot answer any until it has imported torch.
+_FAILED_PROBES, _UNANSWERED_PROBES, _UNANSWERED_PROBES_AT_START = 3, 6, 60
 _GRACE_S = 3.0
 _LONGEST_BACKOFF_S = 30.0
 _STEADY_AFTER_S = 60.0  # a process that lived this long is restarted at once
@@ -52,38 +55,56 @@ class Child:
             )
         self.lifeline.sendall(self.spec.model_dump_json().encode() + b"\n")
         self._started_at = self._probed_at = time.monotonic()
-        self._failed_probes = 0
+        self._failed_probes, self._has_answered = 0, False
+        self._killed_because: str | None = None
 
     def cause_of_death(self) -> str:
         with self.lifeline, suppress(OSError):
             if reported := self.lifeline.recv(2**16, socket.MSG_DONTWAIT):
                 return reported.decode(errors="replace")
         code = self.process.returncode
-        if self._failed_probes >= _FAILED_PROBES:
-            return f"the {self.spec.role} process stayed unhealthy"
+        if self._killed_because:
+            return f"the {self.spec.role} process {self._killed_because}"
         if code == -signal.SIGKILL:
             return f"the {self.spec.role} process was killed, perhaps for want of memory"
         return f"the {self.spec.role} process ended with {f'signal {-code}' if code < 0 else f'status {code}'}"
 
     def kill(self) -> None:
-        """With its ranks: one that is frozen would not notice that the first had gone."""
+        """With its ranks: one that is frozen, or still importing, would not notice that the first had gone."""
+        if self._restart_at is not None:  # they are gone already, and the number may be another process's by now
+            return
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self.process.pid, signal.SIGKILL)
 
     def keep_alive(self) -> None:
         now = time.monotonic()
         if self.spec.role != "router" and self._restart_at is None and now - self._probed_at > _PROBE_S:
-            unhealthy = _status(*_reach(self.http), "/health") == 503
-            self._probed_at, self._failed_probes = now, self._failed_probes + 1 if unhealthy else 0
-            if self._failed_probes >= _FAILED_PROBES:
-                self.kill()
+            self._probed_at = now
+            self._probe()
         if self._restart_at is None and self.process.poll() is not None:
+            self.kill()
             wait_s = 0.0 if now - self._started_at > _STEADY_AFTER_S else self._backoff_s
             logger.warning("%s; restarting it in %.0f s", self.cause_of_death(), wait_s)
             self._restart_at, self._backoff_s = now + wait_s, min(2 * wait_s + 1, _LONGEST_BACKOFF_S)
         if self._restart_at is not None and now >= self._restart_at:
             self._restart_at = None
             self._spawn()
+
+    def _probe(self) -> None:
+        status = _status(*_reach(self.http), "/health")
+        self._failed_probes = 0 if status == 200 else self._failed_probes + 1
+        self._has_answered |= status is not None
+        if status is not None:
+            allowed, reason = _FAILED_PROBES, "stayed unhealthy"
+        else:
+            allowed = _UNANSWERED_PROBES if self._has_answered else _UNANSWERED_PROBES_AT_START
+            reason = "stopped answering"
+        if self._failed_probes >= allowed:
+            self._killed_because = reason
+            self.kill()
+
+    def note_ready(self) -> None:
+        self._has_answered = True
 
 
 def launch(
@@ -96,7 +117,8 @@ def launch(
     start_logging("launcher", cluster)
     front, model, device = listen(address.host, address.port), specs[0].model, specs[0].engine.device
     doors = _listen_for_workers(address.host, worker_port, len(specs))
-    seats = assign_devices(device, [spec.engine.tensor_parallel_size for spec in specs], _count_gpus(device))
+    gpus = count_gpus(device) if has_nvidia_gpu() else 0  # counting them imports torch, which takes seconds
+    seats = assign_devices(device, [spec.engine.tensor_parallel_size for spec in specs], gpus)
     if specs[0].role == "prefill" and any(sharers > 1 and name != "cpu" for name, sharers in seats):
         logger.warning("there are too few GPUs, so workers split them: --prefill 0 is the faster choice here")
     signals: list[int] = []
@@ -138,24 +160,16 @@ def _reach(listener: socket.socket) -> tuple[str, int]:
 
 
 def assign_devices(device: str, ranks: list[int], gpus: int) -> list[tuple[str, int]]:
-    """Each worker's first device, and the most ranks that share one of its devices. GPUs are dealt out in turn."""
+    """Each worker's `--device`, and the most ranks that share one of its GPUs. Each takes the least busy GPUs."""
     if device == "cpu" or not gpus:
         return [("cpu" if device == "auto" else device, sum(ranks))] * len(ranks)
-    spans, free = [], 0
+    names, load = [], Counter[int]()
     for count in ranks:
-        first = int(device[5:]) if ":" in device else free if free + count <= gpus else 0
-        spans.append(range(first, free := first + count))
-    load = Counter(gpu for span in spans for gpu in span)
-    return [(f"cuda:{span.start}", max(load[gpu] for gpu in span)) for span in spans]
-
-
-def _count_gpus(device: str) -> int:
-    # Importing torch takes seconds, so first see whether there is a driver (the second is WSL's).
-    if device == "cpu" or not any(map(os.path.exists, ("/dev/nvidiactl", "/dev/dxg"))):
-        return 0
-    import torch
-
-    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+        options = [device] if ":" in device else [f"cuda:{first}" for first in range(max(gpus - count, 0) + 1)]
+        loads = {name: sorted((load[gpu] for gpu in named_gpus(name, count)), reverse=True) for name in options}
+        names.append(min(options, key=loads.__getitem__))
+        load.update(named_gpus(names[-1], count))
+    return [(name, max(load[gpu] for gpu in named_gpus(name, count))) for name, count in zip(names, ranks, strict=True)]
 
 
 def _supervise(children: list[Child], front: socket.socket, signals: list[int], name: str, keyed: bool) -> None:
@@ -167,6 +181,8 @@ def _supervise(children: list[Child], front: socket.socket, signals: list[int], 
         if signals:
             return
         time.sleep(_POLL_S)
+    for child in children:
+        child.note_ready()
     print(_welcome(f"http://{authority(host, port)}", name, keyed), flush=True)
     while not signals:
         for child in children:
@@ -197,8 +213,7 @@ def _stop(children: list[Child]) -> None:
         child.lifeline.close()
     deadline = time.monotonic() + _GRACE_S
     for child in children:
-        try:
+        with suppress(subprocess.TimeoutExpired):
             child.process.wait(max(deadline - time.monotonic(), 0))
-        except subprocess.TimeoutExpired:
-            child.kill()
-            child.process.wait()
+        child.kill()
+        child.process.wait()

@@ -67,7 +67,7 @@ def _follow(rank: int, pipe: Pipe, make_handler: Callable[[Engine], Handler] | N
     assert isinstance(setup, Setup)
     settings = EngineSettings.model_validate_json(setup.settings)
     share_cores(max(setup.sharers, settings.tensor_parallel_size))
-    engine = start_rank(setup.model, settings, setup.sharers, HostUse(staging_bytes), rank, setup.meeting_file)
+    engine = start_rank(setup.model, settings, setup.sharers, HostUse(staging_bytes), rank, setup.rendezvous)
     if make_handler is not None:
         handler.set_result(make_handler(engine))
     while isinstance(batch := orders.get(), Batch):

@@ -12,6 +12,8 @@ import psutil
 import torch
 from filelock import FileLock
 
+from disagg.engine.gpus import installed_gpus
+
 MIB = 2**20
 GIB = 2**30
 
@@ -26,6 +28,7 @@ class GpuMeter:
 
     def __init__(self, device: torch.device, utilization: float, ranks: int) -> None:
         torch.cuda.set_device(device)
+        self._device = device
         free, total = self._free_and_total()
         self._others = max(total - free - self._LARGEST_CONTEXT - (self._LARGEST_NCCL if ranks > 1 else 0), 0)
         self.available = total - self._others  # to this process, what it holds included
@@ -37,21 +40,20 @@ class GpuMeter:
 
     def transient(self, work: Callable[[], None]) -> int:
         """What `work` needs at its peak, over what it keeps."""
-        torch.cuda.reset_peak_memory_stats()
+        torch.cuda.reset_peak_memory_stats(self._device)
         work()
         # A later mix of sizes may pack worse than this one did.
-        return int(1.5 * (torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()))
+        return int(1.5 * (torch.cuda.max_memory_allocated(self._device) - torch.cuda.memory_allocated(self._device)))
 
     def set_aside(self, size: int) -> None:
         """Leave one free segment in torch's allocator. Every step's tensors are cut from it, so use never grows."""
         torch.cuda.empty_cache()
-        torch.empty(size, dtype=torch.uint8, device="cuda")
+        torch.empty(size, dtype=torch.uint8, device=self._device)
 
-    @staticmethod
-    def _free_and_total() -> tuple[int, int]:
-        torch.cuda.synchronize()
+    def _free_and_total(self) -> tuple[int, int]:
+        torch.cuda.synchronize(self._device)
         torch.cuda.empty_cache()
-        return torch.cuda.mem_get_info()
+        return torch.cuda.mem_get_info(self._device)
 
 
 class CpuMeter:
@@ -93,9 +95,9 @@ Meter = GpuMeter | CpuMeter
 @contextmanager
 def measuring_alone(devices: list[torch.device]) -> Iterator[None]:
     """Engines on one GPU start in turn, or each would take the other's growth for its own."""
-    cards = sorted(str(torch.cuda.get_device_properties(device).uuid) for device in devices if device.type == "cuda")
+    cards = {str(torch.cuda.get_device_properties(device).uuid) for device in devices if device.type == "cuda"}
     with ExitStack() as locks:
-        for card in cards:
+        for card in sorted(cards):
             locks.enter_context(FileLock(Path(tempfile.gettempdir(), f"disagg-{os.getuid()}-{card}.lock")))
         yield
 
@@ -112,7 +114,8 @@ def host_room() -> int:
 def gpus_of_machine() -> int:
     """Whose workers share its memory. A Pod sees only its own, so one with no memory limit assumes eight."""
     is_unlimited = min(cgroup_room(), default=math.inf) > psutil.virtual_memory().total
-    return max(torch.cuda.device_count(), 8 if is_unlimited and "KUBERNETES_SERVICE_HOST" in os.environ else 1)
+    assumed = 8 if is_unlimited and "KUBERNETES_SERVICE_HOST" in os.environ else 1
+    return max(installed_gpus(), torch.cuda.device_count(), assumed)
 
 
 def cgroup_room(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> list[int]:

@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import shutil
 import socket
 import subprocess
 import sys
@@ -25,7 +24,7 @@ class Setup(msgspec.Struct, tag=True):
     model: str
     settings: str  # EngineSettings, as JSON
     sharers: int
-    meeting_file: str
+    rendezvous: str
 
 
 class Call(msgspec.Struct, tag=True):
@@ -76,21 +75,19 @@ class Followers:
     """Ranks 1 and up, which run `module`. They end when this is collected or its process dies, however it does."""
 
     def __init__(self, module: str, ranks: int, model: str, settings: str, sharers: int) -> None:
-        folder = tempfile.mkdtemp(prefix="disagg-ranks-")
-        self.meeting_file = os.path.join(folder, "meeting")
-        self.forget_meeting = weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        rendezvous_fd, self.rendezvous = _make_rendezvous_file()
         self.lost: Future[None] = Future()  # fails when any rank ends
         self._calls: dict[int, Future[bytes]] = {}
         self._ids = itertools.count()
         pairs = [socket.socketpair() for _ in range(1, ranks)]
         fds = [theirs.fileno() for _, theirs in pairs]
         command = [sys.executable, "-P", "-m", module, *map(str, fds)]
-        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=fds)
+        process = subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[*fds, rendezvous_fd])
         threading.Thread(target=process.wait, name="rank-reaper", daemon=True).start()
         self._pipes = [Pipe(ours, Answer) for ours, _ in pairs]
         for rank, (pipe, (_, theirs)) in enumerate(zip(self._pipes, pairs, strict=True), 1):
             theirs.close()
-            pipe.send(Setup(model, settings, sharers, self.meeting_file))
+            pipe.send(Setup(model, settings, sharers, self.rendezvous))
             arguments = rank, pipe, self._calls, self.lost
             threading.Thread(target=_read_answers, args=arguments, name="rank-reader", daemon=True).start()
             weakref.finalize(self, pipe.close)
@@ -114,6 +111,18 @@ class Followers:
         threading.Thread(target=_settle, args=(waited, wait), daemon=True).start()
         self.lost.add_done_callback(lambda lost: _settle(waited, lost.result))
         return waited.result()
+
+
+def _make_rendezvous_file() -> tuple[int, str]:
+    """The descriptor and the path of a file through which ranks find each other.
+
+    NCCL's monitor polls the file for as long as its group lives, and torch writes to it as the group is destroyed, so
+    it is never closed. On Linux it is in no folder, so that even ranks that are killed leave nothing behind.
+    """
+    if sys.platform != "linux":
+        return tempfile.mkstemp(prefix="disagg-ranks-")
+    fd = os.memfd_create("disagg-ranks")
+    return fd, f"/proc/self/fd/{fd}"
 
 
 def _settle(future: Future[object], work: Callable[[], object]) -> None:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 import numpy as np
@@ -81,6 +82,11 @@ class Runner:
 
     @torch.inference_mode()
     def launch(self, step: Step, on_layers: OnLayers | None = None) -> Flight:
+        # Triton and CUDA graphs launch on the thread's current GPU, which may be another engine's, or never set.
+        with torch.cuda.device(self.device) if self.device.type == "cuda" else nullcontext():
+            return self._launch(step, on_layers)
+
+    def _launch(self, step: Step, on_layers: OnLayers | None) -> Flight:
         launched_at = time.perf_counter()
         self._seat(step)
         if self._proposer and (roomy := [chunk for chunk in step if chunk.room]):
@@ -110,7 +116,9 @@ class Runner:
 
     def checkpoint(self) -> Callable[[], None]:
         """A call, for any thread, that returns once all that has been launched so far is complete."""
-        return torch.cuda.current_stream().record_event().synchronize if self.device.type == "cuda" else lambda: None
+        if self.device.type != "cuda":
+            return lambda: None
+        return torch.cuda.current_stream(self.device).record_event().synchronize
 
     def _seat(self, step: Step) -> None:
         for chunk in step:

@@ -12,6 +12,7 @@ import torch
 
 from disagg.engine.engine import Engine
 from disagg.engine.forward import Limits, Stage
+from disagg.engine.gpus import count_gpus, named_gpus
 from disagg.engine.meters import CpuMeter, GpuMeter, Meter, measuring_alone
 from disagg.engine.outline import check_before_fetching
 from disagg.engine.ranks import Followers
@@ -31,7 +32,7 @@ from disagg.engine.sizing import (
 from disagg.engine.speculation.governor import Governor
 from disagg.engine.speculation.methods import METHODS
 from disagg.engine.speculation.proposer import Target
-from disagg.kernels.interface import kernels_for
+from disagg.kernels.interface import kernel_set, kernels_for
 from disagg.kvcache.storage import SPARE_BLOCKS
 from disagg.models.config import ModelConfig, ModelFiles
 from disagg.models.families import FAMILIES
@@ -60,13 +61,11 @@ def start_engine(
         return start_rank(model, settings, sharers, host)
     followers = Followers(follower_module, ranks, model, settings.model_dump_json(), sharers)
     try:
-        engine = start_rank(model, settings, sharers, host, 0, followers.meeting_file, followers)
+        engine = start_rank(model, settings, sharers, host, 0, followers.rendezvous, followers)
     except RuntimeError:
         with suppress(TimeoutError):  # a collective fails when another rank has, and that rank knows why
             followers.lost.result(timeout=1.0)
         raise
-    finally:
-        followers.forget_meeting()
     engine.followers, engine.runner.tell_ranks = followers, followers.run
     return engine
 
@@ -77,7 +76,7 @@ def start_rank(
     sharers: int,
     host: HostUse,
     rank: int = 0,
-    meeting_file: str | None = None,
+    rendezvous: str | None = None,
     followers: Followers | None = None,
 ) -> Engine:
     devices = pick_devices(settings.device, settings.tensor_parallel_size)
@@ -86,14 +85,17 @@ def start_rank(
     limits, dtype = pick_limits(settings, config, device), pick_dtype(settings.dtype, config, device)
     check_before_fetching(config, settings, limits, dtype, device)
     weights, on_gpu = open_weights(config, settings, dtype, device), device.type == "cuda"
+    sharers = max(sharers, devices.count(device))
+    if rank == 0:
+        _log_kernels(device)
     with measuring_alone(devices if rank == 0 else []):
-        join = partial(Group.join, meeting_file, rank, len(devices), device) if meeting_file else Group
+        join = partial(Group.join, rendezvous, rank, devices) if rendezvous else Group
         group = cast(Group, followers.unless_lost(join)) if followers else join()
         meter: Meter
         if on_gpu:
             meter = GpuMeter(device, settings.gpu_memory_utilization / sharers, len(devices))
         else:
-            meter = CpuMeter(max(sharers, len(devices)))
+            meter = CpuMeter(sharers)
         weights.prepare(group, _room(meter, device))
         try:
             runner, identity, footprint, rehearsal_s = _measure(config, weights, settings, limits, meter)
@@ -106,9 +108,7 @@ def start_rank(
             num_blocks = min(group.exchange(count_blocks(settings, layout, footprint, meter), device))
             max_len = fit_length(settings.max_model_len, limits.max_len, layout.paging.capacity(num_blocks))
             asked = host.tier_bytes if settings.enable_prefix_caching else 0
-            host_blocks = count_host_blocks(
-                asked, layout, num_blocks, device, max(sharers, 1 if on_gpu else len(devices))
-            )
+            host_blocks = count_host_blocks(asked, layout, num_blocks, device, sharers)
             runner.drop_graphs()
             meter.used()  # which also hands their memory back
             runner.allocate(num_blocks, num_slots)
@@ -119,7 +119,7 @@ def start_rank(
                 f"too little memory: {model} and its largest step do not fit in the {in_units(meter.available)} that "
                 f"{device} has free: lower --max-num-batched-tokens, or run fewer workers on the device"
             ) from None
-    place = f"{device}, for each of {len(devices)} ranks" if meeting_file else device
+    place = f"{device}, for each of {len(devices)} ranks" if rendezvous else device
     packed = [f"{'draft ' * (g.owner == 'drafter')}KV in {g.format}" for g in layout.groups if g.format != "plain"]
     kind = layout.groups[0].dtype + (f", with {' and '.join(packed)}" if packed else "")
     logger.info("memory on %s, in %s:\n%s", place, kind, footprint.table(layout, num_blocks, max_len, host_blocks))
@@ -146,14 +146,32 @@ def start_rank(
 
 
 def pick_devices(name: str, ranks: int) -> list[torch.device]:
-    """Ranks take the named GPU and those after it."""
-    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
+    """One for each rank."""
+    count = count_gpus(name)
+    if name == "cpu" or (name == "auto" and not count):
         return [torch.device("cpu")] * ranks
-    first = int(name.partition(":")[2] or 0)
-    if first + ranks > (count := torch.cuda.device_count()):
+    indices = named_gpus(name, ranks)
+    if max(indices) >= count:
         asked = f"--device {name}" + (f" with --tensor-parallel-size {ranks}" if ranks > 1 else "")
-        raise DisaggError(f"{asked} needs {first + ranks} GPU(s), but torch {torch.__version__} sees {count}")
-    return [torch.device("cuda", first + rank) for rank in range(ranks)]
+        raise DisaggError(
+            f"{asked} needs {max(indices) + 1} GPU(s), but torch {torch.__version__} sees {count}: "
+            "change --device or --tensor-parallel-size, or install a CUDA torch"
+        )
+    oldest = min(int(arch.partition("_")[2].rstrip("af")) for arch in torch.cuda.get_arch_list())
+    for index in indices:
+        if (capability := torch.cuda.get_device_capability(index)) < divmod(oldest, 10):
+            raise DisaggError(
+                f"torch {torch.__version__} has no code for the {torch.cuda.get_device_name(index)}, of compute "
+                f"capability {capability[0]}.{capability[1]}: use a newer GPU, or pass --device cpu"
+            )
+    return [torch.device("cuda", index) for index in indices]
+
+
+def _log_kernels(device: torch.device) -> None:
+    name, warning = kernel_set(device)
+    logger.info("%s runs %s", device, name)
+    if warning:
+        logger.warning("%s", warning)
 
 
 def _measure(

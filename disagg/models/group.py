@@ -74,11 +74,16 @@ class Group:
         self.rank, self.size, self._backend = rank, size, backend
 
     @classmethod
-    def join(cls, meeting_file: str, rank: int, size: int, device: torch.device) -> "Group":
+    def join(cls, rendezvous: str, rank: int, devices: list[torch.device]) -> "Group":
         """Ranks share a machine, so they meet through a file and listen on loopback alone."""
-        store = dist.FileStore(meeting_file, size)  # type: ignore[attr-defined]
+        size, device = len(devices), devices[rank]
+        store = dist.FileStore(rendezvous, size)  # type: ignore[attr-defined]
+        store.set_timeout(_TIMEOUT)
         if device.type == "cuda":
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+            if len(set(devices)) < size:
+                # NCCL refuses two ranks on one GPU unless they seem to be on different hosts. It then uses sockets.
+                os.environ.update(NCCL_HOSTID=f"disagg-rank-{rank}", NCCL_IB_DISABLE="1")
             torch.cuda.set_device(device)
             nccl = dist.ProcessGroupNCCL.Options()
             nccl._timeout = _TIMEOUT

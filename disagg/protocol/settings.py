@@ -1,6 +1,7 @@
 """Every setting, once. The command line, its `DISAGG_*` variables and `LLM`'s arguments are made from these."""
 
 import json
+import re
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
@@ -28,7 +29,7 @@ class Settings(BaseModel):
 
 class EngineSettings(Settings):
     revision: str | None = Field(default=None, description="The model's branch, tag or commit on the hub.")
-    device: str = Field(default="auto", description="auto, cpu, cuda or cuda:N.")
+    device: str = Field(default="auto", description="auto, cpu, cuda, cuda:N, or a GPU for each rank, as in cuda:0,2.")
     dtype: Literal["auto", "float32", "float16", "bfloat16", "float", "half"] = Field(
         default="auto",
         description="Of weights and KV. auto is the checkpoint's 16 bits on a GPU, and float32 on a CPU.",
@@ -82,8 +83,8 @@ class EngineSettings(Settings):
     @field_validator("device")
     @classmethod
     def _known_device(cls, device: str) -> str:
-        if device not in ("auto", "cpu", "cuda") and not (device.startswith("cuda:") and device[5:].isdecimal()):
-            raise ValueError("give auto, cpu, cuda or cuda:N")
+        if not re.fullmatch(r"auto|cpu|cuda(:\d+(,\d+)*)?", device):
+            raise ValueError("give auto, cpu, cuda or cuda:N, or a GPU for each rank, as in cuda:0,2")
         return device
 
     @field_validator("block_size")

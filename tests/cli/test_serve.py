@@ -7,12 +7,13 @@ import subprocess
 import sys
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from itertools import islice
+from itertools import islice, product
 
 import psutil
 import pytest
 
 from disagg.cli.launcher import assign_devices
+from disagg.engine.gpus import named_gpus
 from tests.support.checkpoints import random_prompt
 from tests.support.cluster import COMMAND, SMALL, Process, is_gone, serve, wait_for
 
@@ -129,3 +130,35 @@ def test_workers_get_a_gpu_each_where_there_are_enough():
     assert assign_devices("cuda", [1, 1, 1], gpus=2) == [("cuda:0", 2), ("cuda:1", 1), ("cuda:0", 2)]
     assert assign_devices("cuda:1", [1, 1], gpus=4) == [("cuda:1", 2)] * 2
     assert assign_devices("auto", [1, 2], gpus=0) == [("cpu", 3)] * 2
+    assert assign_devices("cuda:0,0", [1, 2], gpus=1) == [("cuda:0,0", 3)] * 2
+
+
+def test_no_gpu_is_idle_while_workers_share_another():
+    assert assign_devices("auto", [1, 2, 2], gpus=4) == [("cuda:0", 1), ("cuda:1", 2), ("cuda:2", 2)]
+    for gpus, ranks in product((2, 4, 8), product((1, 2, 4), repeat=3)):
+        if max(ranks) <= gpus:
+            places = zip(assign_devices("auto", ranks, gpus), ranks, strict=True)
+            used = {gpu for (name, _), count in places for gpu in named_gpus(name, count)}
+            assert used == set(range(min(sum(ranks), gpus)))
+
+
+def test_a_frozen_worker_is_replaced(checkpoints):
+    quick = "import disagg.cli.launcher as launcher, disagg.cli.main as cli; launcher._PROBE_S = 0.5; cli.main()"
+    with serve(checkpoints("llama"), "--prefill", 0, *SMALL, command=(sys.executable, "-c", quick)) as cluster:
+        expected, (old,) = cluster.tokens([1, 2, 3]), cluster.workers()
+        (frozen := psutil.Process(old["pid"])).suspend()
+        wait_for(lambda: [new for new in cluster.workers() if new["id"] != old["id"]], timeout=120)
+        assert is_gone(frozen) and "the decode process stopped answering" in cluster.process.log
+        assert cluster.tokens([1, 2, 3]) == expected
+
+
+def test_ctrl_c_while_ranks_start_leaves_no_process_and_no_file(checkpoints, tmp_path):
+    arguments = "serve", checkpoints("llama"), "--port", 0, "--prefill", 0, "--tensor-parallel-size", 2
+    with Process(*arguments, "--device", "cpu", env={"TMPDIR": str(tmp_path)}) as process:
+        launcher = psutil.Process(process.popen.pid)
+        wait_for(lambda: len(launcher.children(recursive=True)) == 3, timeout=120)  # the second rank is importing
+        family = launcher.children(recursive=True)
+        launcher.send_signal(signal.SIGINT)
+        assert process.popen.wait(20) == 0
+        wait_for(lambda: all(map(is_gone, family)), timeout=1)
+    assert list(tmp_path.glob("disagg*")) == []

@@ -1,11 +1,14 @@
 """Workers of different degrees, each rank a real process, on gloo."""
 
 import gc
+import os
 from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
 
 import httpx
 import psutil
 import pytest
+import torch
 
 from disagg import LLM, SamplingParams
 from disagg.protocol.errors import DisaggError
@@ -92,6 +95,15 @@ def test_the_offline_engine_overlaps_steps_over_ranks_which_end_with_it(checkpoi
     del split
     gc.collect()
     wait_for(lambda: is_gone(rank))
+
+
+def test_ranks_wait_hours_for_each_other_in_a_file_that_outlasts_the_start(checkpoints, monkeypatch):
+    """NCCL reads from the store with the store's own timeout, and its monitor goes on polling it."""
+    stores, make = [], torch.distributed.FileStore
+    monkeypatch.setattr(torch.distributed, "FileStore", lambda *args: stores.append(make(*args)) or stores[0])
+    llm = LLM(checkpoints("llama"), tensor_parallel_size=2, **SETTINGS)
+    assert stores[0].timeout >= timedelta(hours=1)
+    assert os.path.getsize(llm._engine.followers.rendezvous) > 0 and not stores[0].check(["exception_dump"])
 
 
 def test_a_degree_that_does_not_divide_the_heads_is_refused_with_those_that_do(checkpoints):

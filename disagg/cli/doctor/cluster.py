@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from disagg.cli.launcher import assign_devices
+from disagg.engine.gpus import count_gpus
 from disagg.engine.startup import pick_devices
 from disagg.protocol.settings import EngineSettings
 
@@ -33,12 +34,8 @@ class Cluster:
 
     def seats(self) -> list[Seat]:
         """Raises DisaggError if the devices are not there."""
-        places = assign_devices(self.engine.device, self.ranks, count_gpus())
+        places = assign_devices(self.engine.device, self.ranks, count_gpus(self.engine.device))
         return [
             Seat(tuple(pick_devices(name, ranks)), sharers)
             for (name, sharers), ranks in zip(places, self.ranks, strict=True)
         ]
-
-
-def count_gpus() -> int:
-    return torch.cuda.device_count() if torch.cuda.is_available() else 0

@@ -10,7 +10,7 @@ from disagg.cli.doctor.cluster import Cluster, Seat
 from disagg.cli.doctor.finding import Finding
 from disagg.engine.meters import CpuMeter, usable_cores
 from disagg.engine.sizing import in_units
-from disagg.kernels.interface import kernels_for
+from disagg.kernels.interface import kernel_set
 from disagg.protocol.errors import DisaggError
 
 _OLDEST_GPU = (8, 0)  # Ampere, the first with bfloat16
@@ -32,12 +32,6 @@ def check_devices(cluster: Cluster, seats: list[Seat]) -> Iterator[Finding]:
 def _check_cpu(cluster: Cluster) -> Iterator[Finding]:
     cores, free, kind = usable_cores(), CpuMeter(1).available, torch.backends.cpu.get_cpu_capability()
     yield Finding("device", "ok", f"CPU ({kind}), {cores} core(s), {in_units(free)} free, torch {torch.__version__}")
-    if cluster.engine.device == "auto" and any(map(os.path.exists, ("/dev/nvidiactl", "/dev/dxg"))):
-        if torch.version.cuda is None:
-            advice = "install a CUDA build of torch"
-        else:
-            advice = f"check CUDA_VISIBLE_DEVICES, and that nvidia-smi shows CUDA {torch.version.cuda} or later"
-        yield Finding("device", "warn", "there is a GPU driver, but torch sees no GPU", advice)
     if (ranks := sum(cluster.ranks)) > cores:
         advice = "pass --prefill 0" if cluster.prefill else "lower --decode or --tensor-parallel-size"
         yield Finding("device", "warn", f"{ranks} processes would take turns on {cores} core(s)", advice)
@@ -61,9 +55,12 @@ def _check_gpu(device: torch.device, utilization: float) -> Finding:
 
 def _check_triton(device: torch.device) -> Finding:
     try:
-        kernels_for(device)
+        name, warning = kernel_set(device)
     except DisaggError as error:
         return Finding.failure("kernels", error)
     if not any(map(shutil.which, [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"])):
         return Finding("kernels", "fail", "Triton needs a C compiler, and none was found", "install gcc, or set CC")
-    return Finding("kernels", "ok", "Triton loads, and has a C compiler")
+    if warning:
+        found, _, advice = warning.rpartition(": ")
+        return Finding("kernels", "warn", f"{device} runs {name}: {found}", advice)
+    return Finding("kernels", "ok", f"{device} runs {name}, which has a C compiler")

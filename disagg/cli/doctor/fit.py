@@ -12,9 +12,10 @@ from functools import cache
 
 import torch
 
-from disagg.cli.doctor.cluster import Cluster, Seat, count_gpus
+from disagg.cli.doctor.cluster import Cluster, Seat
 from disagg.cli.doctor.finding import Finding
 from disagg.engine.forward import Limits
+from disagg.engine.gpus import count_gpus
 from disagg.engine.meters import MIB, CpuMeter, GpuMeter, Meter
 from disagg.engine.outline import outline
 from disagg.engine.sizing import Footprint, count_blocks, count_slots, fit_length, in_units
@@ -102,7 +103,7 @@ def _cures(config: ModelConfig, cluster: Cluster, dtype: str) -> list[str]:
     if cluster.seats()[0].devices[0].type == "cuda":
         if cluster.engine.gpu_memory_utilization < 0.95:
             changes["--gpu-memory-utilization 0.95"] = {"gpu_memory_utilization": 0.95}
-        for ranks in range(max(cluster.ranks) + 1, count_gpus() + 1):
+        for ranks in range(max(cluster.ranks) + 1, count_gpus(cluster.engine.device) + 1):
             if fits(changed(cluster, tensor_parallel_size=ranks)) or fits(changed(alone, tensor_parallel_size=ranks)):
                 changes[f"--tensor-parallel-size {ranks}"] = {"tensor_parallel_size": ranks}
                 break

@@ -58,9 +58,7 @@ def _examine(
     try:
         seats = cluster.seats()
     except DisaggError as error:
-        yield Finding(
-            "device", "fail", str(error), "change --device or --tensor-parallel-size, or install a CUDA torch"
-        )
+        yield Finding.failure("device", error)
         seats = []
     devices = list(check_devices(cluster, seats)) if seats else []
     yield from devices
