@@ -9,14 +9,14 @@ WITH_TOOLS = PATH="$(CURDIR)/.tools/bin:$$PATH:$(CURDIR)/$(CLIENTS)/bin" $(BIN)/
 # The folders of tests that `make test` leaves out, to stay under ten minutes and need no other program.
 MORE := faults clients kv speculation hybrid quant helm
 
-.PHONY: run test $(MORE:%=test-%) test-more test-slow test-k8s lint parity chaos quantisers
+.PHONY: run test $(MORE:%=test-%) test-more test-gpu test-slow test-k8s lint parity chaos quantisers
 
 run: $(INSTALLED)
 	$(BIN)/disagg serve $(MODEL) $(FLAGS)
 
 # On a GPU the tests run one at a time, since each measures the card's free memory.
 test: $(INSTALLED)
-	$(BIN)/pytest --dist loadfile -n $$($(BIN)/python -c 'import torch; print(0 if torch.cuda.is_available() else 2)') $(MORE:%=--ignore tests/%) --ignore tests/k8s
+	$(BIN)/pytest --dist loadfile -n $$($(BIN)/python -c 'import torch; print(0 if torch.cuda.is_available() else 2)') $(MORE:%=--ignore tests/%) --ignore tests/gpu --ignore tests/k8s
 
 # Some need redis-server, Chromium, helm, promtool and prometheus, which .ci/tools sees to.
 $(MORE:%=test-%): test-%: $(INSTALLED)
@@ -25,6 +25,12 @@ $(MORE:%=test-%): test-%: $(INSTALLED)
 # All of those, in one run, which keeps both cores busy.
 test-more: $(INSTALLED)
 	$(WITH_TOOLS) $(MORE:%=tests/%)
+
+# To test an environment of your own instead of .venv: make test-gpu BIN=its/bin INSTALLED=
+test-gpu: $(INSTALLED)
+	@$(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "torch sees no GPU: run disagg doctor")'
+	$(BIN)/python -m pytest -rPfEs -n auto --maxschedchunk 1 -m 'not alone' tests/gpu tests/quant/test_hopper.py
+	$(BIN)/python -m pytest -rPfEs -m alone tests/gpu tests/quant/test_hopper.py
 
 test-slow: $(CLIENTS)/.installed quantisers
 	$(WITH_TOOLS) -m slow --ignore tests/k8s
@@ -57,7 +63,7 @@ $(INSTALLED): pyproject.toml
 
 # Apart, since transformers would import some of their dependencies in every worker. They share torch with .venv.
 $(CLIENTS)/.installed: PACKAGES := accelerate 'guidellm==0.8.*' 'lm-eval[api]==0.4.*'
-$(QUANTISERS)/.installed: PACKAGES := 'auto-round==0.16.*' 'compressed-tensors==0.21.*'
+$(QUANTISERS)/.installed: PACKAGES := 'auto-round==0.16.*' 'compressed-tensors==0.21.*' 'nvidia-modelopt==0.49.*'
 $(CLIENTS)/.installed $(QUANTISERS)/.installed: $(INSTALLED)
 	$(BIN)/python -m venv $(@D)
 	echo $(CURDIR)/.venv/lib/python*/site-packages > $$(echo $(@D)/lib/python*/site-packages)/base.pth

@@ -1,0 +1,71 @@
+"""Each family starts at its published widths, and agrees with the reference kernels."""
+
+import gc
+
+import pytest
+import torch
+
+from disagg import LLM, SamplingParams
+from disagg.engine.forward import Batch, Forward, Limits, Seats, Stage, cache_of
+from disagg.kernels import twins
+from disagg.kvcache.storage import KVStorage
+from disagg.models.config import ModelConfig, ModelFiles
+from disagg.models.families import FAMILIES
+from disagg.models.group import Group
+from disagg.models.layers import Builder
+from disagg.models.weights import DummyWeights
+from tests.support.checkpoints import random_prompt
+from tests.support.devices import DEVICE, ON_GPU
+from tests.support.published import PUBLISHED, save_published
+
+LONGEST, BLOCK_SIZE, REPLY_TOKENS = 1024, 16, 15
+SETTINGS = {"max_model_len": LONGEST, "max_num_seqs": 4, "max_num_batched_tokens": 2048, "num_kv_blocks": 256}
+# The first batch is a step large enough for the Hopper kernels, and the second is small enough for a graph.
+BATCHES = [(1, 70, 900, 1000), (45,)]
+# On the median of a reply's errors, since rounding now and then changes which experts a token picks.
+BOUND, BOUND_WITH_FP8_ACTIVATIONS = 0.05, 0.2
+
+
+def generate(folder):
+    """For each prompt: itself, its greedy tokens, and their logprobs."""
+    llm = LLM(folder, load_format="dummy", dtype="bfloat16", **SETTINGS)
+    params, replies = SamplingParams(temperature=0, max_tokens=REPLY_TOKENS, logprobs=0, ignore_eos=True), []
+    for lengths in BATCHES:
+        for result in llm.generate([random_prompt(n, vocab=32000) for n in lengths], params, use_tqdm=False):
+            output = result.outputs[0]
+            logprobs = [top[token].logprob for token, top in zip(output.token_ids, output.logprobs, strict=True)]
+            replies.append((result.prompt_token_ids, output.token_ids, torch.tensor(logprobs)))
+    assert llm._engine.runner.forward.steps["graph"] >= REPLY_TOKENS or not ON_GPU
+    return replies
+
+
+def reference(folder):
+    """A function that scores a reply with the reference kernels, in one step."""
+    config, weights = ModelConfig(ModelFiles(folder), list(FAMILIES)), DummyWeights(torch.bfloat16, DEVICE)
+    weights.quantization = config.quantization
+    model = FAMILIES[config.family](config.values, Builder(weights, twins, "plain", BLOCK_SIZE, LONGEST))
+    limits, cache = Limits(REPLY_TOKENS, LONGEST, LONGEST, config.values.vocab_size), cache_of(model, ())
+    blocks = LONGEST // BLOCK_SIZE
+    storages = {layout: KVStorage(layout, blocks, DEVICE) for layout in cache.groups}
+    forward = Forward(Stage(model, twins, limits), Seats(cache.paging, limits, DEVICE), storages, Group())
+
+    def score(prompt, reply):
+        count = len(tokens := prompt + reply[:-1])
+        batch = Batch([(0, 0, count)], tokens, sampled=list(range(len(prompt) - 1, count)))
+        batch.new_blocks, batch.states = [(0, block, block) for block in range(blocks)], [(0, count, count, -1, 0)]
+        return forward.run(batch).float().log_softmax(dim=1)[range(len(reply)), reply].cpu()
+
+    return score
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_a_published_model_starts_and_agrees_with_the_reference_kernels(name, tmp_path):
+    if name == "deepseek-v3-fp8" and torch.cuda.mem_get_info()[1] < 70 * 2**30:
+        pytest.skip("beside the other tests, its one layer of experts needs a GPU of 80 GB")
+    replies = generate(folder := save_published(name, tmp_path))
+    gc.collect()
+    torch.cuda.empty_cache()
+    score = reference(folder)
+    errors = [(logprobs - score(prompt, reply)).abs().median().item() for prompt, reply, logprobs in replies]
+    print(f"{name}: median logprob errors of {', '.join(f'{error:.3f}' for error in errors)}")
+    assert all(error < (BOUND_WITH_FP8_ACTIVATIONS if "fp8" in name else BOUND) for error in errors)
