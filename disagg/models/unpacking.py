@@ -1,11 +1,14 @@
 """Moving a part of a saved matrix to the device as it is, and only there widening it to a value for each weight."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from disagg.models.group import Dimension, own_ranges
 
 _PIECE_WEIGHTS = 2**26  # the most that are unpacked at once. Their temporaries take about four bytes each.
+_AWQ_PLACES = (0, 4, 1, 5, 2, 6, 3, 7)  # where in a word each of its eight codes is
 
 
 def pieces(outputs: Dimension, inputs: int) -> list[range]:
@@ -36,7 +39,8 @@ def unpack(words: Tensor, columns: range, device: torch.device, awq_order: bool 
     """These columns, a byte each, of a matrix that has eight 4-bit codes of a row in each int32."""
     covering = send(words[:, columns.start // 8 : count_words(columns.stop)], device)
     pairs = covering.reshape(-1).view(torch.uint8)
-    codes = torch.stack([pairs & 15, pairs >> 4], dim=1)
-    if awq_order:  # the low half of a word has its even columns, and the high half its odd ones
-        codes = codes.view(-1, 2, 4).transpose(1, 2)
-    return codes.reshape(len(words), -1).narrow(1, columns.start % 8, len(columns))
+    codes: Sequence[Tensor] = pairs & 15, pairs >> 4
+    if awq_order:
+        low, high = (half.view(-1, 4).unbind(1) for half in codes)
+        codes = [(high if place % 2 else low)[place // 2] for place in _AWQ_PLACES]
+    return torch.stack(list(codes), dim=1).view(len(words), -1).narrow(1, columns.start % 8, len(columns))
