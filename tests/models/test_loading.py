@@ -71,6 +71,33 @@ def test_sharded_bins_with_old_rotary_buffers_have_the_same_fingerprint(copy):
     llama.assert_refused("lacks pytorch_model-1.bin", weights=False)
 
 
+def write_index(folder, places):
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+
+
+@pytest.mark.parametrize("lists_both", [True, False], ids=["an index of both files", "an index of the head alone"])
+def test_a_multi_token_head_in_a_file_beside_model_safetensors_drafts(drafters, tmp_path, lists_both):
+    source, drafting = drafters("mtp-hybrid")
+    model = Copy(source, tmp_path)
+    head = {name: model.tensors.pop(name) for name in list(model.tensors) if name.startswith("mtp.")}
+    save_file(head, model.save() / "model_mtp.safetensors")
+    places = dict.fromkeys(model.tensors if lists_both else (), "model.safetensors")
+    write_index(tmp_path, places | dict.fromkeys(head, "model_mtp.safetensors"))
+    ours, theirs = (start(each, speculative_config=drafting)._engine.identity for each in (tmp_path, source))
+    assert ours == theirs and ours.drafter
+
+
+@pytest.mark.parametrize("case", ["absent shards", "other shards", "an absent addition", "an unused addition", "junk"])
+def test_a_whole_model_safetensors_loads_whatever_index_is_beside_it(copy, asked, case):
+    llama, other = copy("llama"), "model-00001-of-00001.safetensors"
+    if case in ("other shards", "an unused addition"):
+        save_file({"extra.weight": torch.ones(1)}, llama.folder / other)
+    places = dict.fromkeys(llama.tensors, other if "shards" in case else "model.safetensors") | {"extra.weight": other}
+    write_index(llama.folder, "junk" if case == "junk" else places)
+    assert start(llama.save())._engine.identity == start(llama.source)._engine.identity
+    assert (other in asked) == ("addition" in case)
+
+
 def test_deepseek_v3_with_its_published_config_and_multi_token_layer(copy):
     v3 = copy("deepseek_v3")
     rope = v3.config.pop("rope_parameters")

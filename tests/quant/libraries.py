@@ -1,6 +1,6 @@
-"""Checkpoints as compressed-tensors and auto-round write them, each beside that library's own dequantised weights.
+"""Checkpoints as compressed-tensors, auto-round and ModelOpt write them, beside each library's own dequantised weights.
 
-Those two run in an environment of their own, which `make quantisers` makes, so this file is also their program.
+They run in an environment of their own, which `make quantisers` makes, so this file is also their program.
 """
 
 import json
@@ -20,6 +20,8 @@ PRESETS = {"fp8-tensor": "FP8", "fp8-channel": "FP8_DYNAMIC", "fp8-block": "FP8_
 PRESETS |= {"w4a16": "W4A16", "w4a16-asymmetric": "W4A16_ASYM", "w4a8": "W4A8", "w4afp8": "W4AFP8"}
 EXPORTS = {"awq": ("auto_awq", False), "gptq": ("auto_gptq", True), "gptq-asymmetric": ("auto_gptq", False)}
 FORMATS = [*PRESETS, *EXPORTS]
+RECIPES = {"modelopt-tensor": "FP8_DEFAULT_CFG", "modelopt-channel": "FP8_PER_CHANNEL_PER_TOKEN_CFG"}
+RECIPES |= {"modelopt-block": "FP8_2D_BLOCKWISE_WEIGHT_ONLY_CFG"}
 
 
 def run(module, *arguments):
@@ -87,11 +89,34 @@ def _with_auto_round(source, folder, export, symmetric, group):
     save(fuse_experts(weights), source, folder / "reference")
 
 
+def _with_modelopt(source, folder, recipe):
+    import modelopt.torch.quantization as mtq
+    from modelopt.torch.export import export_hf_checkpoint
+    from modelopt.torch.quantization.qtensor import FP8QTensor
+    from transformers import AutoModelForCausalLM
+
+    model, settings = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32), getattr(mtq, recipe)
+    settings = settings | {"quant_cfg": settings["quant_cfg"] + mtq.FP8_KV_CFG["quant_cfg"]}
+    mtq.quantize(model, settings, lambda model: model(torch.randint(model.config.vocab_size, (2, 64))))
+    export_hf_checkpoint(model, export_dir=folder)
+    weights, saved = load(source), load(folder)
+    for name, codes in saved.items():
+        if (scale := saved.get(f"{name}_scale")) is not None:
+            blocks = {-1: 128, -2: 128} if scale.dim() == 4 else None
+            scale = scale[:, 0, :, 0] if blocks else scale.view(-1, 1)
+            widened = FP8QTensor(codes.shape, torch.float32, codes).dequantize(scale=scale, block_sizes=blocks)
+            assert (widened - weights[name]).norm() < 0.04 * weights[name].norm(), f"{name} was misread"
+            weights[name] = widened
+    save(weights, source, folder / "reference")
+
+
 if __name__ == "__main__":
     source, root, formats, group = json.loads(sys.argv[1])
     os.environ["AR_WORK_SPACE"] = root  # or auto-round works in the current folder
     for name in formats:
         if name in PRESETS:
             _with_compressed_tensors(Path(source), Path(root, name), PRESETS[name], group)
+        elif name in RECIPES:
+            _with_modelopt(Path(source), Path(root, name), RECIPES[name])
         else:
             _with_auto_round(Path(source), Path(root, name), *EXPORTS[name], group)

@@ -31,6 +31,10 @@ def random_codes(fp8, outputs, groups, spread):
     return Codes(values, scales, zeros), (values - zeros[:, groups]) * scales[:, groups]
 
 
+def on_device(codes):
+    return Codes(*(None if each is None else each.to(DEVICE) for each in codes))
+
+
 def random_stack(name, count, outputs, inputs, dtype, narrow):
     """A stack of matrices, and their weights."""
     scheme, weights = SCHEMES[name], DummyWeights(dtype, DEVICE)
@@ -38,7 +42,7 @@ def random_stack(name, count, outputs, inputs, dtype, narrow):
     order = torch.randperm if scheme.act_order else torch.arange
     groups = [order(inputs) // (scheme.group or inputs) for _ in range(count)]
     drawn = [random_codes(scheme.container == "fp8", outputs, each, inputs**-0.5) for each in groups]
-    stack = pack(weights, scheme, outputs, groups, [[codes] for codes, _ in drawn])
+    stack = pack(weights, scheme, outputs, groups, [[on_device(codes)] for codes, _ in drawn])
     return stack, [plain.to(DEVICE) for _, plain in drawn]
 
 
@@ -55,4 +59,5 @@ def every_code(dtype, narrow):
     weights.activations = "always" if narrow else "never"
     values, zeros = ((channels + torch.arange(128)) % 16).to(torch.uint8), (channels // 16).float()
     codes, groups = Codes(values, torch.ones_like(zeros), zeros), torch.zeros(128, dtype=torch.long)
-    return pack(weights, SCHEMES["int4"], len(channels), [groups], [[codes]])[0], (values - zeros).T.to(DEVICE, dtype)
+    stack = pack(weights, SCHEMES["int4"], len(channels), [groups], [[on_device(codes)]])
+    return stack[0], (values - zeros).T.to(DEVICE, dtype)

@@ -40,6 +40,8 @@ class Format:
         if self.fp8:
             name = "weight_scale_inv" if self.method == "fp8" and height == 128 else "weight_scale"
             saved = scales.view(1) if self.block == (0, 0) else scales
+            if self.method == "modelopt":
+                saved = scales[:, None, :, None] if height == 128 else scales.squeeze()
             return {"weight": values, name: saved}, values.float() * each_scale
         # GPTQ's first format cannot hold a zero of 0.
         zeros = torch.full_like(zeros, 8) if self.symmetric else zeros.clamp(min=self.variant == "gptq")
@@ -67,6 +69,8 @@ class Format:
         if self.method == "fp8":
             blocks = {"weight_block_size": self.block} if any(self.block) else {}
             return config | blocks | {"fmt": "e4m3", "activation_scheme": "dynamic"}
+        if self.method == "modelopt":
+            return config | {"quant_algo": self.variant, "exclude_modules": ["lm_head", "*.gate"]}
         if self.method == "awq":
             return config | {"bits": 4, "group_size": size, "version": "gemm", "zero_point": True}
         if self.method == "gptq":
@@ -89,6 +93,9 @@ FORMATS = {
     "fp8-tensor": Format("compressed-tensors", True, (0, 0), variant="float-quantized"),
     "fp8-channel": Format("compressed-tensors", True, (1, 0), variant="float-quantized"),
     "fp8-block": Format("compressed-tensors", True, (128, 128), variant="float-quantized"),
+    "modelopt-tensor": Format("modelopt", True, (0, 0), variant="FP8"),
+    "modelopt-channel": Format("modelopt", True, (1, 0), variant="FP8_PER_CHANNEL_PER_TOKEN"),
+    "modelopt-block": Format("modelopt", True, (128, 128), variant="FP8_PB_WO"),
     "w4a16": Format("compressed-tensors", variant="pack-quantized"),
     "w4a16-asymmetric": Format("compressed-tensors", block=(1, 32), symmetric=False, variant="pack-quantized"),
     "w4a16-act-order": Format("compressed-tensors", act_order=True, variant="pack-quantized"),
@@ -115,7 +122,11 @@ def write(source, folder, name, left_plain=LEFT_PLAIN):
         packed |= {f"{layer}.{suffix}": part for suffix, part in tensors.items()}
     folders.save(folders.fuse_experts(packed) if form.variant == "fused" else packed, source, folder)
     folders.save(plain, source, folder / "reference")
-    change_config(folder, quantization_config=form.config)
+    if form.method == "modelopt":  # its older releases leave config.json as it was
+        settings = {key: value for key, value in form.config.items() if key != "quant_method"}
+        (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": settings}))
+    else:
+        change_config(folder, quantization_config=form.config)
     return folder
 
 

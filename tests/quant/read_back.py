@@ -32,6 +32,7 @@ def is_read_as_meant(form):
 
 
 if __name__ == "__main__":
-    # Neither library has the method fp8, and compressed-tensors has dropped act-order.
-    known = {name: form for name, form in FORMATS.items() if form.method != "fp8" and name != "w4a16-act-order"}
+    # Neither library has the methods fp8 and modelopt, and compressed-tensors has dropped act-order.
+    known = {name: form for name, form in FORMATS.items() if form.method not in ("fp8", "modelopt")}
+    del known["w4a16-act-order"]
     print(json.dumps({name: is_read_as_meant(form) for name, form in known.items()}))
