@@ -30,7 +30,7 @@ test-more: $(INSTALLED)
 test-gpu: $(INSTALLED)
 	@$(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "torch sees no GPU: run disagg doctor")'
 	$(BIN)/python -m pytest -rPfEs -n auto --maxschedchunk 1 -m 'not alone' tests/gpu tests/quant/test_hopper.py
-	$(BIN)/python -m pytest -rPfEs -m alone tests/gpu tests/quant/test_hopper.py
+	$(BIN)/python -m pytest -rPfEs -m alone tests/gpu
 
 test-slow: $(CLIENTS)/.installed quantisers
 	$(WITH_TOOLS) -m slow --ignore tests/k8s

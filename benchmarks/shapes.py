@@ -97,8 +97,8 @@ SHAPES = {
     },
 }
 
-# Each is a `quantization_config`. As in the published checkpoints, the gates that pick experts are not quantised.
-_GATES = {"modules_to_not_convert": ["gate", "shared_expert_gate"]}
+# Each is a `quantization_config`. As in the published checkpoints, the small matrices of gates are not quantised.
+_GATES = {"modules_to_not_convert": ["gate", "shared_expert_gate", "in_proj_a", "in_proj_b"]}
 FP8_BLOCKS = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128], **_GATES}
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, **_GATES}
 

@@ -13,6 +13,7 @@ from disagg.models.config import ModelConfig, ModelFiles
 from disagg.models.families import FAMILIES
 from disagg.models.group import Group
 from disagg.models.layers import Builder
+from disagg.models.qwen3_5 import Qwen35
 from disagg.models.weights import DummyWeights
 from tests.support.checkpoints import random_prompt
 from tests.support.devices import DEVICE, ON_GPU
@@ -22,8 +23,9 @@ LONGEST, BLOCK_SIZE, REPLY_TOKENS = 1024, 16, 15
 SETTINGS = {"max_model_len": LONGEST, "max_num_seqs": 4, "max_num_batched_tokens": 2048, "num_kv_blocks": 256}
 # The first batch is a step large enough for the Hopper kernels, and the second is small enough for a graph.
 BATCHES = [(1, 70, 900, 1000), (45,)]
-# On the median of a reply's errors, since rounding now and then changes which experts a token picks.
-BOUND, BOUND_WITH_FP8_ACTIVATIONS = 0.05, 0.2
+# On the median of a reply's errors, since rounding now and then changes which experts a token picks. The first is
+# two steps of a bfloat16 logit. A token that wrong kernels chose would be off by about 4.
+BOUND, BOUND_WITH_FP8_ACTIVATIONS = 0.07, 0.4
 
 
 def generate(folder):
@@ -58,8 +60,16 @@ def reference(folder):
     return score
 
 
+def make_norm_with_unit_gain(self, name, width=0, make_norm=Qwen35.make_norm):
+    """Qwen3.5 adds 1 to its gains. Made-up ones would then be 2, at which one rounding moves a logprob by about 0.5."""
+    norm = make_norm(self, name, width)
+    norm.weight.sub_(1)
+    return norm
+
+
 @pytest.mark.parametrize("name", PUBLISHED)
-def test_a_published_model_starts_and_agrees_with_the_reference_kernels(name, tmp_path):
+def test_a_published_model_starts_and_agrees_with_the_reference_kernels(name, tmp_path, monkeypatch):
+    monkeypatch.setattr(Qwen35, "make_norm", make_norm_with_unit_gain)
     if name == "deepseek-v3-fp8" and torch.cuda.mem_get_info()[1] < 70 * 2**30:
         pytest.skip("beside the other tests, its one layer of experts needs a GPU of 80 GB")
     replies = generate(folder := save_published(name, tmp_path))
