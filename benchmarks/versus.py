@@ -12,14 +12,14 @@ from typing import Any
 
 from benchmarks.measure import print_header, print_row
 from benchmarks.shapes import FP8_BLOCKS, save_shape
-from benchmarks.versus_rows import LONG_CONTEXT, THROUGHPUT_ROW
+from benchmarks.versus_rows import LONG_CONTEXT, STEP_TOKENS, THROUGHPUT_ROW
 
 MODELS = {"llama-8b": ("llama-8b", None), "qwen3-30b-a3b-fp8": ("qwen3-30b-a3b", FP8_BLOCKS)}
 SETTINGS = {
     "load_format": "dummy",
     "dtype": "bfloat16",
     "max_model_len": LONG_CONTEXT + 2048,
-    "max_num_batched_tokens": 8192,
+    "max_num_batched_tokens": STEP_TOKENS,
     "max_num_seqs": 256,
     "gpu_memory_utilization": 0.9,
     "enable_prefix_caching": True,

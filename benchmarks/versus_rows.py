@@ -11,7 +11,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-LONG_CONTEXT = 100_000
+LONG_CONTEXT, STEP_TOKENS = 100_000, 8192
 SHORT_REPLY, LONG_REPLY = 8, 104
 THROUGHPUT_ROW = "256 x (1,024 in, 256 out), tokens/s"
 
@@ -60,10 +60,13 @@ class Timer:
         for length in (720, 2048, 8192):
             yield f"Prefill {length:,}", self.prefill_ms(length, [])
         conversation = self.prompt(LONG_CONTEXT)
+        # vLLM compiles kernels for a step's size when it first meets it, so each size is met before it is timed.
+        self.seconds([self.prompt(LONG_CONTEXT % STEP_TOKENS)])
         yield "Prefill 100k", 1e3 * self.seconds([conversation])
         yield "Decode 1 x 100k", self.decode_ms([conversation])
         for length in (16, 256, 720):
             yield f"{length} new tokens over 100k cached", self.prefill_ms(length, conversation)
+        self.seconds([self.prompt(1024) for _ in range(256)], 40)
         yield THROUGHPUT_ROW, 256 * 256 / self.seconds([self.prompt(1024) for _ in range(256)], 256)
 
 
