@@ -29,7 +29,7 @@ test-more: $(INSTALLED)
 # To test an environment of your own instead of .venv: make test-gpu BIN=its/bin INSTALLED=
 test-gpu: $(INSTALLED)
 	@$(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "torch sees no GPU: run disagg doctor")'
-	$(BIN)/python -m pytest -rPfEs -n auto --maxschedchunk 1 -m 'not alone' tests/gpu tests/quant/test_hopper.py
+	$(BIN)/python -m pytest -rPfEs -n auto --dist loadgroup -m 'not alone' tests/gpu tests/quant/test_hopper.py
 	$(BIN)/python -m pytest -rPfEs -m alone tests/gpu
 
 test-slow: $(CLIENTS)/.installed quantisers
