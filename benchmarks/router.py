@@ -36,9 +36,9 @@ from disagg.protocol.messages import (
 )
 from disagg.protocol.sampling import Sample
 from disagg.protocol.serving import serve_http
-from disagg.router.costs import Demand, Situation
-from disagg.router.placement import place
-from disagg.router.targets import Targets
+from disagg.router.scheduling.inputs import ClusterState, RequestFeatures
+from disagg.router.scheduling.placement import place
+from disagg.router.scheduling.targets import Targets
 from tests.support.cluster import Endpoint, Process, wait_for
 from tests.support.workers import CARD, load, worker_view
 
@@ -160,11 +160,11 @@ def placing() -> None:
         workers.append(worker_view(str(index), role, card=LONG_CARD, budget=8192, step_time=step_time, **gauges))
         held = chain[: rng.randrange(1, len(chain))] + [rng.getrandbits(56) for _ in range(20_000)]
         workers[-1].prefixes.apply(BlockEvents(0, held, [], snapshot=True), 0.0)
-    demand = Demand(2**15, 2**15 + 256, 256, {(workers[0].fingerprint, 16): chain[::-1]})
+    features = RequestFeatures(2**15, 2**15 + 256, 256, {(workers[0].fingerprint, 16): chain[::-1]})
     times = []
     for _ in range(200):
         began = time.perf_counter()
-        assert place(workers, demand, Situation("auto", Targets(2, 0.025), 256, 20_000, 0.0))
+        assert place(workers, features, ClusterState("auto", Targets(2, 0.025), 256, 20_000, 0.0))
         times.append(time.perf_counter() - began)
     print(f"Placing 32k tokens among 64 prefill and 192 decode workers: {statistics.median(times) * 1e3:.2f} ms")
 

@@ -12,7 +12,7 @@ from disagg.bench.profile import Profile
 from disagg.bench.simulation import POLICIES, Setting, simulate
 from disagg.bench.traces import read_trace
 from disagg.bench.workload import Workload
-from disagg.router.targets import Targets
+from disagg.router.scheduling.targets import Targets
 
 GPUS, PROFILE = 8, Profile.load("h100-llama-8b")
 TTFT_S = {"Mooncake": 2.0, "Azure": 0.5}

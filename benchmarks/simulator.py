@@ -11,7 +11,7 @@ from disagg.bench.outcomes import summarise
 from disagg.bench.profile import Profile
 from disagg.bench.simulation import Setting, simulate
 from disagg.bench.workload import Workload, synthetic
-from disagg.router.targets import Targets
+from disagg.router.scheduling.targets import Targets
 from tests.support.cluster import serve
 
 LOADS = {"light": 0.2, "heavy": 0.8}  # the share of the device's time that prompts and contexts alone would take

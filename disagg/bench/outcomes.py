@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from disagg.router.targets import Targets
+from disagg.router.scheduling.targets import Targets
 
 GOOD_SHARE = 0.9  # of requests must meet both targets for a rate to count as served
 PERCENTILES = (50, 90, 99)

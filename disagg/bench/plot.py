@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 
 from disagg.bench.outcomes import GOOD_SHARE, Outcome
 from disagg.protocol.errors import DisaggError
-from disagg.router.targets import Targets
+from disagg.router.scheduling.targets import Targets
 
 
 def check_kind(path: Path) -> None:

@@ -19,11 +19,13 @@ from disagg.protocol.load import scrape_interval_s
 from disagg.protocol.messages import HEARTBEAT_INTERVAL_S, BlockEvents, Message, Token
 from disagg.protocol.sampling import Job, SamplingParams
 from disagg.protocol.settings import RouterSettings
-from disagg.router.costs import Demand, Estimate, Situation
-from disagg.router.dispatch import Dispatcher, Failure, Request
-from disagg.router.placement import Placement, can_serve, place
-from disagg.router.targets import Targets
-from disagg.router.views import WorkerView
+from disagg.router.cluster.views import WorkerView
+from disagg.router.scheduling.costs import Estimate
+from disagg.router.scheduling.dispatch import Dispatcher, Failure, RoutedRequest
+from disagg.router.scheduling.filters import can_decode
+from disagg.router.scheduling.inputs import ClusterState, RequestFeatures
+from disagg.router.scheduling.placement import Placement, place
+from disagg.router.scheduling.targets import Targets
 
 POLICIES = {"auto": "auto", "static": "always", "colocated": "never", "round-robin": "always"}  # and --remote-prefill
 
@@ -41,13 +43,13 @@ class Setting:
     routers: int = 1
 
 
-def in_turn(workers: Collection[WorkerView], demand: Demand, situation: Situation) -> Placement | None:
-    decoders = [worker for worker in workers if can_serve(worker, demand) and not worker.full]
+def in_turn(workers: Collection[WorkerView], features: RequestFeatures, state: ClusterState) -> Placement | None:
+    decoders = [worker for worker in workers if can_decode(worker, features) and not worker.full]
     prefillers = [worker for worker in workers if worker.role == "prefill"]
     if not decoders:
         return None
     decode, prefill = (min(role, key=lambda worker: worker.last_picked) for role in (decoders, prefillers))
-    return Placement(decode, prefill, "always", Estimate(0, 0.0, 0.0, 0.0), demand.known_tokens)
+    return Placement(decode, prefill, "always", Estimate(0, 0.0, 0.0, 0.0), features.known_tokens)
 
 
 class Simulation:
@@ -131,7 +133,7 @@ class Simulation:
     def prefilled(self, placement: Placement, took_s: float) -> None:
         pass
 
-    def resumed(self, request: Request, reason: str) -> None:
+    def resumed(self, request: RoutedRequest, reason: str) -> None:
         raise AssertionError(f"nothing fails in a simulation, yet a request resumed: {reason}")
 
     def _to_worker(self, router: bytes, worker: str, message: Message) -> None:
@@ -146,7 +148,7 @@ class Simulation:
             ]
         }
         job = Job(prompt=[0] * arrival.prompt_tokens, params=SamplingParams(max_tokens=arrival.output_tokens))
-        request = Request(name, job, partial(self._deliver, name, self.outcomes[index]), self.clock.now, chains)
+        request = RoutedRequest(name, job, partial(self._deliver, name, self.outcomes[index]), self.clock.now, chains)
         self.routers[b"%d" % (index % len(self.routers))].submit(request, self.clock.now)
 
     def _make_hashes(self, index: int, arrival: Arrival) -> list[bytes]:
@@ -171,7 +173,7 @@ class Simulation:
             del self._hashes[name]
 
     def _scrape(self, router: Dispatcher, view: WorkerView, worker: SimulatedWorker) -> None:
-        router.on_scrape(view, worker.load(), view.showing(), self.clock.now)
+        router.on_scrape(view, worker.load(), view.newly_accepted(), self.clock.now)
         self.clock.at(self._next(scrape_interval_s(len(self.workers))), self._scrape, router, view, worker)
 
     def _next(self, interval_s: float) -> float:

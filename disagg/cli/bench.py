@@ -13,7 +13,7 @@ from disagg.bench.workload import Arrival, Workload
 from disagg.cli.display import left_out, left_out_lines, milliseconds, print_table, showing_progress
 from disagg.cli.process import raise_file_limit
 from disagg.protocol.errors import DisaggError
-from disagg.router.targets import Targets
+from disagg.router.scheduling.targets import Targets
 
 _MOST_ERRORS_SHOWN = 3
 

@@ -36,7 +36,7 @@ class RouterSpec(BaseModel):
         if "transformers" not in sys.modules:  # it would import torch, which a tokenizer does not need
             sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
         from disagg.router.app import Router
-        from disagg.router.discovery import PodWatch
+        from disagg.router.cluster.discovery import PodWatch
 
         workers = PodWatch(self.selector, self.namespace) if self.selector else self.workers
         router = Router(workers, self.settings, self.cluster, self.wait_for_all)

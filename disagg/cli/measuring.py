@@ -79,7 +79,7 @@ def bench(
     """Load any OpenAI endpoint, and report its latency, throughput and goodput."""
     from disagg.bench.client import Endpoint
     from disagg.cli.bench import run_bench
-    from disagg.router.targets import Targets
+    from disagg.router.scheduling.targets import Targets
 
     if not all(1e-6 <= each <= 1e6 for each in rate or ()):
         raise DisaggError("--rate: give requests a second, above 0")
@@ -124,7 +124,7 @@ def plan(*, as_json: AsJson = False, workload: WorkloadSettings, settings: PlanS
     from disagg.bench.profile import Profile
     from disagg.bench.simulation import Setting
     from disagg.cli.plan import run_plan
-    from disagg.router.targets import Targets
+    from disagg.router.scheduling.targets import Targets
 
     if settings.gpus and settings.rate:
         raise DisaggError("give --gpus to find the rate that they serve, or --rate to find the GPUs, but not both")

@@ -15,7 +15,7 @@ from disagg.bench.workload import Workload
 from disagg.cli.display import left_out, left_out_lines, milliseconds, print_table, showing_progress
 from disagg.cli.process import follow_parent
 from disagg.protocol.errors import DisaggError
-from disagg.router.placement import PATIENCE
+from disagg.router.scheduling.filters import PATIENCE
 
 _WORTH_IT = 1.05  # a smaller gain is within what another stretch of the trace would change
 _SETTLED = 5  # times as long as a request stays must arrivals last, for a cluster to settle

@@ -18,15 +18,15 @@ from disagg.protocol.errors import InvalidRequest
 from disagg.protocol.serving import exposition, serve_http, until_first
 from disagg.protocol.settings import ClusterSettings, RouterSettings
 from disagg.router.bodies import ChatBody, CompletionBody
+from disagg.router.cluster.discovery import PodWatch
+from disagg.router.cluster.membership import Membership
 from disagg.router.cors import allow_origins
-from disagg.router.discovery import PodWatch
-from disagg.router.dispatch import Failure
 from disagg.router.errors import ApiError
 from disagg.router.generation import Generation, read_body
-from disagg.router.membership import Membership
 from disagg.router.metrics import RouterMetrics
 from disagg.router.model import ServedModel
 from disagg.router.page import PAGE_PATHS, add_page
+from disagg.router.scheduling.dispatch import Dispatcher, Failure
 from disagg.text.calls import Json
 from disagg.text.chat import ChatTemplate, read_template
 from disagg.text.tokenizer import Tokenizer
@@ -53,9 +53,10 @@ class Router:
         self._metrics = RouterMetrics()
         self._changed = asyncio.Event()
         wire = Wire.make(cluster.cluster_secret, self._metrics.registry)
-        self._membership = Membership(settings, wire, self._metrics, self._changed.set)
+        self._dispatcher: Dispatcher = Dispatcher(settings, lambda *to: self._membership.send(*to), self._metrics)
+        self._membership = Membership(wire, self._dispatcher, self._changed.set)
         self._workers = workers
-        self._metrics.watch(self._membership.dispatcher)
+        self._metrics.watch(self._dispatcher)
         self._model: ServedModel | None = None
         self._chat_template = read_template(settings.chat_template) if settings.chat_template else None
         self._active: set[Generation] = set()
@@ -99,7 +100,7 @@ class Router:
         self._draining, deadline = True, time.monotonic() + self._drain_timeout_s
         while self._active and time.monotonic() < deadline:
             await asyncio.sleep(0.05)
-        self._membership.dispatcher.fail_all(Failure(503, "the router is shutting down: send the request again"))
+        self._dispatcher.fail_all(Failure(503, "the router is shutting down: send the request again"))
 
     async def _follow_model(self, name: str | None, revision: str | None) -> None:
         """Workers say what the model accepts, and which model it is if the router was not told."""
@@ -117,7 +118,7 @@ class Router:
                 self._trials = Trials(tokenizer.describe)
                 gc.freeze()  # or a full collection would walk all of transformers between two tokens
             name = self._settings.served_model_name or name or card.source
-            caches = {(view.fingerprint, view.block_size) for view in self._membership.dispatcher.workers.values()}
+            caches = {(view.fingerprint, view.block_size) for view in self._dispatcher.workers.values()}
             parsers = self._settings.tool_call_parser, self._settings.reasoning_parser
             self._model = ServedModel(
                 name,
@@ -171,7 +172,7 @@ class Router:
     async def _generate(self, kind: type[CompletionBody | ChatBody], request: web.Request) -> web.StreamResponse:
         generation = None
         try:
-            dispatcher = self._membership.dispatcher
+            dispatcher = self._dispatcher
             if self._draining:
                 raise ApiError(503, "the router is shutting down: send the request again")
             if len(self._preparing) + len(dispatcher.queue) >= self._settings.max_queued_requests:

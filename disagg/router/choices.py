@@ -9,11 +9,11 @@ from functools import partial
 from msgspec.structs import replace
 
 from disagg.protocol.messages import Origin, Token
-from disagg.router.dispatch import Dispatcher, Failure, Request
 from disagg.router.errors import ApiError
 from disagg.router.metrics import RouterMetrics
 from disagg.router.model import Order
 from disagg.router.replies import Piece, Reply
+from disagg.router.scheduling.dispatch import Dispatcher, Failure, RoutedRequest
 from disagg.text.stream import TextStream
 from disagg.text.tokenizer import Tokenizer
 
@@ -22,7 +22,7 @@ from disagg.text.tokenizer import Tokenizer
 class _Choice:
     index: int
     text: TextStream
-    request: Request = field(init=False)
+    request: RoutedRequest = field(init=False)
     said: int = 0  # tokens
     first_at: float = 0.0
     last_at: float = 0.0
@@ -99,12 +99,14 @@ class Choices:
                 self._dispatcher.cancel(choice.request)  # after a stop string, the worker does not know yet
         return pieces
 
-    def _start(self, index: int, leader: Request | None) -> None:
+    def _start(self, index: int, first_choice: RoutedRequest | None) -> None:
         prompt, number = self._order.prompts[index // self._order.body.n], index % self._order.body.n
-        job = replace(prompt.job, choice=number, prompt_logprobs=None) if leader else prompt.job
+        job = replace(prompt.job, choice=number, prompt_logprobs=None) if first_choice else prompt.job
         choice = _Choice(index, TextStream(self._tokenizer, job, with_markers=self._order.is_parsed))
         name = f"{self._reply.id}-{index}" if index else self._reply.id
-        choice.request = Request(name, job, partial(self._deliver, choice), self._arrived_at, prompt.chains, leader)
+        choice.request = RoutedRequest(
+            name, job, partial(self._deliver, choice), self._arrived_at, prompt.chains, first_choice
+        )
         self._started.append(choice)
         self._dispatcher.submit(choice.request, time.monotonic())
 
@@ -119,13 +121,13 @@ class Choices:
         if not self.headers:
             self._metrics.first_token.observe(now - self._arrived_at)
             self.headers = _describe(choice.request, token.origin, now)
-        if choice.request.leader is None:
+        if choice.request.first_choice is None:
             self._reply.on_prefilled(choice.index // n, token.origin.cached_tokens, token.sample.prompt_logprobs)
             for index in range(choice.index + 1, choice.index + n):
                 self._start(index, choice.request)
 
 
-def _describe(request: Request, origin: Origin, now: float) -> dict[str, str]:
+def _describe(request: RoutedRequest, origin: Origin, now: float) -> dict[str, str]:
     assert request.decode_worker is not None
     queue_s, prefill_s = request.started_at - request.arrived_at, now - request.started_at - origin.handoff_s
     times = {"queue": queue_s, "prefill": prefill_s, "handoff": origin.handoff_s}

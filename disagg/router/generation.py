@@ -10,11 +10,11 @@ from aiohttp import web
 from disagg.protocol.errors import InvalidRequest
 from disagg.router.bodies import ChatBody, CompletionBody
 from disagg.router.choices import Choices
-from disagg.router.dispatch import Dispatcher
 from disagg.router.errors import ApiError
 from disagg.router.metrics import RouterMetrics
 from disagg.router.model import ServedModel
 from disagg.router.replies import DONE, Piece, Reply, event
+from disagg.router.scheduling.dispatch import Dispatcher
 from disagg.text.trial import Trials
 
 logger = logging.getLogger(__name__)

@@ -12,8 +12,8 @@ from prometheus_client.core import HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
-from disagg.router.dispatch import Dispatcher, Request
-from disagg.router.placement import Placement
+from disagg.router.scheduling.dispatch import Dispatcher, RoutedRequest
+from disagg.router.scheduling.placement import Placement
 
 logger = logging.getLogger(__name__)
 
@@ -21,8 +21,11 @@ _WAIT_BUCKETS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2, 5, 10, 30, 60, 
 _GAP_BUCKETS = (0.0025, 0.005, 0.0075, 0.01, 0.015, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 10)
 
 
-class _Gaps(Collector):
-    """A histogram for the event loop alone. The library's takes two locks, which is an eighth of a token's cost."""
+class _InterTokenHistogram(Collector):
+    """The histogram of the time between tokens, which only the event loop may update.
+
+    prometheus_client's histogram takes two locks, which would be an eighth of the router's time for each token.
+    """
 
     def __init__(self) -> None:
         self._counts, self._sum = [0] * (len(_GAP_BUCKETS) + 1), 0.0
@@ -46,7 +49,7 @@ class RouterMetrics:
         for outcome in ("finished", "cancelled", "rejected", "failed"):
             self.requests.labels(outcome)
         self.first_token = self._seconds("time_to_first_token", "From arrival to the first token.", _WAIT_BUCKETS)
-        self.inter_token = _Gaps()
+        self.inter_token = _InterTokenHistogram()
         registry.register(self.inter_token)
         self._queue = self._seconds("queue", "From arrival until a decode worker accepts.", _WAIT_BUCKETS)
         self._placements = Counter(
@@ -89,7 +92,7 @@ class RouterMetrics:
         targets.labels("itl").set_function(lambda: dispatcher.targets.itl_s if dispatcher.targets else math.nan)
 
     def ended(self, prompt_tokens: int, output_tokens: int, met_targets: bool | None) -> None:
-        """`met_targets` is None unless it finished."""
+        """Count a request that has ended. `met_targets` is None unless its reply was finished."""
         self._tokens.labels("prompt").inc(prompt_tokens)
         self._tokens.labels("output").inc(output_tokens)
         if met_targets is not None:
@@ -103,7 +106,7 @@ class RouterMetrics:
         self._placements.labels("remote" if placement.prefill else "local", placement.reason).inc()
         self._queue.observe(waited_s)
 
-    def resumed(self, request: Request, reason: str) -> None:
+    def resumed(self, request: RoutedRequest, reason: str) -> None:
         logger.warning("resuming after %d tokens: %s", len(request.output), reason, extra={"request": request.attempt})
         self._resumes.labels(reason).inc()
 
@@ -112,4 +115,4 @@ class RouterMetrics:
 
 
 def _count_ready(dispatcher: Dispatcher, role: str) -> int:
-    return sum(worker.role == role and not worker.draining for worker in dispatcher.workers.values())
+    return len([worker for worker in dispatcher.workers.values() if worker.role == role and not worker.draining])

@@ -20,7 +20,7 @@ from disagg.router.bodies import (
     TokenizeText,
     read_fields,
 )
-from disagg.router.costs import Chains
+from disagg.router.cluster.prefixes import HashChains
 from disagg.router.errors import ApiError
 from disagg.text.calls import HERMES, Json, Thinking, Toolset
 from disagg.text.chat import ChatTemplate
@@ -35,7 +35,7 @@ MAX_TOKENIZED = 2**20  # tokens
 @dataclass(frozen=True)
 class Prompt:
     job: Job  # of its first choice
-    chains: Chains
+    chains: HashChains
     echo: str
 
 

@@ -11,7 +11,7 @@ import pytest
 from disagg.bench.profile import Profile
 from disagg.bench.simulation import Setting, simulate
 from disagg.bench.workload import Workload, synthetic
-from disagg.router.targets import Targets
+from disagg.router.scheduling.targets import Targets
 from tests.support.cluster import COMMAND, SMALL, serve
 
 

@@ -13,7 +13,7 @@ from disagg.bench.profile import Profile
 from disagg.bench.simulation import Setting, Simulation, simulate
 from disagg.bench.workload import Arrival, Workload, synthetic
 from disagg.protocol.steptime import StepTime
-from disagg.router.targets import Targets
+from disagg.router.scheduling.targets import Targets
 
 H100 = Profile.load("h100-llama-8b")
 SETTING = Setting(H100, Targets(1.0, 0.025))

@@ -14,7 +14,9 @@ import pytest
 from tests.support.cluster import SMALL, Endpoint, Process, wait_for
 from tests.support.workers_live import start_workers
 
-RELISTING_OFTEN = "from disagg.router import discovery as d; d.RELIST_S = 2; from disagg.cli.main import main; main()"
+RELISTING_OFTEN = (
+    "from disagg.router.cluster import discovery as d; d.RELIST_S = 2; from disagg.cli.main import main; main()"
+)
 
 
 def pod(name, port, ip="127.0.0.1", phase="Running"):

@@ -18,7 +18,7 @@ from disagg.protocol.layout import Cache
 from disagg.protocol.sampling import SamplingParams
 from disagg.protocol.settings import EngineSettings
 from disagg.protocol.steptime import StepTime
-from disagg.router.prefixes import Prefixes
+from disagg.router.cluster.prefixes import PrefixIndex
 from disagg.worker.feed import BlockFeed
 from disagg.worker.metrics import WorkerMetrics
 from disagg.worker.tiers import Tiers
@@ -38,7 +38,7 @@ def engine(checkpoints):
 @pytest.fixture
 def worker(engine):
     engine.reset()
-    scheduler, transfers, prefixes = engine.scheduler, Transfers(engine), Prefixes()
+    scheduler, transfers, prefixes = engine.scheduler, Transfers(engine), PrefixIndex()
     scheduler.step_time, tiers, loop = STEP_TIME, Tiers(engine, lambda: None), asyncio.new_event_loop()
     loop.run_until_complete(tiers.open(None, transfers, WorkerMetrics(engine, CollectorRegistry())))
     feed = BlockFeed(scheduler.pool, lambda _, events: prefixes.apply(events, 0), tiers.shelf)
@@ -75,9 +75,9 @@ def worker(engine):
 def test_a_prefix_returns_unless_recomputing_is_quicker_and_the_router_knows_where_it_is(worker):
     first, _ = (worker.run(worker.reply(prompt)) for prompt in (FIRST, SECOND))
     chain = hints(reversed(first.hashes))
-    assert (worker.prefixes.blocks_held(chain), worker.prefixes.blocks_shelved(chain)) == (6, 4)
+    assert (worker.prefixes.blocks_held(chain), worker.prefixes.blocks_offloaded(chain)) == (6, 4)
     again = worker.run(worker.reply(FIRST))
-    assert (again.tokens, again.cached_tokens, worker.prefixes.blocks_shelved(chain)) == (first.tokens, 96, 0)
+    assert (again.tokens, again.cached_tokens, worker.prefixes.blocks_offloaded(chain)) == (first.tokens, 96, 0)
     worker.run(worker.reply(SECOND))
     worker.scheduler.step_time = StepTime(0, 0, 1e-12, 0, 0, 0)
     assert worker.run(worker.reply(FIRST)).cached_tokens == 32

@@ -1,6 +1,6 @@
 from disagg.protocol.messages import Accepted, Missing, Origin, Refused, Token, Tokens
 from disagg.protocol.sampling import Sample
-from disagg.router import dispatch
+from disagg.router.scheduling import dispatch
 from tests.support.workers import Bench, worker_view
 
 

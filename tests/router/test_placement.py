@@ -5,9 +5,9 @@ from msgspec.structs import replace
 
 from disagg.protocol.messages import Accepted, BlockEvents, Origin, Token, Tokens
 from disagg.protocol.sampling import Sample
-from disagg.router.costs import Demand, Situation
-from disagg.router.placement import place
-from disagg.router.targets import Targets
+from disagg.router.scheduling.inputs import ClusterState, RequestFeatures
+from disagg.router.scheduling.placement import place
+from disagg.router.scheduling.targets import Targets
 from tests.support.workers import CARD, STEP_TIME, Bench, worker_view
 
 LONG = replace(CARD, max_model_len=4096)
@@ -22,8 +22,8 @@ def worker(name, blocks=0, **gauges):
 
 
 def decide(*workers, mode="auto", output=100, long=321, **more):
-    demand = Demand(321, 321 + output, output, {("m-w", 16): CHAIN[::-1]}, **more)
-    found = place(workers, demand, Situation(mode, Targets(2.0, 0.2), 100, long, 0.0))
+    features = RequestFeatures(321, 321 + output, output, {("m-w", 16): CHAIN[::-1]}, **more)
+    found = place(workers, features, ClusterState(mode, Targets(2.0, 0.2), 100, long, 0.0))
     return found and (found.decode.id, found.prefill and found.prefill.id, found.reason)
 
 
@@ -121,14 +121,14 @@ def test_a_request_counts_once_whether_or_not_a_scrape_shows_it():
     bench.submit("seen", "on its way")
     bench.hear(Accepted("seen/1"))
     bench.scrape("d", running=1)
-    assert view.streams == 2
+    assert view.num_requests == 2
     bench.hear(Accepted("on its way/1"))
     bench.scrape("d", failed=True)
-    assert view.streams == 2
+    assert view.num_requests == 2
     bench.hear(Tokens([Token("seen/1", 0, Sample(7), "length", Origin(None, 0))]))
-    assert view.streams == 1
+    assert view.num_requests == 1
     bench.scrape("d", running=1)
-    assert view.streams == 1
+    assert view.num_requests == 1
 
 
 def test_targets_that_are_not_given_follow_the_fastest_worker():

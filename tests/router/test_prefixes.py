@@ -6,14 +6,14 @@ from hashlib import sha256
 from disagg.kvcache.blocks import BlockPool
 from disagg.protocol.hashing import hints
 from disagg.protocol.messages import BlockEvents
-from disagg.router.prefixes import Prefixes
+from disagg.router.cluster.prefixes import PrefixIndex
 from disagg.worker.feed import BlockFeed
 
 CHAINS = [[sha256(b"%d %d" % (name, index)).digest() for index in range(6)] for name in range(12)]
 
 
 def test_it_follows_the_pool_and_recovers_from_lost_events():
-    rng, pool, prefixes, losing = random.Random(0), BlockPool(30), Prefixes(), False
+    rng, pool, prefixes, losing = random.Random(0), BlockPool(30), PrefixIndex(), False
     feed = BlockFeed(pool, lambda _, events: losing or prefixes.apply(events, now))
     snapshots = partial_hits = 0
     for now in range(400):
@@ -37,7 +37,7 @@ def test_it_follows_the_pool_and_recovers_from_lost_events():
 
 
 def test_a_router_that_was_taken_for_gone_subscribes_again():
-    sent, prefixes = [], Prefixes()
+    sent, prefixes = [], PrefixIndex()
     feed = BlockFeed(BlockPool(1), lambda _, events: sent.append(events))
     feed.subscribe(b"router", 0.0)
     prefixes.apply(sent.pop(), 0.0)
@@ -46,6 +46,6 @@ def test_a_router_that_was_taken_for_gone_subscribes_again():
 
 
 def test_a_recurrent_models_prefix_is_held_up_to_its_last_saved_state():
-    prefixes = Prefixes(ends_only=True)
+    prefixes = PrefixIndex(ends_only=True)
     prefixes.apply(BlockEvents(0, [1, 6, 40], [], snapshot=True), 0.0)
     assert [prefixes.blocks_held(list(reversed(range(blocks)))) for blocks in (1, 2, 6, 7, 30)] == [0, 2, 2, 7, 7]

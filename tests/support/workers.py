@@ -8,8 +8,8 @@ from disagg.protocol.messages import Start
 from disagg.protocol.sampling import SamplingParams
 from disagg.protocol.settings import RouterSettings
 from disagg.protocol.steptime import StepTime
-from disagg.router.dispatch import Dispatcher, Request
-from disagg.router.views import WorkerView
+from disagg.router.cluster.views import WorkerView
+from disagg.router.scheduling.dispatch import Dispatcher, RoutedRequest
 
 CARD = ModelCard(source="m", revision=None, vocab_size=9, max_model_len=56, eos_token_ids=(), sampling_defaults={})
 LAYOUT = KVLayout(kind="gqa", layers=2, heads=2, width=16, dtype="float32", block_size=16)
@@ -54,7 +54,7 @@ class Bench:
     def submit(self, *names, length=5):
         for name in names:
             job = CARD.job([1] * length, SamplingParams())
-            self.dispatcher.submit(Request(name, job, self.received.append, self.now), self.now)
+            self.dispatcher.submit(RoutedRequest(name, job, self.received.append, self.now), self.now)
 
     def hear(self, *messages):
         for message in messages:
@@ -62,7 +62,7 @@ class Bench:
 
     def scrape(self, name, failed=False, **gauges):
         worker = self.dispatcher.workers[name]
-        self.dispatcher.on_scrape(worker, None if failed else load(**gauges), worker.showing(), self.now)
+        self.dispatcher.on_scrape(worker, None if failed else load(**gauges), worker.newly_accepted(), self.now)
 
     @property
     def attempts(self):

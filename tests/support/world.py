@@ -16,7 +16,7 @@ from disagg.protocol.messages import Heartbeat, Peer, decode, encode
 from disagg.protocol.paging import Paging
 from disagg.protocol.sampling import Sample, SamplingParams
 from disagg.protocol.settings import RouterSettings
-from disagg.router.dispatch import Dispatcher, Failure, Request
+from disagg.router.scheduling.dispatch import Dispatcher, Failure, RoutedRequest
 from tests.support.workers import CARD, STEP_TIME, load, worker_view
 
 SIZE, LAYERS = 4, 3
@@ -165,7 +165,7 @@ class World:
         self.attempts.on_tick(self.now)
         self.leases.on_tick(self.now + (100 if revoke or self.faulty() else 0))  # which revokes every lease
         for worker in self.dispatcher.workers.values():
-            self.dispatcher.on_scrape(worker, load(), worker.showing(), self.now)
+            self.dispatcher.on_scrape(worker, load(), worker.newly_accepted(), self.now)
 
     def advance(self):
         actions = {
@@ -183,7 +183,7 @@ class World:
 
     def submit(self, prompt, max_tokens):
         job = CARD.job(prompt, SamplingParams(max_tokens=max_tokens))
-        request = Request(str(len(self.received)), job, (items := []).append, self.now)
+        request = RoutedRequest(str(len(self.received)), job, (items := []).append, self.now)
         self.received[request] = items
         self.dispatcher.submit(request, self.now)
 

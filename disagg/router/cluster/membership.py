@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Collection, Iterable
 from contextlib import closing, suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import aiohttp
 import msgspec
@@ -26,9 +26,7 @@ from disagg.protocol.messages import (
     Message,
     Subscribe,
 )
-from disagg.protocol.settings import RouterSettings
-from disagg.router.dispatch import Dispatcher, Observer
-from disagg.router.views import WorkerView
+from disagg.router.cluster.views import WorkerView
 
 logger = logging.getLogger(__name__)
 
@@ -37,8 +35,21 @@ _HTTP_TIMEOUT = aiohttp.ClientTimeout(total=2.0)
 _UNANSWERED = (aiohttp.ClientError, TimeoutError, ValueError, KeyError, msgspec.DecodeError)
 
 
-class _Door(msgspec.Struct):
-    """All that is taken from `/info`, which anyone could have written. The rest comes over the control socket."""
+class WorkerListener(Protocol):
+    """What membership tells about workers, and asks about their attempts. In a router, this is the dispatcher."""
+
+    workers: dict[str, WorkerView]
+
+    def add_worker(self, worker: WorkerView) -> None: ...
+    def remove_worker(self, worker_id: str, now: float) -> None: ...
+    def attempts_on(self, worker_id: str) -> list[str]: ...
+    def on_scrape(self, worker: WorkerView, load: Load | None, included: list[str], now: float) -> None: ...
+    def on_message(self, message: Message, now: float) -> bool: ...
+    def on_tick(self, now: float) -> None: ...
+
+
+class _ControlPort(msgspec.Struct):
+    """The only field that is read from `/info`, which is unauthenticated. The rest comes over the control socket."""
 
     control_port: int
 
@@ -53,7 +64,7 @@ class Member:
     info: WorkerInfo | None = None
     problem: str | None = None
     load: Load | None = None  # its last scrape, while it is in use
-    listed: bool = True  # once it is not, it gets no more work, and is forgotten when what it has is done
+    listed: bool = True  # an unlisted worker gets no more work, and is forgotten when its requests have ended
 
     @property
     def url(self) -> str:
@@ -81,63 +92,60 @@ class Member:
             "kv_capacity_tokens": self.info.capacity_tokens,
         }
 
-    def judge(self, problem: str | None) -> None:
+    def set_problem(self, problem: str | None) -> None:
         if problem and problem != self.problem:
             logger.error("the worker at %s %s", self.url, problem)
         self.problem, self.state = problem, "incompatible" if problem else "ready"
 
 
-class _Line:
+class _Connection:
     """A control connection to a worker, from its introduction until it is lost."""
 
     def __init__(self, wire: Wire, host: str, port: int) -> None:
         self.info: WorkerInfo | None = None
         self.on_message: Callable[[Message], bool] = lambda message: False
-        self._lost, self._news, self._silent_beats = False, asyncio.Event(), 0
+        self._lost, self._wake, self._silent_beats = False, asyncio.Event(), 0
         self._caller = Caller(wire, host, port, self._receive, self._on_lost)
         self.send, self.close = self._caller.send, self._caller.close
 
     async def beat(self, message: Message) -> bool:
-        """Send it, wait a while, and say whether the worker is still there."""
+        """Send a message, wait for one heartbeat interval, and return whether the worker is still there."""
         self.send(message)
-        self._news.clear()
+        self._wake.clear()
         if not self._lost:
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._news.wait(), HEARTBEAT_INTERVAL_S)
-        self._silent_beats += 1  # beats and not seconds, so that a pause of this process is not held against it
+                await asyncio.wait_for(self._wake.wait(), HEARTBEAT_INTERVAL_S)
+        self._silent_beats += 1  # counting seconds would blame the worker for a pause of this process
         return not self._lost and self._silent_beats * HEARTBEAT_INTERVAL_S <= SILENCE_LIMIT_S
 
     def _receive(self, message: Message) -> bool:
         self._silent_beats = 0
         if isinstance(message, Introduction) and self.info is None:
             self.info = message.info
-            self._news.set()
+            self._wake.set()
             return True
         return self.on_message(message)
 
     def _on_lost(self) -> None:
         self._lost = True
-        self._news.set()
+        self._wake.set()
 
 
 class Membership:
-    def __init__(
-        self,
-        settings: RouterSettings,
-        wire: Wire,
-        observer: Observer,
-        on_change: Callable[[], None],
-    ) -> None:
+    def __init__(self, wire: Wire, listener: WorkerListener, on_change: Callable[[], None]) -> None:
         self._members: dict[tuple[str, int], Member] = {}
         self._newcomers: asyncio.Queue[Member] = asyncio.Queue()
-        self._lines: dict[str, _Line] = {}
-        self.dispatcher = Dispatcher(settings, lambda worker, message: self._lines[worker].send(message), observer)
-        self._wire, self._on_change = wire, on_change
-        self._model: tuple[str, str] | None = None  # the first decode worker's digest and name, as the tokenizer is
+        self._connections: dict[str, _Connection] = {}
+        self._wire, self._listener, self._on_change = wire, listener, on_change
+        # The digest and name of the first decode worker's model, from which the router also takes its tokenizer.
+        self._model: tuple[str, str] | None = None
 
     @property
     def members(self) -> Iterable[Member]:
         return self._members.values()
+
+    def send(self, worker_id: str, message: Message) -> None:
+        self._connections[worker_id].send(message)
 
     def set_addresses(self, addresses: Collection[tuple[str, int]]) -> None:
         for address in addresses:
@@ -148,7 +156,7 @@ class Membership:
             member.listed = address in addresses
 
     def ready(self, role: str) -> list[WorkerInfo]:
-        return [view.info for view in self.dispatcher.workers.values() if view.info.role == role and not view.draining]
+        return [view.info for view in self._listener.workers.values() if view.info.role == role and not view.draining]
 
     def describe(self) -> list[dict[str, Any]]:
         return [member.describe() for member in self.members]
@@ -163,32 +171,32 @@ class Membership:
     async def _tick(self) -> None:
         while True:
             await asyncio.sleep(HEARTBEAT_INTERVAL_S)
-            self.dispatcher.on_tick(time.monotonic())
+            self._listener.on_tick(time.monotonic())
 
     async def _follow(self, member: Member, http: aiohttp.ClientSession) -> None:
         while member.listed:
-            door = None
+            advertised = None
             with suppress(*_UNANSWERED):
                 async with http.get(f"{member.url}/info", raise_for_status=True) as response:
-                    door = msgspec.json.decode(await response.read(), type=_Door)
-            if door is not None and 0 < door.control_port < 2**16:
-                with closing(_Line(self._wire, member.host, door.control_port)) as line:
-                    while line.info is None and await line.beat(Introduce()):
+                    advertised = msgspec.json.decode(await response.read(), type=_ControlPort)
+            if advertised is not None and 0 < advertised.control_port < 2**16:
+                with closing(_Connection(self._wire, member.host, advertised.control_port)) as connection:
+                    while connection.info is None and await connection.beat(Introduce()):
                         pass
-                    member.info = line.info or member.info
-                    member.judge(self._objection(line.info))
-                    if line.info is not None and not member.problem:
-                        await self._watch(member, line, WorkerView(line.info, member.host), http)
+                    member.info = connection.info or member.info
+                    member.set_problem(self._find_problem(connection.info))
+                    if connection.info is not None and not member.problem:
+                        await self._watch(member, connection, WorkerView(connection.info, member.host), http)
             elif member.state == "incompatible":
                 member.state, member.problem = "down", None
             await asyncio.sleep(_RETRY_S)
         del self._members[member.host, member.port]
         self._on_change()
 
-    def _objection(self, info: WorkerInfo | None) -> str | None:
+    def _find_problem(self, info: WorkerInfo | None) -> str | None:
         if info is None:
             return "does not answer on its control port: check the firewall, and give both the same --cluster-secret"
-        if info.id in self._lines:
+        if info.id in self._connections:
             return "is already known by another address"
         if info.identity.protocol != PROTOCOL_VERSION:
             return f"speaks protocol {info.identity.protocol}, not {PROTOCOL_VERSION}: run the same release on both"
@@ -199,7 +207,9 @@ class Membership:
                 return f"serves {info.card.source}, another model than this router's: give both the same model"
         return None
 
-    async def _watch(self, member: Member, line: _Line, view: WorkerView, http: aiohttp.ClientSession) -> None:
+    async def _watch(
+        self, member: Member, connection: _Connection, view: WorkerView, http: aiohttp.ClientSession
+    ) -> None:
         """Use a worker until it is lost."""
 
         told_to_drain = False
@@ -211,48 +221,48 @@ class Membership:
             elif isinstance(message, Draining):
                 told_to_drain, view.draining, member.state = True, True, "draining"
             else:
-                return self.dispatcher.on_message(message, time.monotonic())
+                return self._listener.on_message(message, time.monotonic())
             return True
 
         name = view.info.id
-        self._lines[name], line.on_message = line, on_message
+        self._connections[name], connection.on_message = connection, on_message
         scraping = asyncio.create_task(self._scrape(member, view, http))
         logger.info("%s joined from %s", name, member.url)
-        self.dispatcher.add_worker(view)
+        self._listener.add_worker(view)
         self._note_changes()
         try:
-            while member.listed or self.dispatcher.attempts_on(name):
+            while member.listed or self._listener.attempts_on(name):
                 if not member.listed:
                     view.draining, member.state = True, "draining"
                 elif view.draining and not told_to_drain:
                     view.draining, member.state = False, "ready"
                 if view.prefixes.needs_snapshot(time.monotonic()):
-                    line.send(Subscribe())
-                if not await line.beat(Heartbeat(self.dispatcher.attempts_on(name))):
+                    connection.send(Subscribe())
+                if not await connection.beat(Heartbeat(self._listener.attempts_on(name))):
                     break
         finally:
             scraping.cancel()
         logger.log(logging.INFO if view.draining or not member.listed else logging.WARNING, "%s is gone", name)
         member.state, member.load = "down", None
-        self.dispatcher.remove_worker(name, time.monotonic())
-        del self._lines[name]
+        self._listener.remove_worker(name, time.monotonic())
+        del self._connections[name]
         self._note_changes()
 
     async def _scrape(self, member: Member, view: WorkerView, http: aiohttp.ClientSession) -> None:
         while True:
-            shown, load = view.showing(), None
+            included, load = view.newly_accepted(), None
             # A failed scrape leaves the old figures. Whether the worker lives is for heartbeats to say.
             with suppress(*_UNANSWERED):
                 async with http.get(member.url + LOAD_PATH, raise_for_status=True) as response:
                     member.load = load = Load.parse(await response.text())
-            self.dispatcher.on_scrape(view, load, shown, time.monotonic())
-            await asyncio.sleep(scrape_interval_s(len(self._lines)))
+            self._listener.on_scrape(view, load, included, time.monotonic())
+            await asyncio.sleep(scrape_interval_s(len(self._connections)))
 
     def _note_changes(self) -> None:
-        """A prefill worker that no decode worker can take KV from gets no work, so say why."""
+        """Report a change of workers, and explain any prefill worker whose KV no decode worker can take."""
         decoders, prefillers = self.ready("decode"), self.ready("prefill")
         for member in self.members:
             if member.info and any(member.info is info for info in prefillers):
                 mismatches = [decoder.identity.mismatch(member.info.identity) for decoder in decoders]
-                member.judge(mismatches[0] if mismatches and all(mismatches) else None)
+                member.set_problem(mismatches[0] if mismatches and all(mismatches) else None)
         self._on_change()

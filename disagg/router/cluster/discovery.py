@@ -15,7 +15,7 @@ logger = logging.getLogger(__name__)
 
 Address = tuple[str, int]
 
-RELIST_S = 60  # however well the watch seems to go, so that no Pod whose end was missed stays
+RELIST_S = 60  # Pods are listed again this often, in case the watch missed a deletion
 _PORT_NAME = "http"
 _OWN_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
 _TIMEOUT_S = 10
@@ -24,7 +24,10 @@ _EXPIRED = 410
 
 
 class PodWatch:
-    """Pods count whether they are ready or not: a worker tells routers when it has loaded, and when it drains."""
+    """Follows the addresses of the Pods that match a selector.
+
+    Pods count whether they are ready or not, because a worker tells routers itself when it has loaded or is draining.
+    """
 
     def __init__(self, selector: str, namespace: str | None) -> None:
         from kubernetes import client, config
@@ -41,7 +44,7 @@ class PodWatch:
         self._list, self._selector, self._namespace = client.CoreV1Api().list_namespaced_pod, selector, namespace
 
     async def run(self, on_addresses: Callable[[set[Address]], None]) -> None:
-        """The client blocks, so it has a thread."""
+        """Report the addresses whenever they change. The Kubernetes client blocks, so it runs in a thread."""
         loop = asyncio.get_running_loop()
         failure: asyncio.Future[None] = loop.create_future()
 
@@ -55,7 +58,7 @@ class PodWatch:
         await failure
 
     def _follow(self, report: Callable[[set[Address]], object]) -> None:
-        """While the API server is away, the workers that were last known stay in use."""
+        """List and watch Pods for ever. While the API server is away, the last known workers stay in use."""
         retry_s, has_listed = _FIRST_RETRY_S, False
         while True:
             began = time.monotonic()
