@@ -1,1 +1,1 @@
-"""The OpenAI API, membership, placement and one request's life."""
+"""The router: it serves the HTTP APIs, tracks the workers, and places each request on them."""

@@ -6,10 +6,9 @@ import hmac
 import logging
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
-import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
@@ -17,20 +16,20 @@ from disagg.protocol.channel import Wire
 from disagg.protocol.errors import InvalidRequest
 from disagg.protocol.serving import exposition, serve_http, until_first
 from disagg.protocol.settings import ClusterSettings, RouterSettings
-from disagg.router.bodies import ChatBody, CompletionBody
+from disagg.router.api import DIALECTS
+from disagg.router.api.dialect import Dialect, QueryHandler, RequestParser
+from disagg.router.api.generation import Generation
 from disagg.router.cluster.discovery import PodWatch
 from disagg.router.cluster.membership import Membership
 from disagg.router.cors import allow_origins
 from disagg.router.errors import ApiError
-from disagg.router.generation import Generation, read_body
 from disagg.router.metrics import RouterMetrics
 from disagg.router.model import ServedModel
 from disagg.router.page import PAGE_PATHS, add_page
 from disagg.router.scheduling.dispatch import Dispatcher, Failure
-from disagg.text.calls import Json
 from disagg.text.chat import ChatTemplate, read_template
 from disagg.text.tokenizer import Tokenizer
-from disagg.text.trial import Trials
+from disagg.text.trial import GrammarTrials
 
 logger = logging.getLogger(__name__)
 
@@ -40,7 +39,11 @@ _OPEN_PATHS = ("/health", "/ready", "/metrics", *PAGE_PATHS)
 
 
 class Router:
-    """With `wait_for_all`, it first turns ready only when every worker has joined, and not with the first."""
+    """Serves the dialects' routes over a set of workers.
+
+    It turns ready when the first decode worker joins, or with `wait_for_all`, when every worker has joined. Paths that
+    belong to no dialect get their errors in the shape of the first.
+    """
 
     def __init__(
         self,
@@ -48,6 +51,7 @@ class Router:
         settings: RouterSettings,
         cluster: ClusterSettings,
         wait_for_all: bool = False,
+        dialects: Sequence[Dialect] = DIALECTS,
     ) -> None:
         self._settings, self._wait_for_all = settings, wait_for_all
         self._metrics = RouterMetrics()
@@ -60,18 +64,16 @@ class Router:
         self._model: ServedModel | None = None
         self._chat_template = read_template(settings.chat_template) if settings.chat_template else None
         self._active: set[Generation] = set()
-        self._preparing: set[Generation] = set()  # those that are not yet in the dispatcher's hands
+        self._preparing: set[Generation] = set()  # the active requests that have not reached the dispatcher yet
         self._drain_timeout_s, self._draining = cluster.drain_timeout, False
-        self._started = int(time.time())
+        self._dialects, self._dialect_at = dialects, dict[str, Dialect]()  # the second is by path
 
     async def run(self, http: socket.socket, stopping: asyncio.Event, model: str | None, revision: str | None) -> None:
         app = web.Application(middlewares=[self._guard], client_max_size=MAX_BODY_BYTES)
-        app.router.add_post("/v1/completions", partial(self._generate, CompletionBody))
-        app.router.add_post("/v1/chat/completions", partial(self._generate, ChatBody))
-        app.router.add_post("/tokenize", partial(self._convert, ServedModel.tokenize))
-        app.router.add_post("/detokenize", partial(self._convert, ServedModel.detokenize))
-        app.router.add_get("/v1/models", self._models)
-        app.router.add_get("/v1/models/{name:.+}", self._models)
+        for dialect in self._dialects:
+            routes = [web.post(path, partial(self._generate, parse)) for path, parse in dialect.parsers.items()]
+            routes += [web.route(*route, partial(self._query, handler)) for route, handler in dialect.queries.items()]
+            self._dialect_at |= {each.resource.canonical: dialect for each in app.add_routes(routes) if each.resource}
         app.router.add_get("/cluster", self._cluster)
         app.router.add_get("/health", self._health)
         app.router.add_get("/ready", self._ready)
@@ -81,8 +83,8 @@ class Router:
             allow_origins(app, self._settings.origins)
         async with serve_http(app, http) as hang_up:
             logger.info("listening on port %d", http.getsockname()[1])
-            duties = self._find_workers(), self._membership.run(), self._follow_model(model, revision)
-            await until_first(*duties, self._drain(stopping, hang_up))
+            tasks = self._find_workers(), self._membership.run(), self._follow_model(model, revision)
+            await until_first(*tasks, self._drain(stopping, hang_up))
         if self._model:
             await self._trials.close()
 
@@ -103,7 +105,7 @@ class Router:
         self._dispatcher.fail_all(Failure(503, "the router is shutting down: send the request again"))
 
     async def _follow_model(self, name: str | None, revision: str | None) -> None:
-        """Workers say what the model accepts, and which model it is if the router was not told."""
+        """Keep the served model in step with the workers, which say what it accepts and, if need be, which it is."""
         source, own_tokenizer = self._settings.tokenizer or name, self._settings.tokenizer is not None
         tokenizer = await asyncio.to_thread(Tokenizer, source, None if own_tokenizer else revision) if source else None
         while True:
@@ -115,7 +117,7 @@ class Router:
             card = max((info.card for info in decoders), key=lambda card: card.max_model_len)
             tokenizer = tokenizer or await asyncio.to_thread(Tokenizer, card.source, card.revision)
             if self._model is None:
-                self._trials = Trials(tokenizer.describe)
+                self._trials = GrammarTrials(tokenizer.describe)
                 gc.freeze()  # or a full collection would walk all of transformers between two tokens
             name = self._settings.served_model_name or name or card.source
             caches = {(view.fingerprint, view.block_size) for view in self._dispatcher.workers.values()}
@@ -131,9 +133,11 @@ class Router:
 
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        """Checks the key, and gives every error OpenAI's shape."""
+        """Check the API key, and give every error the shape of the route's dialect."""
+        resource = request.match_info.route.resource
+        dialect = self._dialect_at.get(resource.canonical if resource else request.path, self._dialects[0])
         try:
-            self._authorise(request)
+            self._authorise(request, dialect)
             return await handler(request)
         except ApiError as refusal:
             error = refusal
@@ -151,17 +155,17 @@ class Router:
             logger.exception("%s %s failed", request.method, request.path)
             error = ApiError(500, "the router failed: its log has the details")
         headers = {"Retry-After": "1"} if error.status in (429, 503) else None
-        response = web.json_response(error.body, status=error.status, headers=headers)
+        response = web.json_response(dialect.render_error(error), status=error.status, headers=headers)
         if self._draining:
             response.force_close()  # so that the client's next try reaches another router
         return response
 
-    def _authorise(self, request: web.Request) -> None:
+    def _authorise(self, request: web.Request, dialect: Dialect) -> None:
         if not self._settings.api_key or request.path in _OPEN_PATHS:
             return
-        scheme, _, key = request.headers.get("Authorization", "").partition(" ")
-        matches = hmac.compare_digest(key.encode(errors="replace"), self._settings.api_key.encode())
-        if scheme.lower() != "bearer" or not matches:
+        scheme, _, bearer = request.headers.get("Authorization", "").partition(" ")
+        key = request.headers.get(dialect.key_header or "") or (bearer if scheme.lower() == "bearer" else "")
+        if not hmac.compare_digest(key.encode(errors="replace"), self._settings.api_key.encode()):
             raise ApiError(401, "send the API key as 'Authorization: Bearer KEY'", code="invalid_api_key")
 
     def _served(self) -> ServedModel:
@@ -169,7 +173,7 @@ class Router:
             raise ApiError(503, "the model is still loading: wait until /ready answers 200")
         return self._model
 
-    async def _generate(self, kind: type[CompletionBody | ChatBody], request: web.Request) -> web.StreamResponse:
+    async def _generate(self, parse: RequestParser, request: web.Request) -> web.StreamResponse:
         generation = None
         try:
             dispatcher = self._dispatcher
@@ -181,23 +185,14 @@ class Router:
             generation = Generation(self._served(), self._trials, dispatcher, self._metrics)
             self._active.add(generation)
             self._preparing.add(generation)
-            return await generation.respond(request, kind, partial(self._preparing.remove, generation))
+            return await generation.respond(request, parse, partial(self._preparing.remove, generation))
         finally:
             self._active.discard(generation)
             self._preparing.discard(generation)
             self._metrics.requests.labels(generation.outcome if generation else "rejected").inc()
 
-    async def _convert(self, convert: Callable[[ServedModel, bytes], Json], request: web.Request) -> web.Response:
-        model, raw = self._served(), await read_body(request)
-        content = await asyncio.to_thread(lambda: msgspec.json.encode(convert(model, raw)))
-        return web.Response(body=content, content_type="application/json")
-
-    async def _models(self, request: web.Request) -> web.Response:
-        model, name = self._served(), request.match_info.get("name")
-        model.check_name(name)
-        entry = {"id": model.name, "object": "model", "created": self._started, "owned_by": "disagg"}
-        entry["max_model_len"] = model.card.max_model_len
-        return web.json_response(entry if name else {"object": "list", "data": [entry]})
+    async def _query(self, handler: QueryHandler, request: web.Request) -> web.Response:
+        return await handler(self._served(), request)
 
     async def _cluster(self, request: web.Request) -> web.Response:
         return web.json_response({"workers": self._membership.describe()})

@@ -12,7 +12,7 @@ def allow_origins(app: web.Application, origins: list[str]) -> None:
 
     @web.middleware
     async def answer_preflight(request: web.Request, handler: Handler) -> web.StreamResponse:
-        """It comes with no API key."""
+        """Answer a browser's preflight request, which comes with no API key."""
         if request.method != "OPTIONS" or not is_allowed(request):
             return await handler(request)
         asked = request.headers.get("Access-Control-Request-Headers", "")

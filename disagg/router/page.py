@@ -1,7 +1,7 @@
 """The page at `/`.
 
-Its style and scripts are written into it, and its policy allows those alone, by their hashes. Being one reply, it
-works under any path prefix, and cannot mix two releases' files while routers are upgraded.
+Its style and scripts are inlined, and its content security policy allows only those, by their hashes. Because the page
+is a single reply, it works under any path prefix, and cannot mix two releases' files while routers are upgraded.
 """
 
 from base64 import b64encode

@@ -1,4 +1,4 @@
-"""How each family of models writes its tool calls and its thoughts."""
+"""The formats in which models write their tool calls and their reasoning."""
 
 import json
 from collections.abc import Iterable
@@ -14,14 +14,14 @@ DEEP_CALLS, DEEP_CALL, DEEP_SEP, END_DEEP_CALL, END_DEEP_CALLS = (
     f"<\uff5ctool\u2581{name}\uff5c>"
     for name in ("calls\u2581begin", "call\u2581begin", "sep", "call\u2581end", "calls\u2581end")
 )
-# A tokenizer may count these as special, and so as silent.
+# A tokenizer may count these as special tokens, which would otherwise be left out of the text.
 MARKERS = (THINK, END_THINK, CALL, END_CALL, DEEP_CALLS, DEEP_CALL, DEEP_SEP, END_DEEP_CALL, END_DEEP_CALLS)
 
-Thinking = Literal["never", "may_begin", "has_begun"]  # at the start of a reply
+Thinking = Literal["never", "may_begin", "has_begun"]  # whether the model is reasoning at the start of its reply
 
 
 class CallFormat(NamedTuple):
-    trigger: str  # what the first call begins with; nothing if calls are bare JSON
+    trigger: str  # what the first call begins with, which is empty if calls are bare JSON
     before_name: str
     before_arguments: str
     after_arguments: str
@@ -29,14 +29,15 @@ class CallFormat(NamedTuple):
     opening: str = ""
     closing: str = ""
 
-    def spell(self, calls: Iterable[tuple[str, str]]) -> str:
+    def write(self, calls: Iterable[tuple[str, str]]) -> str:
+        """The text of some calls, each given as its name and its JSON arguments."""
         each = [f"{self.before_name}{name}{self.before_arguments}{text}{self.after_arguments}" for name, text in calls]
         return self.opening + self.between.join(each) + self.closing
 
     def explain(self, tools: list[Json]) -> str:
-        """For a model whose chat template says nothing of tools."""
+        """Describe the tools and this format, for a model whose chat template says nothing of tools."""
         listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-        example = self.spell([("NAME", '{"PARAMETER": VALUE}')])
+        example = self.write([("NAME", '{"PARAMETER": VALUE}')])
         return f"These tools are at hand, one on each line:\n{listing}\n\nTo use one, write:\n{example}"
 
 
@@ -63,6 +64,7 @@ FORMATS = {
 
 
 def format_in(template: str) -> CallFormat | None:
+    """The format of calls that a chat template uses, or None if it is not one of those above."""
     if DEEP_CALLS in template:
         return DEEPSEEK_V3 if "```json" in template else DEEPSEEK_V31
     if CALL in template:
@@ -78,5 +80,5 @@ class Toolset:
     parameters: dict[str, Json]  # each tool's schema, by name
     required: bool = False
     parallel: bool = True
-    strict: frozenset[str] = frozenset()  # those whose schema must hold in full
+    strict: frozenset[str] = frozenset()  # the tools whose schema must hold in full
     exclusive: bool = False  # the prompt shows other tools too, which may not be called

@@ -1,4 +1,4 @@
-"""Conversations to prompts, by the model's chat template."""
+"""Turning conversations into prompts with the model's chat template."""
 
 import json
 import re
@@ -22,7 +22,7 @@ _RESERVED = {
 
 
 def read_template(given: str) -> str:
-    """What `--chat-template` names: a file, or else the template itself."""
+    """Read and check the value of `--chat-template`, which is either a file or the template itself."""
     try:
         source = given if "{" in given else Path(given).expanduser().read_text(encoding="utf-8-sig")
         _compile_jinja_template(source)
@@ -45,7 +45,8 @@ class ChatTemplate:
         self._shows_tools = re.search(r"\{[{%][^}]*\btools\b", text) is not None
         self._shows_calls = "tool_calls" in text
         guess = format_in(text) or (None if self._shows_tools or self._shows_calls else HERMES)
-        self.call_format: CallFormat | None = FORMATS.get(call_parser, guess)  # None: one that no parser here reads
+        # This is None if the template has a format that no parser here reads.
+        self.call_format: CallFormat | None = FORMATS.get(call_parser, guess)
         self._reasons = END_THINK in text or THINK in text if reasoning_parser == "auto" else reasoning_parser != "none"
 
     def render(
@@ -55,7 +56,10 @@ class ChatTemplate:
         variables: Json | None = None,
         **options: Any,
     ) -> str:
-        """`options` are transformers'. The arguments of earlier calls are JSON text, as in the API."""
+        """Return the prompt for a conversation.
+
+        `options` go to transformers' `apply_chat_template`. The arguments of earlier calls are given as JSON text.
+        """
         if not (source := self._with_tools if tools else self._plain):
             advice = "use completions with a plain prompt, or start the server with --chat-template"
             raise InvalidRequest(f"this model has no chat template: {advice}", "messages")
@@ -63,7 +67,7 @@ class ChatTemplate:
             raise InvalidRequest(f"chat_template_kwargs may not set {min(reserved)}", "chat_template_kwargs")
         turns, call_format = [dict(message) for message in messages], self.call_format or HERMES
         if not self._shows_calls:
-            turns = [_in_words(turn, call_format) for turn in turns]
+            turns = [_as_plain_turn(turn, call_format) for turn in turns]
         elif call_format.trigger == DEEP_CALLS:  # some of its templates show calls only where the content is null
             turns = [
                 turn | {"content": turn.get("content") or None} if "tool_calls" in turn else turn for turn in turns
@@ -75,14 +79,17 @@ class ChatTemplate:
         try:
             try:
                 return self._tokenizer.apply_template(source, list(map(_with_parsed_arguments, turns)), **options)
-            except TypeError:  # a few join the arguments to other text
+            except TypeError:  # a few templates join the arguments to other text
                 return self._tokenizer.apply_template(source, turns, **options)
         except Exception as error:  # a template may raise anything
             reason = str(error).partition("\n")[0]
             raise InvalidRequest(f"the model's chat template refused the messages: {reason}", "messages") from None
 
     def thinking(self, prompt: str, continued: str | None) -> Thinking:
-        """`continued` is the message that the reply goes on with, if there is one."""
+        """Whether the reply to a prompt begins in reasoning, may do so, or cannot.
+
+        `continued` is the message that the reply goes on with, if there is one.
+        """
         if not self._reasons:
             return "never"
         if prompt.rstrip().endswith(THINK) or (continued and continued.rfind(THINK) > continued.rfind(END_THINK)):
@@ -90,15 +97,15 @@ class ChatTemplate:
         return "never" if continued or prompt.rstrip().endswith(END_THINK) else "may_begin"
 
 
-def _in_words(turn: Json, call_format: CallFormat) -> Json:
-    """For a template that knows nothing of calls or their results."""
+def _as_plain_turn(turn: Json, call_format: CallFormat) -> Json:
+    """Rewrite a call or a tool's result as a plain turn, for a template that knows of neither."""
     if turn.get("role") == "tool":
         return {"role": "user", "content": f"<tool_response>\n{turn['content']}\n</tool_response>"}
     if not (
         calls := [(call["function"]["name"], call["function"]["arguments"]) for call in turn.get("tool_calls", ())]
     ):
         return turn
-    return {"role": turn["role"], "content": "\n".join(filter(None, [turn.get("content"), call_format.spell(calls)]))}
+    return {"role": turn["role"], "content": "\n".join(filter(None, [turn.get("content"), call_format.write(calls)]))}
 
 
 def _with_parsed_arguments(turn: Json) -> Json:

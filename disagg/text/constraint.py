@@ -14,7 +14,10 @@ from disagg.text.tokenizer import Tokenizer
 
 
 class Constraint:
-    """One sequence's place in its grammar, which follows from its output alone. With no matcher, nothing is allowed."""
+    """One sequence's position in its grammar, which follows from its output alone.
+
+    A constraint that has no matcher allows no token.
+    """
 
     def __init__(self, matcher: LLMatcher | None) -> None:
         self._matcher, self._taken = matcher, list[int]()
@@ -30,23 +33,26 @@ class Constraint:
 
 
 def after(matcher: LLMatcher | None, draft: int) -> LLMatcher | None:
-    """Where it would be. A copy, since not every grammar can be rolled back."""
+    """The matcher as it would be after a draft token, or None if the grammar forbids that token.
+
+    It is a copy, since not every grammar can be rolled back.
+    """
     return copy if matcher and not matcher.is_error() and (copy := matcher.deep_copy()).consume_token(draft) else None
 
 
 class Compiler:
-    """Slow calls let other threads run."""
+    """Compiles grammars for one tokenizer. Its slow calls release the GIL, so it can run in a background thread."""
 
     def __init__(self, tokenizer: Tokenizer | None, vocab_size: int, eos_token_ids: Iterable[int]) -> None:
-        self._guide: LLTokenizer | None = tokenizer.guide(vocab_size, eos_token_ids) if tokenizer else None
-        self.vocabulary = tokenizer.digest if tokenizer and self._guide else None
+        self._tokenizer: LLTokenizer | None = tokenizer.for_llguidance(vocab_size, eos_token_ids) if tokenizer else None
+        self.vocabulary = tokenizer.digest if tokenizer and self._tokenizer else None
 
     def compile(self, grammar: Grammar, output: list[int]) -> Constraint:
-        if self._guide is None or grammar.vocabulary != self.vocabulary:
+        if self._tokenizer is None or grammar.vocabulary != self.vocabulary:
             return Constraint(None)
-        constraint = Constraint(matcher := LLMatcher(self._guide, grammar.text, log_level=0))
+        constraint = Constraint(matcher := LLMatcher(self._tokenizer, grammar.text, log_level=0))
         constraint.follow(output)
-        matcher.compute_bitmask()  # the first builds most of the lexer, which no step should wait for
+        matcher.compute_bitmask()  # the first mask builds most of the lexer, which no step should wait for
         return constraint
 
 
@@ -56,7 +62,10 @@ def _executor() -> LLExecutor:
 
 
 def allowed_tokens(matchers: Sequence[LLMatcher | None], vocab_size: int) -> NDArray[np.uint8]:
-    """A bit for each token, the lowest first. A grammar that has outgrown its limits allows none, and so fails."""
+    """A row of bits for each matcher, which says which tokens it allows, with the lowest token first.
+
+    A grammar that has outgrown its limits allows no token, and so its sequence fails.
+    """
     masks = allocate_token_bitmask(len(matchers), vocab_size)
     if live := [(matcher, row) for row, matcher in enumerate(matchers) if matcher is not None]:
         fill_next_token_bitmask_par(_executor(), live, masks)

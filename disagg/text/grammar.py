@@ -1,4 +1,4 @@
-"""One llguidance grammar for all that a reply may say: its thoughts, then an answer or tool calls."""
+"""One llguidance grammar for all that a reply may say: its reasoning, then an answer or tool calls."""
 
 import json
 import re
@@ -14,7 +14,10 @@ _AT_MARKERS = re.compile(f"({'|'.join(MARKERS)})")
 
 
 def from_schema(schema: Json, whitespace: str | None = None, lenient: bool = False) -> Json:
-    """Given free rein with white space, a model may write nothing else until its tokens run out."""
+    """The grammar for JSON that matches a schema.
+
+    White space is fixed unless a pattern is given, because a model that may write any sometimes writes nothing else.
+    """
     spacing = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
     options = {"whitespace_pattern": whitespace} if whitespace else spacing
     return {"json_schema": schema | {"x-guidance": options | {"lenient": lenient, "coerce_one_of": lenient}}}
@@ -29,12 +32,15 @@ def from_choices(choices: Sequence[str]) -> Json:
 
 
 def from_rules(text: str) -> Json:
-    """Lark or GBNF. Raises ValueError for GBNF that makes no sense."""
+    """The grammar for rules in Lark or GBNF. Raises ValueError for GBNF that cannot be parsed."""
     return {"lark_grammar": grammar_from("grammar", text)}
 
 
 def compose(tokenizer: Tokenizer, answer: Json | None, tools: Toolset | None, thinking: Thinking) -> str | None:
-    """None if the reply is free, as it is for tools that need not be called and are not strict."""
+    """Join the grammars of reasoning, calls and the answer into one, or return None if the reply is unconstrained.
+
+    Tools constrain nothing if all of them may be called, none has to be, and none is strict.
+    """
     if answer is None and not (tools and (tools.required or tools.strict or tools.exclusive)):
         return None
     rules, parts, ways = _Rules(tokenizer), [], []
@@ -55,14 +61,14 @@ def compose(tokenizer: Tokenizer, answer: Json | None, tools: Toolset | None, th
 
 
 class _Rules:
-    """No pattern matches a special token, so markers that are such go by their ids."""
+    """Writes Lark rules. A marker that is a special token is written as its id, since no pattern matches one."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._ids, self.lines = tokenizer.marker_ids, list[str]()
 
     def literal(self, text: str) -> str:
-        pieces = filter(None, _AT_MARKERS.split(text))
-        return " ".join(f"<[{self._ids[piece]}]>" if piece in self._ids else json.dumps(piece) for piece in pieces)
+        segments = filter(None, _AT_MARKERS.split(text))
+        return " ".join(f"<[{self._ids[each]}]>" if each in self._ids else json.dumps(each) for each in segments)
 
     def text_through(self, marker: str, rule: str) -> str:
         if marker in self._ids:
@@ -71,7 +77,7 @@ class _Rules:
         return rule
 
     def calls(self, tools: Toolset, after_text: bool) -> str:
-        """With `after_text`, the reply is free until it begins a call, and need not."""
+        """The rule for a reply's calls. With `after_text`, any text may come first, and the calls are optional."""
         form = tools.format
 
         def call(lead: str) -> str:

@@ -20,13 +20,17 @@ class Part(NamedTuple):
 
 
 class Parser:
-    """What looks like a call is content after all if it gives no name. From its name on, it is passed on as it is."""
+    """Splits one choice's text into parts as it arrives.
+
+    What looks like a call is content after all if it gives no name. Once it has a name, its arguments are passed on
+    unchecked.
+    """
 
     def __init__(self, thinking: Thinking, tools: Toolset | None) -> None:
         self._reader, self._parts = Reader(), list[Part]()
         self._calls = 0
         self._tools, self._is_unwanted = tools, False
-        self._content, self._arguments = partial(self._say, "content"), partial(self._say, "arguments")
+        self._content, self._arguments = partial(self._emit, "content"), partial(self._emit, "arguments")
         self._reading = self._read(thinking)
 
     def push(self, text: str, last: bool) -> list[Part]:
@@ -35,7 +39,7 @@ class Parser:
         parts, self._parts = self._parts, []
         return parts
 
-    def _say(self, kind: Literal["reasoning", "content", "name", "arguments"], text: str) -> None:
+    def _emit(self, kind: Literal["reasoning", "content", "name", "arguments"], text: str) -> None:
         if text and not (self._is_unwanted and kind in ("name", "arguments")):
             self._parts.append(Part(kind, text))
 
@@ -43,7 +47,7 @@ class Parser:
         assert self._tools is not None
         self._is_unwanted = bool(self._calls) and not self._tools.parallel
         self._calls += 1
-        self._say("name", name)
+        self._emit("name", name)
 
     def _read(self, thinking: Thinking) -> Reading[None]:
         reader = self._reader
@@ -51,7 +55,7 @@ class Parser:
             reader.rewind()
         elif thinking != "never":
             yield from reader.space()
-            yield from reader.until([calls.END_THINK], partial(self._say, "reasoning"), trim=True)
+            yield from reader.until([calls.END_THINK], partial(self._emit, "reasoning"), trim=True)
             yield from reader.word(calls.END_THINK)
             yield from reader.space()
         if self._tools and (trigger := self._tools.format.trigger):
@@ -90,9 +94,9 @@ class Parser:
         reader.rewind()
 
     def _json_call(self) -> Reading[None]:
-        """An object with a name and arguments, in either order."""
+        """Read a JSON object with a name and arguments, in either order."""
         assert self._tools is not None
-        reader, named, early, said = self._reader, False, list[str](), False
+        reader, named, early, has_arguments = self._reader, False, list[str](), False
         separator = "{"
         while (yield from reader.word(separator)):
             separator, key = ",", (yield from self._json_string())
@@ -107,35 +111,35 @@ class Parser:
                 self._begin_call(name)
                 self._arguments("".join(early))
                 named = True
-            elif key in _ARGUMENT_KEYS and not said and (first := (yield from reader.peek())) in ("{", '"'):
-                sink, said = self._arguments if named else early.append, True
+            elif key in _ARGUMENT_KEYS and not has_arguments and (first := (yield from reader.peek())) in ("{", '"'):
+                sink, has_arguments = self._arguments if named else early.append, True
                 if first == "{":
                     yield from reader.json_value(sink)
                 else:
                     sink((yield from self._json_string()) or "{}")
             else:
                 yield from reader.json_value(_drop)
-        if named and (yield from reader.word("}")) and not said:
+        if named and (yield from reader.word("}")) and not has_arguments:
             self._arguments("{}")
 
     def _json_string(self) -> Reading[str]:
-        """Nothing, if what follows is not one."""
+        """Read a JSON string, or return an empty one if something else follows."""
         yield from self._reader.space()
         if (yield from self._reader.peek()) == '"':
-            pieces: list[str] = []
-            yield from self._reader.json_value(pieces.append)
+            fragments: list[str] = []
+            yield from self._reader.json_value(fragments.append)
             with suppress(ValueError):
-                return _whole(json.loads("".join(pieces), strict=False))
+                return _without_surrogates(json.loads("".join(fragments), strict=False))
         return ""
 
     def _up_to(self, marker: str) -> Reading[str]:
-        """A name, which the marker must follow on the same line."""
-        pieces: list[str] = []
-        yield from self._reader.until([marker, "\n"], pieces.append)
-        return "".join(pieces).strip() if (yield from self._reader.accept(marker)) else ""
+        """Read a name that ends with the marker, or return an empty one if the line ends first."""
+        fragments: list[str] = []
+        yield from self._reader.until([marker, "\n"], fragments.append)
+        return "".join(fragments).strip() if (yield from self._reader.accept(marker)) else ""
 
     def _xml_call(self) -> Reading[None]:
-        """Values are bare text, so the tool's schema says which of them are strings."""
+        """Read a call in Qwen3-Coder's XML. Its values are bare text, so the tool's schema says which are strings."""
         assert self._tools is not None
         reader, separator = self._reader, ""
         if not (name := (yield from self._up_to(">"))):
@@ -152,14 +156,17 @@ class Parser:
                 yield from reader.until(_END_VALUE, lambda text: self._arguments(_dump(text)[1:-1]))
                 self._arguments('"')
             else:
-                pieces: list[str] = []
-                yield from reader.until(_END_VALUE, pieces.append)
-                self._arguments(_as_json("".join(pieces), types))
+                fragments: list[str] = []
+                yield from reader.until(_END_VALUE, fragments.append)
+                self._arguments(_as_json("".join(fragments), types))
             yield from reader.word("</parameter>")
         self._arguments("}")
 
     def _deepseek_calls(self) -> Reading[None]:
-        """V3 has the type before the separator and fenced JSON after the name. V3.1 has only a name and JSON."""
+        """Read calls in either of DeepSeek's formats.
+
+        V3 has the type before the separator, and fenced JSON after the name. V3.1 has only a name and JSON.
+        """
         reader = self._reader
         while (yield from reader.word(calls.DEEP_CALL)) and (name := (yield from self._up_to(calls.DEEP_SEP))):
             yield from reader.space()
@@ -182,17 +189,17 @@ def _drop(text: str) -> None:
     pass
 
 
-def _whole(text: str) -> str:
-    """An escape may name half of a surrogate pair, which could not be sent."""
+def _without_surrogates(text: str) -> str:
+    """Replace any half of a surrogate pair, which a JSON escape can name but UTF-8 cannot encode."""
     return text.encode(errors="replace").decode()
 
 
 def _dump(value: Any) -> str:
-    return _whole(json.dumps(value, ensure_ascii=False, allow_nan=False))
+    return _without_surrogates(json.dumps(value, ensure_ascii=False, allow_nan=False))
 
 
 def _types(schema: Any) -> set[str]:
-    """Those that a schema allows. None, if it does not say."""
+    """The JSON types that a schema allows, or an empty set if it does not say."""
     if not isinstance(schema, dict):
         return set()
     if isinstance(branches := schema.get("anyOf") or schema.get("oneOf"), list):
@@ -204,7 +211,7 @@ def _types(schema: Any) -> set[str]:
 
 
 def _as_json(text: str, types: set[str]) -> str:
-    """Templates write scalars as Python does, so models say `True` and `None` too."""
+    """Turn a bare value into JSON. Templates write scalars as Python does, so models say `True` and `None` too."""
     for read in (json.loads, ast.literal_eval):
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             value = read(text.strip())

@@ -1,4 +1,4 @@
-"""Text that arrives in pieces, read by generators that yield when they need more.
+"""Reading text that arrives a little at a time, with generators that yield when they need more.
 
 No method decides anything until the text can no longer change its answer, so how it was cut makes no difference.
 """
@@ -15,7 +15,7 @@ _IN_STRING, _OUTSIDE, _AFTER_SCALAR = re.compile(r'["\\]'), re.compile(r'["{}\[\
 
 
 def possible_start(text: str, marker: str) -> int:
-    """Where the text's end may turn out to begin the marker. Its length, if nowhere."""
+    """The position from which the end of the text could be the start of the marker, or else the text's length."""
     start = text.find(marker[0], max(len(text) - len(marker) + 1, 0))
     while start >= 0 and not marker.startswith(text[start:]):
         start = text.find(marker[0], start + 1)
@@ -38,7 +38,7 @@ class Reader:
         self.mark()
 
     def peek(self) -> Reading[str]:
-        """The next character, or nothing at the end."""
+        """The next character, or an empty string at the end of the text."""
         while not (self._text or self._ended):
             yield
         return self._text[:1]
@@ -59,7 +59,10 @@ class Reader:
         return (yield from self.accept(literal))
 
     def until(self, markers: Sequence[str], sink: Sink, trim: bool = False) -> Reading[bool]:
-        """Whether a marker comes. It is left unread, and with `trim` so is the white space before it."""
+        """Pass text to `sink` up to the first marker, and return whether there was one.
+
+        The marker is left unread, and with `trim` so is the white space before it.
+        """
         while True:
             text = self._text
             found = min([start for marker in markers if (start := text.find(marker)) >= 0], default=len(text))
@@ -71,7 +74,7 @@ class Reader:
             yield
 
     def json_value(self, sink: Sink) -> Reading[None]:
-        """One value, unchecked. One that is not closed ends where a tag or a fence begins."""
+        """Pass one JSON value to `sink`, unchecked. A value that is not closed ends where a tag or a fence begins."""
         first = yield from self.peek()
         pattern, depth = _OUTSIDE if first in ("{", "[", '"') else _AFTER_SCALAR, 0
         while (yield from self.peek()):

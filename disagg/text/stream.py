@@ -1,4 +1,4 @@
-"""A reply's text, a token at a time."""
+"""Turning a reply's tokens into text as they come, up to any stop string."""
 
 import codecs
 from collections.abc import Container, Sequence
@@ -9,21 +9,24 @@ from disagg.text.tokenizer import Tokenizer
 
 _BROKEN = "\ufffd"  # what bytes that are not a whole character decode to
 _CONTEXT_TOKENS = 4
-_MOST_HELD_TOKENS = 64  # so many without a whole character at their end are noise, not a character on its way
+_MOST_HELD_TOKENS = 64  # if this many tokens do not end on a whole character, they are taken for noise
 
 
 class Detokenizer:
-    """A token's text depends on its neighbours, so each is decoded after those before it, and the growth is new."""
+    """Gives the text that each new token adds.
+
+    A token's text depends on its neighbours, so it is decoded together with the tokens before it.
+    """
 
     def __init__(
-        self, tokenizer: Tokenizer, prompt: list[int], skip_special_tokens: bool, spoken: Container[int]
+        self, tokenizer: Tokenizer, prompt: list[int], skip_special_tokens: bool, kept_tokens: Container[int]
     ) -> None:
-        """Tokens in `spoken` have their text even if they are special."""
-        self._tokenizer, self._skip, self._spoken = tokenizer, skip_special_tokens, spoken
+        """Tokens in `kept_tokens` have their text even if they are special."""
+        self._tokenizer, self._skip, self._kept_tokens = tokenizer, skip_special_tokens, kept_tokens
         self._held: list[int] = []
-        self._context_text: str | None = None  # until it is needed
-        self._follows_whole_text = False  # so that most tokens need no decoding
-        # A character is at most four bytes, so one of these tails starts on a whole one.
+        self._context_text: str | None = None  # decoded only when it is needed
+        self._follows_whole_text = False  # when this is true, most tokens need no decoding
+        # A character is at most four bytes, so one of these suffixes starts on a whole one.
         for length in range(_CONTEXT_TOKENS, _CONTEXT_TOKENS + 4):
             self._context = [token for token in prompt[-length:] if not self._is_silent(token)]
             if not tokenizer.decode(self._context).startswith(_BROKEN):
@@ -45,7 +48,7 @@ class Detokenizer:
         return text
 
     def flush(self) -> str:
-        """What is held back, less a character that the reply's end has cut short."""
+        """The text that is still held back, without any character that the reply's end has cut short."""
         decoder = codecs.getincrementaldecoder("utf-8")("replace")
         whole = decoder.decode(b"".join(map(self._tokenizer.bytes_of, self._held)))
         return whole if decoder.getstate()[0] else self._peek()
@@ -59,7 +62,7 @@ class Detokenizer:
         return text[len(before) :]
 
     def _is_silent(self, token: int) -> bool:
-        return self._tokenizer.is_silent(token, self._skip and token not in self._spoken)
+        return self._tokenizer.is_silent(token, self._skip and token not in self._kept_tokens)
 
 
 class StopStrings:
@@ -69,13 +72,13 @@ class StopStrings:
         self._stops, self._include_stop = stops, include_stop
         self._held = ""
 
-    def push(self, text: str, armed: bool, last: bool) -> tuple[str, bool]:
+    def push(self, text: str, may_stop: bool, last: bool) -> tuple[str, bool]:
         """The text to send, and whether a stop string ended it."""
         old, text = len(self._held), self._held + text
         # The first to be complete wins, so that the result does not depend on where tokens end.
         found = [
             (start + len(stop), start)
-            for stop in (self._stops if armed else ())
+            for stop in (self._stops if may_stop else ())
             if (start := text.find(stop, max(old - len(stop) + 1, 0))) >= 0
         ]
         if found:
@@ -89,16 +92,16 @@ class StopStrings:
 class TextStream:
     def __init__(self, tokenizer: Tokenizer, job: Job, with_markers: bool = False) -> None:
         self._params = params = job.params
-        spoken = set(tokenizer.marker_ids.values()) if with_markers else ()
-        self._detokenizer = Detokenizer(tokenizer, job.prompt, params.skip_special_tokens, spoken)
+        kept_tokens = set(tokenizer.marker_ids.values()) if with_markers else ()
+        self._detokenizer = Detokenizer(tokenizer, job.prompt, params.skip_special_tokens, kept_tokens)
         self._stops = StopStrings(params.stop_strings, params.include_stop_str_in_output) if params.stop else None
         self._count = 0
 
     def push(self, token: int, finish_reason: FinishReason | None) -> tuple[str, FinishReason | None]:
         """The text that is now certain, and why the reply ends here, if it does."""
         self._count += 1
-        unspoken = finish_reason == "stop" and not self._params.include_stop_str_in_output
-        text = "" if unspoken else self._detokenizer.push(token)
+        is_dropped = finish_reason == "stop" and not self._params.include_stop_str_in_output
+        text = "" if is_dropped else self._detokenizer.push(token)
         if finish_reason:
             text += self._detokenizer.flush()
         if self._stops is None:

@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 from disagg.protocol.errors import DisaggError, InvalidRequest
 from disagg.text.calls import MARKERS
 
-_PIECEWISE_STEPS = {"ByteLevel", "Metaspace", "Replace", "ByteFallback"}
+_PER_TOKEN_STEPS = {"ByteLevel", "Metaspace", "Replace", "ByteFallback"}
 # In a byte-level vocabulary, a printable byte is itself, and the others are the characters from 256 on.
 _PRINTABLE = {*range(33, 127), *range(161, 173), *range(174, 256)}
 _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
@@ -21,7 +21,7 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 
 
 class Tokenizer:
-    """Safe to share between threads: after loading, nothing changes the Rust tokenizer's settings."""
+    """A model's tokenizer. Threads may share it, since nothing changes the Rust tokenizer's settings after loading."""
 
     def __init__(self, source: str, revision: str | None = None) -> None:
         advice = "name one on the hub or in a folder with --tokenizer"
@@ -47,13 +47,13 @@ class Tokenizer:
         self.eos_token_id: int | None = self._full.eos_token_id
         self._special_ids = frozenset(token for token, entry in added.items() if entry.special)
         self._adds_start = self._backend.encode("a").ids[:1] == [self._full.bos_token_id]
-        self._is_piecewise = _is_piecewise(self._backend.decoder)
+        self._decodes_per_token = _decodes_per_token(self._backend.decoder)
         self._own_texts: list[str | None] = [None] * self.size
         self._spellings: dict[int, str] = {}
 
     @property
     def chat_templates(self) -> tuple[str | None, str | None]:
-        """The usual one, and that for requests with tools."""
+        """The default chat template, and the one for requests with tools."""
         found = self._full.chat_template
         return (
             (found.get("default"), found.get("tool_use", found.get("default")))
@@ -65,10 +65,11 @@ class Tokenizer:
         return self._full.apply_chat_template(messages, chat_template=source, tokenize=False, **options)
 
     def describe(self) -> str:
+        """The whole tokenizer as JSON, in the format of `tokenizer.json`."""
         return self._backend.to_str()
 
-    def guide(self, vocab_size: int, eos_token_ids: Iterable[int]) -> LLTokenizer | None:
-        """llguidance's view of it, for a model with so many rows. None if there can be none."""
+    def for_llguidance(self, vocab_size: int, eos_token_ids: Iterable[int]) -> LLTokenizer | None:
+        """The tokenizer in llguidance's form for a model with `vocab_size` logits, or None if it is unsupported."""
         ends = [token for token in dict.fromkeys(eos_token_ids) if token < self.size]
         try:
             return LLTokenizer(self.describe(), n_vocab=max(vocab_size, self.size), eos_token=ends) if ends else None
@@ -76,7 +77,7 @@ class Tokenizer:
             return None
 
     def encode(self, text: str, add_special_tokens: bool = True, most_tokens: int | None = None) -> list[int]:
-        """Text that cannot possibly fit in `most_tokens` is refused without the work of tokenising it."""
+        """Tokenise text. Text that cannot possibly fit in `most_tokens` is refused before that work is done."""
         if most_tokens is not None and len(text) > most_tokens * self._longest_token:
             raise InvalidRequest(
                 f"This model's maximum context length is {most_tokens} tokens, but the prompt has {len(text)} "
@@ -94,25 +95,25 @@ class Tokenizer:
         return tokens[1:] if doubled else tokens
 
     def decode(self, tokens: list[int]) -> str:
-        """Only the batch call lets other threads run, and it is slower for a few tokens."""
+        # Only the batch call lets other threads run, but it is slower for a few tokens.
         return (
             self._backend.decode_batch([tokens], False)[0] if len(tokens) > 256 else self._backend.decode(tokens, False)
         )
 
-    def piece(self, token: int) -> str:
-        """As the vocabulary has it."""
+    def vocabulary_entry(self, token: int) -> str:
+        """A token as the vocabulary writes it, such as `Ġthe`."""
         return self._backend.id_to_token(token) or ""
 
     def is_silent(self, token: int, skip_special_tokens: bool) -> bool:
-        """Models often have more rows than their tokenizer has tokens."""
+        """Whether a token adds no text, because it is a skipped special token or is beyond the vocabulary."""
         return (skip_special_tokens and token in self._special_ids) or self._backend.id_to_token(token) is None
 
     def own_text(self, token: int) -> str:
-        """What a token adds after any whole text, if that is always the same, and whole characters. Else nothing."""
+        """The text that a token adds. It is empty if that depends on its neighbours or is part of a character."""
         if token >= len(self._own_texts):
             return ""
         if (text := self._own_texts[token]) is None:
-            text = self.spell(token) if self._is_piecewise and not self.is_silent(token, True) else ""
+            text = self.spell(token) if self._decodes_per_token and not self.is_silent(token, True) else ""
             self._own_texts[token] = text = "" if "\ufffd" in text else text
         return text
 
@@ -124,17 +125,17 @@ class Tokenizer:
         return self._spellings[token]
 
     def bytes_of(self, token: int) -> bytes:
-        """They may be part of a character."""
+        """A token's bytes, which may be only part of a character."""
         if "\ufffd" not in (text := self.spell(token)):
             return text.encode()
-        piece = self.piece(token)
-        if piece.startswith("<0x") and len(piece) == 6:
-            return bytes.fromhex(piece[3:5])
-        return bytes(map(_BYTE_OF.__getitem__, piece)) if set(piece) <= _BYTE_OF.keys() else text.encode()
+        entry = self.vocabulary_entry(token)
+        if entry.startswith("<0x") and len(entry) == 6:
+            return bytes.fromhex(entry[3:5])
+        return bytes(map(_BYTE_OF.__getitem__, entry)) if set(entry) <= _BYTE_OF.keys() else text.encode()
 
 
 def load_tokenizer(named: str | None, model: str, revision: str | None) -> Tokenizer | None:
-    """The named one, or else the model's own if it has any."""
+    """Load the named tokenizer, or else the model's own. Return None if none is named and the model has none."""
     try:
         return Tokenizer(named or model, None if named else revision)
     except DisaggError:
@@ -143,9 +144,9 @@ def load_tokenizer(named: str | None, model: str, revision: str | None) -> Token
         return None
 
 
-def _is_piecewise(decoder: Any) -> bool:
-    """Whether it treats each token by itself, but for joining bytes and stripping the text's start."""
+def _decodes_per_token(decoder: Any) -> bool:
+    """Whether a decoder treats each token by itself, apart from joining bytes and stripping the text's start."""
     settings = json.loads(decoder.__getstate__()) if decoder else {"type": None}
     steps = [step for step in settings.get("decoders", [settings]) if step["type"] != "Strip" or step["stop"]]
     kinds = [step["type"] for step in steps]
-    return set(kinds[:-1] if kinds[-1:] == ["Fuse"] else kinds) <= _PIECEWISE_STEPS
+    return set(kinds[:-1] if kinds[-1:] == ["Fuse"] else kinds) <= _PER_TOKEN_STEPS

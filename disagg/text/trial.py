@@ -1,7 +1,8 @@
-"""Trying a client's grammar in a process that may be lost over it.
+"""Compiling a client's grammar in a separate process, to find out whether it is safe to give to a worker.
 
-Some overflow llguidance's stack, and some take minutes. This file is also that process's program, so it imports
-nothing of the package. It reads a tokenizer, and then answers each grammar with its error. All is JSON, a line each.
+Some grammars overflow llguidance's stack, and some take minutes. This file is also the separate process's program, so
+it imports nothing from the package. That process reads a tokenizer, and then answers each grammar with its error, or
+with an empty string. Every message is one line of JSON.
 """
 
 import asyncio
@@ -20,16 +21,19 @@ _STACK_BYTES = 2**20  # less than any thread of a worker has
 _PROCESSES, _REMEMBERED = 4, 4096
 
 
-class Trials:
+class GrammarTrials:
+    """A small pool of processes that try grammars, and a memory of the grammars that passed."""
+
     def __init__(self, describe_tokenizer: Callable[[], str]) -> None:
         self._setup = lambda: _line(describe_tokenizer())
         self._idle: list[asyncio.subprocess.Process] = []
-        self._places = asyncio.Semaphore(_PROCESSES)
+        self._process_limit = asyncio.Semaphore(_PROCESSES)
         self._passed: OrderedDict[bytes, None] = OrderedDict()
 
     async def problem(self, grammar: str) -> str | None:
+        """Why a grammar cannot be used, or None if it can."""
         if (key := sha256(grammar.encode()).digest()) not in self._passed:
-            async with self._places:
+            async with self._process_limit:
                 if key not in self._passed and (problem := await self._try(grammar)):
                     return problem
         self._passed[key] = None
@@ -76,7 +80,7 @@ def _answer_all() -> None:
 
     tokenizer = LLTokenizer(json.loads(sys.stdin.readline()))
     for line in sys.stdin:
-        signal.setitimer(signal.ITIMER_PROF, CPU_LIMIT_S)  # whose signal ends the process
+        signal.setitimer(signal.ITIMER_PROF, CPU_LIMIT_S)  # the timer's signal ends the process
         matcher = LLMatcher(tokenizer, json.loads(line), log_level=0)
         matcher.compute_bitmask()
         error = matcher.get_error().partition("\n<state>")[0].replace("NoExtensionBias", "no text matches it")

@@ -27,7 +27,7 @@ from disagg.protocol.messages import (
     encode,
 )
 from disagg.protocol.sampling import SamplingParams
-from disagg.router.bodies import ChatBody, CompletionBody
+from disagg.router.api import chat, completions
 from disagg.router.errors import ApiError
 from disagg.router.model import ServedModel
 from disagg.text.chat import ChatTemplate
@@ -217,20 +217,21 @@ def test_request_bodies_survive_a_fuzz_and_give_jobs_that_a_worker_takes(tmp_pat
     allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": tools}}
     formatted = {"type": "json_schema", "json_schema": {"name": "s", "schema": schema}}
     bodies = [
-        (CompletionBody, common | {"prompt": [1, 2], "logprobs": 1}),
-        (CompletionBody, {"prompt": ["a", [2]], "echo": True, "structured_outputs": {"grammar": 'root ::= "a"'}}),
-        (ChatBody, common | {"messages": messages, "logprobs": True, "n": 2}),
-        (ChatBody, {"messages": messages + called, "tools": tools, "tool_choice": allowed}),
-        (ChatBody, {"messages": messages, "response_format": formatted, "chat_template_kwargs": {"a": 1}}),
+        (completions, common | {"prompt": [1, 2], "logprobs": 1}),
+        (completions, {"prompt": ["a", [2]], "echo": True, "structured_outputs": {"grammar": 'root ::= "a"'}}),
+        (chat, common | {"messages": messages, "logprobs": True, "n": 2}),
+        (chat, {"messages": messages + called, "tools": tools, "tool_choice": allowed}),
+        (chat, {"messages": messages, "response_format": formatted, "chat_template_kwargs": {"a": 1}}),
     ]
     for index in range(8000):
-        kind, body = rng.choice(bodies)
+        dialect, body = rng.choice(bodies)
         raw = json.dumps(mutate(rng, body)).encode()
         try:
-            order = model.prepare(kind, raw if index % 4 else garble(rng, raw))
+            request, _ = dialect.parse(raw if index % 4 else garble(rng, raw))
+            prepared = model.prepare(request)
         except (InvalidRequest, ApiError):
             continue
-        for prompt in order.prompts:
+        for prompt in prepared.prompts:
             model.card.check(decode(encode(Start("a", prompt.job, None))).job)
         accepted += 1
     assert 500 < accepted < 4000
@@ -249,9 +250,8 @@ def test_request_bodies_survive_a_fuzz_and_give_jobs_that_a_worker_takes(tmp_pat
 )
 def test_past_a_limit_the_refusal_names_it(tmp_path, fields, message):
     with pytest.raises(InvalidRequest, match=message):
-        served(tmp_path).prepare(
-            ChatBody, json.dumps({"messages": [{"role": "user", "content": "x"}]} | fields).encode()
-        )
+        request, _ = chat.parse(json.dumps({"messages": [{"role": "user", "content": "x"}]} | fields).encode())
+        served(tmp_path).prepare(request)
 
 
 def test_a_chat_template_cannot_leave_its_sandbox(tmp_path):

@@ -65,7 +65,7 @@ def without_a_cut_character(tokens):
     return codecs.getincrementaldecoder("utf-8")("replace").decode(raw)
 
 
-def test_probes_models_and_the_key(cluster, client):
+def test_probes_need_no_api_key_and_other_routes_do(cluster, client):
     assert [httpx.get(cluster.url + path).status_code for path in ("/health", "/ready", "/metrics")] == [200] * 3
     assert [httpx.get(cluster.url + path).status_code for path in ("/v1/models", "/cluster")] == [401] * 2
     assert [model.id for model in client.models.list()] == ["tiny"]
@@ -79,7 +79,7 @@ def test_probes_models_and_the_key(cluster, client):
         assert metrics["disagg_kv_capacity_tokens"] == 1024
 
 
-def test_a_completion_streamed_is_the_plain_one(client):
+def test_a_streamed_completion_equals_the_unstreamed_one(client):
     request = {"model": "tiny", "prompt": "héllo", "seed": 3, "max_tokens": 60, "logprobs": 2}
     plain = client.completions.create(**request, extra_body={"return_token_ids": True, "ignore_eos": True})
     choice = plain.choices[0]
@@ -95,7 +95,7 @@ def test_a_completion_streamed_is_the_plain_one(client):
     assert (plain.usage.prompt_tokens, plain.usage.completion_tokens, plain.usage.total_tokens) == (6, 60, 66)
 
 
-def test_a_chat_streamed_is_the_plain_one(client):
+def test_a_streamed_chat_equals_the_unstreamed_one(client):
     request = {"model": "tiny", "messages": MESSAGES, "logprobs": True, "top_logprobs": 3, **LETTERS}
     plain = client.chat.completions.create(**request, extra_body={"return_token_ids": True})
     with client.chat.completions.stream(**request) as stream:
@@ -119,7 +119,7 @@ def test_stop_strings_span_tokens_and_free_the_worker(cluster, client):
     cluster.assert_at_rest()
 
 
-def test_a_first_token_that_ends_the_reply(cluster):
+def test_a_reply_can_end_at_its_first_token(cluster):
     assert len(cluster.tokens("x", max_tokens=1)) == 1
     assert cluster.tokens("x", ignore_eos=False, logit_bias={EOS: 100}) == [EOS]
     assert cluster.tokens("x", ignore_eos=False, logit_bias={EOS: 100}, min_tokens=2).index(EOS) == 2
@@ -235,7 +235,7 @@ def growth(cluster, action):
     }
 
 
-def test_choices_share_one_prefill_and_stop_apart(cluster, cold):
+def test_choices_share_one_prefill_and_stop_independently(cluster, cold):
     prompt, params = random_prompt(300, seed=8), {"temperature": 1.0, "seed": 5, "stop_token_ids": list(range(20))}
     reply, grown = growth(cluster, lambda: cluster.post(prompt, n=6, max_tokens=60, **params).json())
     outputs = [choice["token_ids"] for choice in reply["choices"]]
@@ -247,12 +247,12 @@ def test_choices_share_one_prefill_and_stop_apart(cluster, cold):
     assert (
         grown[None]["disagg_requests_total{finished}"] == grown[None]["disagg_time_to_first_token_seconds_count"] == 1
     )
-    greedy = cluster.post(prompt, n=70).json()["choices"]  # more than there are seats
+    greedy = cluster.post(prompt, n=70).json()["choices"]  # more than one batch holds
     assert [choice["token_ids"] for choice in greedy] == [cold(prompt)] * 70
     cluster.assert_at_rest()
 
 
-def test_batched_prompts_streamed_are_the_plain_ones(client, cold):
+def test_a_streamed_batch_of_prompts_equals_the_unstreamed_one(client, cold):
     prompts = [random_prompt(length) for length in (40, 1, 17)]
     request = {"model": "tiny", "prompt": prompts, "n": 2, "seed": 2, "stop": "a", "max_tokens": 90}
     plain = client.completions.create(**request, extra_body={"return_token_ids": True})
@@ -270,7 +270,7 @@ def test_batched_prompts_streamed_are_the_plain_ones(client, cold):
     assert last.usage.prompt_tokens == 58
 
 
-def test_a_prompts_logprobs_are_transformers_also_when_it_is_cached(cluster, checkpoints):
+def test_a_prompts_logprobs_match_transformers_even_when_it_is_cached(cluster, checkpoints):
     prompt = random_prompt(600, seed=3)
     expected = reference_logprobs(checkpoints("llama"), prompt[:1], prompt[1:])
     chosen = [row[token].item() for row, token in zip(expected, prompt[1:], strict=True)]
@@ -301,7 +301,7 @@ def test_an_echo_comes_first_with_offsets_and_may_come_alone(client):
     assert alone.choices[0].logprobs.token_logprobs[1:] == pytest.approx(logprobs.token_logprobs[1:5], abs=1e-4)
 
 
-def test_tokenize_and_detokenize(cluster):
+def test_tokenize_and_detokenize_agree_with_transformers(cluster):
     def post(path, **fields):
         return cluster.http.post(path, json=fields).json()
 

@@ -4,7 +4,7 @@ from disagg.router.scheduling import dispatch
 from tests.support.workers import Bench, worker_view
 
 
-def test_waiting_happens_in_the_router():
+def test_requests_wait_in_the_router_while_the_worker_is_over_a_step_behind():
     bench = Bench(worker_view("d", "decode"), ttft_target=0.1)
     bench.submit(*"abcdefgh", length=40)
     assert bench.attempts == ["a/1", "b/1", "c/1"]  # which are more than a step
@@ -13,7 +13,7 @@ def test_waiting_happens_in_the_router():
     assert bench.attempts == [f"{name}/1" for name in "abcdef"]
 
 
-def test_one_that_is_late_anyway_lets_others_pass_but_not_for_ever():
+def test_a_late_request_lets_others_pass_until_it_is_overdue():
     bench = Bench(worker_view("p", "prefill", backlog_s=0.86), worker_view("d", "decode"), remote_prefill="always")
     bench.submit("long", length=40)
     bench.submit("short")
@@ -25,7 +25,7 @@ def test_one_that_is_late_anyway_lets_others_pass_but_not_for_ever():
     assert bench.attempts[:2] == ["short/1", "long/1"]
 
 
-def test_a_stream_that_resumes_does_not_wait_for_a_free_worker():
+def test_a_request_that_resumes_does_not_wait_for_a_free_worker():
     bench = Bench(worker_view("first", "decode"), worker_view("second", "decode", backlog_s=0.95))
     bench.submit("r")
     bench.hear(Tokens([Token("r/1", 0, Sample(7), None, Origin(None, 0))]))
@@ -46,7 +46,7 @@ def test_nothing_passes_a_request_that_was_refused():
     assert bench.attempts[-1] == "short/1"
 
 
-def test_the_roomiest_worker_is_kept_for_an_overdue_request_and_others_pass_on_the_rest():
+def test_the_worker_with_most_free_kv_is_kept_for_an_overdue_request_while_others_use_the_rest():
     bench = Bench(worker_view("roomy", "decode"), worker_view("tight", "decode"))
     bench.submit("a", "b")
     bench.hear(*map(Accepted, bench.attempts))
@@ -62,7 +62,7 @@ def test_the_roomiest_worker_is_kept_for_an_overdue_request_and_others_pass_on_t
     ]
 
 
-def test_a_stream_resumes_only_on_the_same_weights_and_gives_up_in_the_end():
+def test_a_request_resumes_only_on_the_same_weights_and_fails_if_they_do_not_return():
     bench = Bench(worker_view("first", "decode"), worker_view("upgraded", "decode", "other"))
     bench.submit("r")
     bench.hear(Tokens([Token("r/1", 0, Sample(7), None, Origin(None, 0))]))

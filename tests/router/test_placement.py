@@ -45,7 +45,7 @@ def decide(*workers, mode="auto", output=100, long=321, **more):
         ({"running": 40}, {}, "never", (None, "never")),
     ],
 )
-def test_where_a_prompt_is_computed_and_why(decode, prefill, mode, expected):
+def test_a_prompt_is_prefilled_where_it_costs_least_and_the_reason_is_given(decode, prefill, mode, expected):
     assert decide(worker("d", **decode), worker("p", **prefill), mode=mode)[1:] == expected
 
 
@@ -72,38 +72,38 @@ def test_a_prefill_worker_is_kept_for_long_prompts_if_they_need_it():
     assert (decide(*workers)[1], decide(*workers, long=4000)[1]) == ("p", None)
 
 
-def test_with_no_room_it_waits_and_asks_all_the_same_once_it_is_overdue():
+def test_a_request_waits_for_kv_room_until_it_is_overdue_and_then_tries_anyway():
     assert decide(worker("d", free=2)) is None and decide(worker("d", free=2), waited_s=11)
 
 
-def test_one_that_is_late_leaves_room_for_one_that_is_not():
+def test_a_late_request_leaves_kv_room_for_one_that_can_be_on_time():
     snug = worker("d", running=1, free=30)
     assert [bool(decide(snug, waited_s=waited_s)) for waited_s in (0, 3, 11)] == [True, False, True]
 
 
-def test_a_further_choice_joins_the_first_while_there_is_a_seat():
+def test_a_further_choice_joins_the_first_while_the_batch_has_a_place():
     assert decide(worker("d1", running=9), worker("d2"), worker("p"), mode="always", beside="d1")[:2] == ("d1", None)
     assert decide(worker("d1", running=64), worker("d2"), worker("p"), beside="d1")[:2] == ("d2", "p")
 
 
-def test_a_short_reply_is_not_made_to_wait_for_a_seat():
+def test_a_short_reply_is_prefilled_locally_if_joining_the_batch_would_make_it_miss():
     workers = worker("d", running=10, backlog_s=0.2), worker("p")
     assert (decide(*workers, output=100)[1], decide(*workers, output=3)[1]) == ("p", None)
 
 
 @pytest.mark.parametrize("worse", [{"step_time": SLOW}, {"running": 3}, {"free": 2}, {"speedup": 0.5}])
-def test_the_better_decode_worker_is_taken(worse):
+def test_a_slower_busier_or_fuller_decode_worker_is_passed_over(worse):
     assert decide(worker("d1", **worse), worker("d2"), worker("p"))[0] == "d2"
 
 
-def test_workers_on_which_it_failed_are_the_last_resort():
+def test_workers_on_which_a_request_failed_are_the_last_resort():
     failed = frozenset({"d1", "p1"})
     assert decide(*map(worker, ("d1", "d2", "p1", "p2")), failed_on=failed)[:2] == ("d2", "p2")
     assert decide(worker("d1"), worker("p1"), failed_on=failed)[0] == "d1"
 
 
 @pytest.mark.parametrize("best", [{"blocks": 19, "running": 9}, {"running": 2}, {"running": 9, "backlog_s": 0}])
-def test_the_one_good_worker_among_many_is_found(best):
+def test_the_shortlist_keeps_the_one_good_worker_among_a_hundred(best):
     others = [worker(f"d{index}", running=8, backlog_s=0.7) for index in range(100)]
     assert decide(*others[:60], worker("d", **{"backlog_s": 0.7} | best), *others[60:])[0] == "d"
 

@@ -12,7 +12,7 @@ from disagg.worker.feed import BlockFeed
 CHAINS = [[sha256(b"%d %d" % (name, index)).digest() for index in range(6)] for name in range(12)]
 
 
-def test_it_follows_the_pool_and_recovers_from_lost_events():
+def test_the_prefix_index_follows_the_pool_and_recovers_from_lost_events():
     rng, pool, prefixes, losing = random.Random(0), BlockPool(30), PrefixIndex(), False
     feed = BlockFeed(pool, lambda _, events: losing or prefixes.apply(events, now))
     snapshots = partial_hits = 0

@@ -21,7 +21,7 @@ def tokenizer(checkpoints):
 
 
 @pytest.mark.parametrize(
-    ("source", "family"),
+    ("source", "call_format"),
     [
         ("{{ messages }}", "hermes"),
         ("{{ tools }} <tool_call>", "hermes"),
@@ -33,12 +33,12 @@ def tokenizer(checkpoints):
         ("{{ tools }} <tool_call><arg_key>", None),
     ],
 )
-def test_the_parser_is_chosen_from_the_template_unless_it_is_named(tokenizer, source, family):
-    assert ChatTemplate(tokenizer, source).call_format == FORMATS.get(family)
+def test_the_parser_is_chosen_from_the_template_unless_it_is_named(tokenizer, source, call_format):
+    assert ChatTemplate(tokenizer, source).call_format == FORMATS.get(call_format)
     assert ChatTemplate(tokenizer, source, "llama3_json").call_format == FORMATS["llama3_json"]
 
 
-def test_a_template_that_knows_no_tools_is_told_of_them_in_words(tokenizer):
+def test_a_template_that_knows_no_tools_gets_tools_and_calls_as_plain_text(tokenizer):
     system, user, assistant, result, _ = ChatTemplate(tokenizer).render(TURNS, TOOLS).split("<|endoftext|>")
     assert system.startswith("system: ") and '{"name": "now", "parameters": {}}' in system and "<tool_call>" in system
     assert assistant == 'assistant: <tool_call>\n{"name": "now", "arguments": {"zone": "é"}}\n</tool_call>'
@@ -57,7 +57,7 @@ def test_earlier_arguments_reach_a_template_in_the_form_that_it_takes(tokenizer,
     assert ChatTemplate(tokenizer, EACH_CALL % expression).render(TURNS) == expected
 
 
-def test_whether_a_reply_begins_in_thought_follows_from_the_prompts_end(tokenizer):
+def test_whether_a_reply_begins_in_reasoning_follows_from_the_prompts_end(tokenizer):
     template = ChatTemplate(tokenizer, "{{ messages }}</think>")
     prompts = "say <think> assistant:", "assistant:<think>\n", "<think>\n\n</think>\n\n"
     assert [template.thinking(prompt, None) for prompt in prompts] == ["may_begin", "has_begun", "never"]

@@ -15,7 +15,7 @@ from disagg.text.grammar import compose, from_regex, from_rules, from_schema
 from disagg.text.parser import Parser
 from disagg.text.stream import TextStream
 from disagg.text.tokenizer import Tokenizer
-from disagg.text.trial import Trials
+from disagg.text.trial import GrammarTrials
 from tests.support.checkpoints import EOS, VOCAB, byte_tokenizer
 
 PLACE = {"type": "object", "properties": {"at": {"$ref": "#/$defs/n"}}, "required": ["at"]}
@@ -56,10 +56,10 @@ def walk(tokenizer, seed, answer, tools, thinking, lead=""):
     return said["reasoning"], said["content"], [name for name, _ in calls]
 
 
-@pytest.mark.parametrize("family", ["hermes", "llama3_json", "deepseek_v3", "deepseek_v31"])
-def test_calls_keep_to_their_schemas(tokenizer, family):
+@pytest.mark.parametrize("call_format", ["hermes", "llama3_json", "deepseek_v3", "deepseek_v31"])
+def test_constrained_calls_keep_to_their_tools_schemas(tokenizer, call_format):
     def walks(lead="", answer=None, thinking="never", **options):
-        tools = Toolset(FORMATS[family], SCHEMAS, **options)
+        tools = Toolset(FORMATS[call_format], SCHEMAS, **options)
         return [walk(tokenizer, seed, answer, tools, thinking, lead) for seed in range(12)]
 
     required = walks(required=True)
@@ -68,7 +68,7 @@ def test_calls_keep_to_their_schemas(tokenizer, family):
     assert max(len(calls) for *_, calls in required) > 1
     single = walks("hm</think>\n", thinking="has_begun", required=True, parallel=False)
     assert {(thought, content, len(calls)) for thought, content, calls in single} == {("hm", "", 1)}
-    trigger, strict = FORMATS[family].trigger, frozenset(SCHEMAS)
+    trigger, strict = FORMATS[call_format].trigger, frozenset(SCHEMAS)
     begun = walks(f"So {trigger}" if trigger else "{", strict=strict)
     assert all(content == "So" * bool(trigger) and calls for _, content, calls in begun)
     assert all(content.startswith("Hello") and not calls for _, content, calls in walks("Hello", strict=strict))
@@ -76,7 +76,7 @@ def test_calls_keep_to_their_schemas(tokenizer, family):
     assert {(content, bool(calls)) for _, content, calls in either} == {("x", False), ("", True)}
 
 
-def test_a_model_may_think_before_its_answer(tokenizer):
+def test_a_grammar_lets_the_model_reason_before_its_answer(tokenizer):
     answer = from_schema({"const": [1]})
     assert walk(tokenizer, 0, answer, None, "may_begin", "<think>a{b</think>\n\n") == ("a{b", "[1]", [])
     assert walk(tokenizer, 0, answer, None, "may_begin", "[") == ("", "[1]", [])
@@ -96,7 +96,7 @@ def test_a_grammar_that_crashes_or_hangs_its_compiler_is_refused_and_holds_up_no
     problems = {}
 
     async def main():
-        trials = Trials(tokenizer.describe)
+        trials = GrammarTrials(tokenizer.describe)
 
         async def attempt(name):
             problems[name] = await trials.problem(compose(tokenizer, answers[name], None, "never"))

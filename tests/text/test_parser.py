@@ -19,8 +19,8 @@ def deep(text):
     return text.replace("|", "\uff5c").replace("_", "\u2581")
 
 
-def parse(pieces, family, thinking="never", **options):
-    parser = Parser(thinking, family and Toolset(FORMATS[family], SCHEMAS, **options))
+def parse(pieces, call_format, thinking="never", **options):
+    parser = Parser(thinking, call_format and Toolset(FORMATS[call_format], SCHEMAS, **options))
     parts = [part for i, piece in enumerate(pieces) for part in parser.push(piece, i == len(pieces) - 1)]
     runs = groupby(enumerate(parts), lambda pair: (pair[1].kind, pair[1].kind == "name" and pair[0]))
     return [(kind, "".join(part.text for _, part in run)) for (kind, _), run in runs]
@@ -94,17 +94,17 @@ def cuts(text):
     yield from ([text[:at], text[at:]] for at in range(len(text)))
 
 
-@pytest.mark.parametrize(("family", "text", "expected"), CASES, ids=lambda value: str(value)[:12])
-def test_calls_are_the_same_wherever_the_text_is_cut(family, text, expected):
+@pytest.mark.parametrize(("call_format", "text", "expected"), CASES, ids=lambda value: str(value)[:12])
+def test_parsed_calls_are_the_same_wherever_the_text_is_cut(call_format, text, expected):
     for pieces in cuts(text):
-        assert parse(pieces, family) == expected, pieces
+        assert parse(pieces, call_format) == expected, pieces
 
 
-@pytest.mark.parametrize("family", FORMATS)
-def test_a_format_reads_what_it_spells_and_keeps_to_one_call_if_told(family):
-    text = FORMATS[family].spell([("weather", ARGUMENTS), ("now", "{}")])
-    assert parse([text], family) == BOTH
-    assert parse([text], family, parallel=False) == BOTH[:2]
+@pytest.mark.parametrize("call_format", FORMATS)
+def test_each_call_format_parses_what_it_writes_and_drops_later_calls_unless_parallel(call_format):
+    text = FORMATS[call_format].write([("weather", ARGUMENTS), ("now", "{}")])
+    assert parse([text], call_format) == BOTH
+    assert parse([text], call_format, parallel=False) == BOTH[:2]
 
 
 @pytest.mark.parametrize(
@@ -122,17 +122,17 @@ def test_a_format_reads_what_it_spells_and_keeps_to_one_call_if_told(family):
         ("never", "<think>a</think>", [("content", "<think>a</think>")]),
     ],
 )
-def test_reasoning_is_split_out(thinking, text, expected):
+def test_reasoning_is_split_from_content_wherever_the_text_is_cut(thinking, text, expected):
     for pieces in cuts(text):
         assert parse(pieces, "hermes", thinking) == expected, pieces
 
 
-def test_arguments_leave_before_their_call_is_complete():
-    for family, text in (
+def test_arguments_are_streamed_before_their_call_is_complete():
+    for call_format, text in (
         ("hermes", '<tool_call>{"name": "weather", "arguments": {"city": "Os'),
         ("qwen3_coder", "<tool_call>\n<function=weather>\n<parameter=city>\nOs"),
     ):
-        parts = Parser("never", Toolset(FORMATS[family], SCHEMAS)).push(text, last=False)
+        parts = Parser("never", Toolset(FORMATS[call_format], SCHEMAS)).push(text, last=False)
         assert "".join(part.text for part in parts) == 'weather{"city": "Os'
 
 
@@ -141,14 +141,14 @@ SCRAPS = st.sampled_from([*MARKERS, *'{}[]"\\,:; \n<`', '"name"', "</parameter>"
 
 @settings(max_examples=600, deadline=None, derandomize=True)
 @given(st.sampled_from(CASES), st.sampled_from(["never", "may_begin", "has_begun"]), st.data())
-def test_damaged_text_too_is_read_the_same_however_it_is_cut(case, thinking, data):
-    family, text, _ = case
+def test_damaged_calls_are_parsed_the_same_however_the_text_is_cut(case, thinking, data):
+    call_format, text, _ = case
     for _ in range(data.draw(st.integers(1, 3))):
         at, dropped = data.draw(st.integers(0, len(text))), data.draw(st.integers(0, 9))
         text = text[:at] + data.draw(SCRAPS) + text[at + dropped :]
     text = "hm</think>" * (thinking == "has_begun") + text
     ends = sorted(data.draw(st.lists(st.integers(0, len(text)), max_size=12)))
-    whole = parse([text], family, thinking)
-    assert whole == parse([text[a:b] for a, b in pairwise([0, *ends, len(text)])], family, thinking)
-    assert whole == parse([*text, ""], family, thinking)
+    whole = parse([text], call_format, thinking)
+    assert whole == parse([text[a:b] for a, b in pairwise([0, *ends, len(text)])], call_format, thinking)
+    assert whole == parse([*text, ""], call_format, thinking)
     json.dumps(whole, ensure_ascii=False).encode()

@@ -41,7 +41,7 @@ def stream(tokenizer, prompt, output):
 
 @quick
 @given(start=st.text("ab é語😀", min_size=1), rest=st.text("ab é語😀\n", min_size=1))
-def test_pieces_join_to_the_text_after_the_prompt_with_no_half_character(pair, start, rest):
+def test_streamed_text_joins_to_the_decoded_reply_with_no_half_character(pair, start, rest):
     ours, theirs = pair
     prompt, output = theirs.encode(start), theirs.encode(rest, add_special_tokens=False)
     assert ours.encode(start) == prompt
@@ -51,14 +51,14 @@ def test_pieces_join_to_the_text_after_the_prompt_with_no_half_character(pair, s
     assert not any("\ufffd" in piece for piece in pieces)
 
 
-def test_tokens_with_no_text_cost_the_next_word_no_space(sentencepiece):
+def test_a_word_keeps_its_leading_space_after_tokens_that_have_no_text(sentencepiece):
     tokenizer = Tokenizer(sentencepiece)
     start, a, b = tokenizer.encode("a b")
     assert stream(tokenizer, [start, a], [start, 9999, b]) == ["", "", " b"]
     assert tokenizer.spell(b) == " b"
 
 
-def test_a_chat_has_one_start_token(sentencepiece):
+def test_a_chat_prompt_has_exactly_one_start_token(sentencepiece):
     tokenizer = Tokenizer(sentencepiece)
     text = ChatTemplate(tokenizer).render([{"role": "user", "content": "a"}])
     assert text == "<s>a" and [tokenizer.encode(text, add).count(0) for add in (False, True)] == [1, 1]
@@ -88,7 +88,7 @@ def test_a_stop_string_cuts_at_the_same_place_however_the_text_arrives(pieces, s
             break
     watcher, sent = StopStrings(stops, include), ""
     for index, piece in enumerate(pieces):
-        text, stopped = watcher.push(piece, armed=True, last=index == len(pieces) - 1)
+        text, stopped = watcher.push(piece, may_stop=True, last=index == len(pieces) - 1)
         sent += text
         if stopped:
             break

@@ -38,7 +38,10 @@ class PrefixIndex:
         self._held.difference_update(events.removed)
 
     def blocks_held(self, chain: list[int]) -> int:
-        """`chain` has the last block first. PrefixIndex are evicted from their ends, so halving finds the boundary."""
+        """How many leading blocks of a prompt the worker holds.
+
+        `chain` has the last block first. Prefixes are evicted from their ends, so a binary search finds the boundary.
+        """
         if self.ends_only:
             return len(chain) - next(compress(count(), map(self._held.__contains__, chain)), len(chain))
         return len(chain) - bisect_left(chain, True, key=self._held.__contains__)

@@ -6,12 +6,12 @@ from disagg.protocol.sampling import Logprobs
 from disagg.text.calls import Json
 from disagg.text.tokenizer import Tokenizer
 
-Scored = tuple[int, Logprobs | None]  # a prompt's first token has none
+Scored = tuple[int, Logprobs | None]  # a token and its logprobs, which a prompt's first token lacks
 
 _LEAST = -9999.0  # JSON has no minus infinity
 
 
-class Speller:
+class LogprobsFormatter:
     def __init__(self, tokenizer: Tokenizer, as_ids: bool) -> None:
         self._tokenizer, self._as_ids = tokenizer, as_ids
 
@@ -20,7 +20,8 @@ class Speller:
         for token, logprobs in tokens:
             likeliest: dict[str, float] = {}
             for other, value in [*logprobs.top[:top], (token, logprobs.chosen)] if logprobs else ():
-                likeliest.setdefault(self._spell(other), max(value, _LEAST))  # of two that read the same, the likelier
+                # Of two tokens that read the same, the likelier is kept.
+                likeliest.setdefault(self._spell(other), max(value, _LEAST))
             result["tokens"].append(self._spell(token))
             result["token_logprobs"].append(logprobs and max(logprobs.chosen, _LEAST))
             result["top_logprobs"].append(likeliest or None)
@@ -39,7 +40,7 @@ class Speller:
         return {"content": content, "refusal": None}
 
     def for_prompt(self, tokens: Iterable[Scored], top: int) -> list[Json | None]:
-        """vLLM's `prompt_logprobs`."""
+        """Format vLLM's `prompt_logprobs`."""
 
         def position(token: int, logprobs: Logprobs) -> Json:
             ranked = [(token, logprobs.chosen, logprobs.rank)]

@@ -5,21 +5,12 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
+from disagg.router.api.body import Strict
+from disagg.router.request import ToolMode
 from disagg.text.calls import Json
 from disagg.text.grammar import from_choices, from_regex, from_rules, from_schema
 
 _ANY_OBJECT = {"type": "object"}
-
-
-class Strict(BaseModel):
-    model_config = ConfigDict(strict=True)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _null_means_unset(cls, fields: Any) -> Any:
-        return (
-            {name: value for name, value in fields.items() if value is not None} if isinstance(fields, dict) else fields
-        )
 
 
 class StreamOptions(Strict):
@@ -27,7 +18,7 @@ class StreamOptions(Strict):
     continuous_usage_stats: bool = False
 
 
-class _Called(Strict):
+class _CalledFunction(Strict):
     name: str
     arguments: str = "{}"
 
@@ -40,7 +31,7 @@ class _Called(Strict):
 class _Call(Strict):
     id: str = ""
     type: Literal["function"] = "function"
-    function: _Called
+    function: _CalledFunction
 
 
 class Message(Strict):
@@ -99,14 +90,11 @@ class Tool(Strict):
     type: Literal["function"] = "function"
     function: _Function
 
-    def for_template(self) -> Json:
-        return {"type": self.type, "function": self.function.model_dump(exclude={"strict"}, exclude_none=True)}
-
 
 class ToolChoice(BaseModel):
-    """Each of OpenAI's forms is a mode, and the tools that it is limited to."""
+    """Any of OpenAI's forms of `tool_choice`, as a mode and the names of the tools that it is limited to."""
 
-    mode: Literal["none", "auto", "required", "named"] = "auto"
+    mode: ToolMode = "auto"
     names: list[str] | None = None
 
     @model_validator(mode="before")
@@ -136,7 +124,7 @@ class ResponseFormat(Strict):
             raise ValueError('json_schema is required, as {"name": "...", "schema": {...}}')
         return self
 
-    def answer(self) -> Json | None:
+    def answer_grammar(self) -> Json | None:
         if self.type == "text":
             return None
         return from_schema(self.json_schema.content if self.type == "json_schema" and self.json_schema else _ANY_OBJECT)
@@ -151,7 +139,7 @@ class StructuredOutputs(Strict):
     choice: Annotated[list[str], Field(min_length=1)] | None = None
     grammar: str | None = None
     whitespace_pattern: str | None = None
-    disable_any_whitespace: bool = False  # which is so without a pattern
+    disable_any_whitespace: bool = False  # white space is fixed anyway, unless a pattern is given
     disable_additional_properties: Literal[False] = False
 
     @field_validator("json_schema", mode="before")
@@ -165,11 +153,11 @@ class StructuredOutputs(Strict):
     @model_validator(mode="after")
     def _is_one(self) -> Self:
         given = self.json_schema, self.json_object or None, self.regex, self.choice, self.grammar
-        if sum(each is not None for each in given) != 1:
+        if len([each for each in given if each is not None]) != 1:
             raise ValueError("give exactly one of json, json_object, regex, choice and grammar")
         return self
 
-    def answer(self) -> Json:
+    def answer_grammar(self) -> Json:
         if self.regex is not None:
             return from_regex(self.regex)
         if self.choice is not None:

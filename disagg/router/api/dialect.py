@@ -1,0 +1,49 @@
+"""The interface between an HTTP API and the rest of the router.
+
+bytes -> parser -> Request -> template, tokens, hashes -> queue -> placement -> attempt
+bytes <- Renderer <- events <- reasoning and call parser <- detokeniser <- tokens
+"""
+
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from aiohttp import web
+
+from disagg.router.errors import ApiError
+from disagg.router.events import Delta
+from disagg.router.model import PreparedRequest, ServedModel
+from disagg.router.request import Request
+from disagg.text.calls import Json
+
+
+class Renderer(Protocol):
+    """Turns one reply's events into bytes."""
+
+    id: str  # the reply's `x-request-id`; it must be unique, since workers and logs know the request by it
+
+    def whole(self, deltas: list[Delta]) -> bytes:
+        """The JSON body of a reply that is not streamed."""
+
+    def chunk(self, delta: Delta) -> bytes:
+        """The server-sent events for the next token of a stream."""
+
+    def ending(self, error: ApiError | None) -> bytes:
+        """The server-sent events that close a stream, which has either finished or failed."""
+
+
+# A parser takes a body, and returns the request and a function that makes the renderer of its reply. Both are called
+# off the event loop, and may raise `InvalidRequest` or `ApiError`.
+ParsedRequest = tuple[Request, Callable[[PreparedRequest], Renderer]]
+RequestParser = Callable[[bytes], ParsedRequest]
+QueryHandler = Callable[[ServedModel, web.Request], Awaitable[web.Response]]
+
+
+@dataclass(frozen=True)
+class Dialect:
+    """One HTTP API: its routes, the shape of its errors, and where its clients put their key."""
+
+    render_error: Callable[[ApiError], Json]
+    parsers: Mapping[str, RequestParser] = field(default_factory=dict)  # the POST routes that generate, by path
+    queries: Mapping[tuple[str, str], QueryHandler] = field(default_factory=dict)  # other routes, by method and path
+    key_header: str | None = None  # a header that may hold the API key, in place of `Authorization: Bearer`

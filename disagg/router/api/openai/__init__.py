@@ -1,0 +1,1 @@
+"""What the dialects from OpenAI and vLLM share: their fields, logprobs, chunks and errors."""

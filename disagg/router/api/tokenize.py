@@ -1,0 +1,51 @@
+"""vLLM's routes for turning text into tokens, and tokens into text."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from disagg.protocol.errors import InvalidRequest
+from disagg.router.api.body import json_query
+from disagg.router.api.dialect import Dialect
+from disagg.router.api.openai.bodies import Body, ConversationBody
+from disagg.router.api.openai.replies import render_error
+from disagg.router.model import ServedModel
+from disagg.text.calls import Json
+
+MAX_TOKENIZED = 2**20  # tokens
+
+
+class TokenizeText(Body):
+    prompt: str
+    add_special_tokens: bool = True
+    return_token_strs: bool = False
+
+
+class TokenizeChat(ConversationBody):
+    return_token_strs: bool = False
+
+
+class Detokenize(Body):
+    tokens: Annotated[list[Annotated[int, Field(ge=0)]], Field(fail_fast=True)]
+
+
+@json_query
+def _tokenize(model: ServedModel, fields: Json) -> Json:
+    body = TokenizeText.parse(fields) if fields.get("messages") is None else TokenizeChat.parse(fields)
+    model.check_name(body.model)
+    text = body.prompt if isinstance(body, TokenizeText) else model.render(body.conversation())
+    tokens = model.tokenizer.encode(text, body.add_special_tokens, max(MAX_TOKENIZED, model.card.max_model_len))
+    entries = list(map(model.tokenizer.vocabulary_entry, tokens)) if body.return_token_strs else None
+    return {"count": len(tokens), "max_model_len": model.card.max_model_len, "tokens": tokens, "token_strs": entries}
+
+
+@json_query
+def _detokenize(model: ServedModel, fields: Json) -> Json:
+    body = Detokenize.parse(fields)
+    model.check_name(body.model)
+    if (highest := max(body.tokens, default=0)) >= (size := max(model.tokenizer.size, model.card.vocab_size)):
+        raise InvalidRequest(f"tokens holds {highest}, but token ids are 0 to {size - 1}", "tokens")
+    return {"prompt": model.tokenizer.decode(body.tokens)}
+
+
+DIALECT = Dialect(render_error, queries={("POST", "/tokenize"): _tokenize, ("POST", "/detokenize"): _detokenize})

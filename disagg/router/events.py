@@ -1,0 +1,66 @@
+"""What a reply consists of, as the one stream of events that every API dialect renders."""
+
+import secrets
+from collections.abc import Callable
+
+from msgspec import Struct
+
+from disagg.protocol.sampling import FinishReason, Sample
+from disagg.text.parser import Parser
+
+
+class Text(Struct, gc=False):
+    text: str
+
+
+class Reasoning(Struct, gc=False):
+    text: str
+
+
+class CallStart(Struct, gc=False):
+    id: str
+    name: str
+
+
+class CallArguments(Struct, gc=False):
+    """More of the JSON arguments of the choice's latest call."""
+
+    text: str
+
+
+class Usage(Struct, gc=False):
+    """The whole reply's token counts so far. It comes first with each prompt's first token, and last in the reply."""
+
+    prompt_tokens: int
+    cached_tokens: int
+    output_tokens: int
+
+
+class End(Struct, gc=False):
+    """The end of one choice."""
+
+    reason: FinishReason
+
+
+Event = Text | Reasoning | CallStart | CallArguments | Usage | End
+
+
+class Delta(Struct, gc=False):
+    """One generated token, and the events that it caused. There are none if its text is being held back."""
+
+    choice: int  # counted over all the request's prompts
+    sample: Sample
+    events: tuple[Event, ...]
+
+
+_EVENT_OF_PART: dict[str, Callable[[str], Event]] = {
+    "content": Text,
+    "reasoning": Reasoning,
+    "arguments": CallArguments,
+    "name": lambda name: CallStart(f"call_{secrets.token_hex(12)}", name),
+}
+
+
+def parse_events(parser: Parser, text: str, last: bool) -> tuple[Event, ...]:
+    """Feed a choice's next text to its parser, and return the reasoning, text and calls that are now certain."""
+    return tuple(_EVENT_OF_PART[part.kind](part.text) for part in parser.push(text, last))
