@@ -9,8 +9,8 @@ from torch import Tensor
 
 from benchmarks import peer
 from benchmarks.measure import print_header, print_row, require_same, seconds_in_turn
-from disagg.kernels import gpu
-from disagg.kernels.gpu.mla import decode_latent
+from disagg.kernels.gpu import ops as gpu
+from disagg.kernels.gpu.attention.mla import decode_latent
 from disagg.kernels.interface import AttentionShape
 from disagg.protocol.layout import KVLayout
 from tests.support.attention import PagedStep

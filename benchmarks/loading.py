@@ -19,14 +19,14 @@ from torch import Tensor
 
 from benchmarks.measure import print_header, print_row
 from benchmarks.shapes import SHAPES
+from disagg.config.settings import EngineSettings
+from disagg.distributed.group import Dimension, whole_size
 from disagg.kernels.interface import kernels_for
-from disagg.models.config import ModelConfig, ModelFiles
 from disagg.models.families import FAMILIES
-from disagg.models.group import Dimension, whole_size
-from disagg.models.layers import Builder, Model
-from disagg.models.loading import open_weights
-from disagg.models.weights import ShapeWeights, Weights
-from disagg.protocol.settings import EngineSettings
+from disagg.models.layers.common import Builder, Model
+from disagg.models.loader.config import ModelConfig, ModelFiles
+from disagg.models.loader.source import open_weights
+from disagg.models.loader.weights import ShapeWeights, Weights
 
 GROUP = 128
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": GROUP, "version": "gemm", "zero_point": True}

@@ -11,11 +11,11 @@ import torch
 
 from benchmarks.shapes import save_shape
 from disagg import SamplingParams
+from disagg.config.settings import EngineSettings
 from disagg.engine.engine import Engine
 from disagg.engine.sequence import Sequence
-from disagg.engine.startup import start_engine
+from disagg.engine.startup.build import start_engine
 from disagg.protocol.sampling import Sample
-from disagg.protocol.settings import EngineSettings
 
 WARM_STEPS = 4
 

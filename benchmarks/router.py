@@ -19,8 +19,9 @@ from aiohttp import web
 from prometheus_client import CollectorRegistry, generate_latest
 
 from benchmarks.measure import print_header, print_row
-from disagg.bench.profile import Profile
-from disagg.protocol.channel import Listener, Wire
+from disagg.bench.sim.profile import Profile
+from disagg.net.channel import Listener, Wire
+from disagg.net.serving import serve_http
 from disagg.protocol.load import LOAD_PATH
 from disagg.protocol.messages import (
     BlockEvents,
@@ -35,7 +36,6 @@ from disagg.protocol.messages import (
     Tokens,
 )
 from disagg.protocol.sampling import Sample
-from disagg.protocol.serving import serve_http
 from disagg.router.scheduling.inputs import ClusterState, RequestFeatures
 from disagg.router.scheduling.placement import place
 from disagg.router.scheduling.targets import Targets

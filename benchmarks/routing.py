@@ -7,11 +7,11 @@ from pathlib import Path
 from statistics import fmean
 
 from benchmarks.measure import print_header, print_row
-from disagg.bench.plan import Found, Search
-from disagg.bench.profile import Profile
-from disagg.bench.simulation import POLICIES, Setting, simulate
-from disagg.bench.traces import read_trace
-from disagg.bench.workload import Workload
+from disagg.bench.load.traces import read_trace
+from disagg.bench.load.workload import Workload
+from disagg.bench.sim.plan import Found, Search
+from disagg.bench.sim.profile import Profile
+from disagg.bench.sim.simulation import POLICIES, Setting, simulate
 from disagg.router.scheduling.targets import Targets
 
 GPUS, PROFILE = 8, Profile.load("h100-llama-8b")

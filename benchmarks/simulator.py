@@ -6,11 +6,11 @@ import uvloop
 
 from benchmarks.measure import print_header, print_row
 from benchmarks.shapes import SHAPES, save_shape
-from disagg.bench.client import Endpoint, send_all
-from disagg.bench.outcomes import summarise
-from disagg.bench.profile import Profile
-from disagg.bench.simulation import Setting, simulate
-from disagg.bench.workload import Workload, synthetic
+from disagg.bench.load.client import Endpoint, send_all
+from disagg.bench.load.outcomes import summarise
+from disagg.bench.load.workload import Workload, synthetic
+from disagg.bench.sim.profile import Profile
+from disagg.bench.sim.simulation import Setting, simulate
 from disagg.router.scheduling.targets import Targets
 from tests.support.cluster import serve
 

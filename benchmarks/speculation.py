@@ -12,10 +12,10 @@ from benchmarks.cpu import seconds
 from benchmarks.loads import Load, running, start, step_seconds
 from benchmarks.measure import print_header, print_row
 from disagg import LLM, SamplingParams
-from disagg.engine.calibration import calibrate
 from disagg.engine.engine import Engine
 from disagg.engine.sequence import Chunk
 from disagg.engine.speculation.ngram import Ngram
+from disagg.engine.startup.calibration import calibrate
 
 TARGET, SMALL = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
 EDITING = (

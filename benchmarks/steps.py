@@ -12,9 +12,9 @@ from benchmarks.floor import LlamaFloor, read_bytes_a_second
 from benchmarks.loads import Load, running, sequence, start, step_seconds
 from benchmarks.measure import print_header, print_row
 from benchmarks.shapes import SHAPES
-from disagg.kernels import gpu
-from disagg.models.group import own_size
-from disagg.models.weights import Weights
+from disagg.distributed.group import own_size
+from disagg.kernels.gpu import ops as gpu
+from disagg.models.loader.weights import Weights
 
 LLAMA_LOADS = {
     "decode 1 x 1k": Load(1, 1024),

@@ -10,10 +10,10 @@ from benchmarks.loads import Load, start, step_seconds
 from benchmarks.measure import print_header, print_row, seconds_in_turn
 from benchmarks.shapes import AWQ, FP8_BLOCKS
 from disagg.kernels.interface import Routing, kernels_for
-from disagg.models.experts import Experts
-from disagg.models.layers import Builder
-from disagg.models.schemes import read_quantization
-from disagg.models.weights import DummyWeights
+from disagg.models.layers.common import Builder
+from disagg.models.layers.experts import Experts
+from disagg.models.loader.schemes import read_quantization
+from disagg.models.loader.weights import DummyWeights
 
 FP8_CHANNELS = {
     "quant_method": "compressed-tensors",
@@ -54,8 +54,8 @@ def steps(shape: str = "llama-8b", loads: dict[str, Load] = LOADS, **settings: o
 
 def experts(shape: dict[str, object] = QWEN3_30B_A3B, sizes: tuple[int, ...] = EXPERT_TOKENS) -> None:
     """One layer from its picks to their weighted sum, and its two products alone. Both quantise activations."""
-    from disagg.kernels.gpu.experts import products
-    from disagg.kernels.gpu.picks import Picks
+    from disagg.kernels.gpu.moe.experts import products
+    from disagg.kernels.gpu.moe.sorting import Picks
 
     device, layers = torch.device("cuda"), {}
     for name, (config, activations) in FORMATS.items():

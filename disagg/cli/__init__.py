@@ -1,1 +1,1 @@
-"""Commands, and the launcher behind `disagg serve`."""
+"""The commands."""

@@ -7,12 +7,12 @@ from typing import Any
 import uvloop
 from rich.console import Console
 
-from disagg.bench.client import Endpoint, Run, send_all
-from disagg.bench.outcomes import GOOD_SHARE, PERCENTILES, percentiles, summarise
-from disagg.bench.workload import Arrival, Workload
+from disagg.bench.load.client import Endpoint, Run, send_all
+from disagg.bench.load.outcomes import GOOD_SHARE, PERCENTILES, percentiles, summarise
+from disagg.bench.load.workload import Arrival, Workload
 from disagg.cli.display import left_out, left_out_lines, milliseconds, print_table, showing_progress
-from disagg.cli.process import raise_file_limit
-from disagg.protocol.errors import DisaggError
+from disagg.config.errors import DisaggError
+from disagg.launch.process import raise_file_limit
 from disagg.router.scheduling.targets import Targets
 
 _MOST_ERRORS_SHOWN = 3
@@ -22,7 +22,7 @@ def run_bench(
     endpoint: Endpoint, workload: Workload, rates: list[float], targets: Targets, as_json: bool, plot: Path | None
 ) -> None:
     if plot:
-        from disagg.bench.plot import check_kind, save_plot
+        from disagg.bench.load.plot import check_kind, save_plot
 
         check_kind(plot)
     raise_file_limit()

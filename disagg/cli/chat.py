@@ -8,7 +8,7 @@ from typing import Any
 
 from disagg.cli.client import Client, Reply, ServerError, Usage
 from disagg.cli.display import plain_console, printable
-from disagg.protocol.errors import DisaggError
+from disagg.config.errors import DisaggError
 
 _PHASES = {"queue": "queue", "prefill": "prefill", "handoff": "hand-off"}
 

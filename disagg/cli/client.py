@@ -13,7 +13,7 @@ from urllib.request import ProxyHandler, Request, build_opener
 import msgspec
 
 from disagg.cli.display import printable
-from disagg.protocol.errors import DisaggError
+from disagg.config.errors import DisaggError
 
 Shape = TypeVar("Shape")
 

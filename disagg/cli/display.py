@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 from rich.table import Column, Table
 
-from disagg.bench.workload import Workload
+from disagg.bench.load.workload import Workload
 
 _PLAIN_PROGRESS_S = 10.0
 # Control characters but tab and newline, and halves of surrogate pairs.

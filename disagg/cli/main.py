@@ -7,12 +7,9 @@ from typing import Annotated
 import typer
 
 from disagg.cli import measuring, watching
-from disagg.cli.components import RouterSpec, WorkerSpec, run_component
 from disagg.cli.options import Model, option, with_settings
-from disagg.protocol.errors import DisaggError
-from disagg.protocol.identity import Role
-from disagg.protocol.listen import listen, parse_authority
-from disagg.protocol.settings import (
+from disagg.config.errors import DisaggError
+from disagg.config.settings import (
     ClusterSettings,
     EngineSettings,
     ListenSettings,
@@ -20,6 +17,9 @@ from disagg.protocol.settings import (
     RouterSettings,
     WorkerSettings,
 )
+from disagg.launch.components import RouterSpec, WorkerSpec, run_component
+from disagg.net.listen import listen, parse_authority
+from disagg.protocol.identity import Role
 
 app = typer.Typer(
     help="Disaggregated LLM serving. Every flag is also a variable: --max-model-len is DISAGG_MAX_MODEL_LEN.",
@@ -58,7 +58,7 @@ def serve(
     cluster: ClusterSettings,
 ) -> None:
     """Run a whole cluster on this machine."""
-    from disagg.cli.launcher import launch
+    from disagg.launch.launcher import launch
 
     cluster = cluster.model_copy(update={"cluster_secret": cluster.cluster_secret or secrets.token_hex(32)})
 

@@ -8,11 +8,11 @@ import typer
 from pydantic import Field
 
 from disagg.cli.options import Model, option, with_settings
-from disagg.protocol.errors import DisaggError
-from disagg.protocol.settings import EngineSettings, Settings
+from disagg.config.errors import DisaggError
+from disagg.config.settings import EngineSettings, Settings
 
 if TYPE_CHECKING:
-    from disagg.bench.workload import Workload
+    from disagg.bench.load.workload import Workload
 
 _SYNTHETIC_REQUESTS = {"bench": 100, "plan": 1500}
 
@@ -30,8 +30,8 @@ class WorkloadSettings(Settings):
     range_ratio: float = Field(default=0.0, ge=0, lt=1, description="Synthetic lengths vary by this share either way.")
 
     def read(self, command: str, longest: int | None = None) -> "Workload":
-        from disagg.bench.traces import read_trace
-        from disagg.bench.workload import Workload, synthetic
+        from disagg.bench.load.traces import read_trace
+        from disagg.bench.load.workload import Workload, synthetic
 
         count = self.limit or _SYNTHETIC_REQUESTS[command]
         lengths = self.input_len, self.output_len, self.range_ratio
@@ -77,7 +77,7 @@ def bench(
     settings: BenchSettings,
 ) -> None:
     """Load any OpenAI endpoint, and report its latency, throughput and goodput."""
-    from disagg.bench.client import Endpoint
+    from disagg.bench.load.client import Endpoint
     from disagg.cli.bench import run_bench
     from disagg.router.scheduling.targets import Targets
 
@@ -104,7 +104,7 @@ def profile(
     engine: EngineSettings,
 ) -> None:
     """Measure a model's steps on this machine's device, for `plan`."""
-    from disagg.bench.profile import Profile
+    from disagg.bench.sim.profile import Profile
 
     _check_writable(path := output or Path(f"{Path(model).resolve().name}-profile.json"))
     typer.echo(f"Loading {model} and timing its steps", err=True)
@@ -121,8 +121,8 @@ def profile(
 @with_settings
 def plan(*, as_json: AsJson = False, workload: WorkloadSettings, settings: PlanSettings) -> None:
     """Simulate a cluster: how many workers of each role, and is it worth it?"""
-    from disagg.bench.profile import Profile
-    from disagg.bench.simulation import Setting
+    from disagg.bench.sim.profile import Profile
+    from disagg.bench.sim.simulation import Setting
     from disagg.cli.plan import run_plan
     from disagg.router.scheduling.targets import Targets
 

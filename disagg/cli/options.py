@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 import typer
 from pydantic.fields import FieldInfo
 
-from disagg.protocol.settings import Settings
+from disagg.config.settings import Settings
 
 Model = Annotated[str, typer.Argument(envvar="DISAGG_MODEL", help="A name on the Hugging Face hub, or a folder.")]
 

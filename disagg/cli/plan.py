@@ -8,13 +8,13 @@ from typing import Any
 
 from rich.console import Console
 
-from disagg.bench.outcomes import GOOD_SHARE
-from disagg.bench.plan import Search
-from disagg.bench.simulation import POLICIES, Setting
-from disagg.bench.workload import Workload
+from disagg.bench.load.outcomes import GOOD_SHARE
+from disagg.bench.load.workload import Workload
+from disagg.bench.sim.plan import Search
+from disagg.bench.sim.simulation import POLICIES, Setting
 from disagg.cli.display import left_out, left_out_lines, milliseconds, print_table, showing_progress
-from disagg.cli.process import follow_parent
-from disagg.protocol.errors import DisaggError
+from disagg.config.errors import DisaggError
+from disagg.launch.process import follow_parent
 from disagg.router.scheduling.filters import PATIENCE
 
 _WORTH_IT = 1.05  # a smaller gain is within what another stretch of the trace would change

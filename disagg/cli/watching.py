@@ -7,8 +7,8 @@ from pydantic import Field
 
 from disagg.cli.measuring import AsJson
 from disagg.cli.options import with_settings
-from disagg.protocol.errors import DisaggError
-from disagg.protocol.settings import EngineSettings, ListenSettings, Settings, WorkerSettings
+from disagg.config.errors import DisaggError
+from disagg.config.settings import EngineSettings, ListenSettings, Settings, WorkerSettings
 
 
 class ClientSettings(Settings):

@@ -6,7 +6,7 @@ import secrets
 import time
 from collections.abc import Callable
 
-from disagg.protocol.channel import Caller
+from disagg.net.channel import Caller
 from disagg.protocol.messages import SILENCE_LIMIT_S, Heartbeat, Hello, Message, Peer, Welcome
 from disagg.transfer.dock import Choice
 from disagg.worker.worker import Facilities

@@ -4,7 +4,7 @@ import time
 from collections import deque
 
 from disagg.engine.forward import OnLayers
-from disagg.engine.ranks import Followers
+from disagg.engine.ranks.followers import Followers
 from disagg.engine.runner import Flight, Runner
 from disagg.engine.scheduler import Scheduler
 from disagg.engine.sequence import Output, Step, work_of

@@ -11,13 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from disagg.distributed.group import Group
 from disagg.engine.graphs import Graphs, Kind, graph_sizes
 from disagg.kernels.interface import AttentionMetadata, Kernels, Spans
 from disagg.kernels.recurrence import StatePlan, StatePlanner
 from disagg.kernels.upload import InputBuffer, upload
 from disagg.kvcache.storage import KVStorage
-from disagg.models.group import Group
-from disagg.models.layers import Model
+from disagg.models.layers.common import Model
 from disagg.protocol.layout import Cache, KVLayout
 from disagg.protocol.paging import Paging
 

@@ -10,12 +10,12 @@ from typing import Any
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress, TextColumn
 
-from disagg.engine.calibration import calibrate
+from disagg.config.errors import DisaggError, InvalidRequest
+from disagg.config.settings import EngineSettings
 from disagg.engine.sequence import Output, Sequence
-from disagg.engine.startup import start_engine
-from disagg.protocol.errors import DisaggError, InvalidRequest
+from disagg.engine.startup.build import start_engine
+from disagg.engine.startup.calibration import calibrate
 from disagg.protocol.sampling import Job, SamplingParams
-from disagg.protocol.settings import EngineSettings
 from disagg.text.chat import ChatTemplate
 from disagg.text.stream import TextStream
 from disagg.text.tokenizer import Tokenizer, load_tokenizer

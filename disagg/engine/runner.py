@@ -10,13 +10,13 @@ import torch
 from llguidance import LLMatcher
 from torch import Tensor
 
+from disagg.distributed.group import Group
 from disagg.engine.forward import Batch, Forward, OnLayers, OnScores, Seats, Stage, cache_of
 from disagg.engine.logprobs import PromptScores
 from disagg.engine.sampler import Drawn, Masks, Row, Sampler
 from disagg.engine.sequence import Chunk, Sequence, Step
 from disagg.engine.speculation.proposer import Proposer
 from disagg.kvcache.storage import KVStorage
-from disagg.models.group import Group
 from disagg.protocol.sampling import Sample
 from disagg.text.constraint import after, allowed_tokens
 

@@ -8,13 +8,13 @@ from itertools import islice
 from typing import Protocol
 
 from disagg.engine.sequence import Chunk, Output, Sequence, State, Step, work_of
-from disagg.engine.speculation.governor import Governor
+from disagg.engine.speculation.draft_length import Governor
 from disagg.engine.states import States, seats_for
 from disagg.kvcache.blocks import BlockPool
-from disagg.protocol.hashing import chain_root, extend_chain
+from disagg.kvcache.hashing import chain_root, extend_chain
 from disagg.protocol.paging import Paging
 from disagg.protocol.sampling import NO_TOKEN, Sample
-from disagg.protocol.steptime import LEAST_CHUNK, StepTime
+from disagg.protocol.step_time import LEAST_CHUNK, StepTime
 
 _SHARED_STEPS = 8  # in a step this many times the shortest, sharing it saves a prompt less than it delays the first
 

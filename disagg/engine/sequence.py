@@ -7,7 +7,7 @@ from enum import Enum, auto
 from typing import TYPE_CHECKING
 
 from disagg.protocol.sampling import NO_TOKEN, FinishReason, Job, Logprobs, Sample
-from disagg.protocol.steptime import Work
+from disagg.protocol.step_time import Work
 
 if TYPE_CHECKING:  # the simulator needs no tokenizer
     from disagg.text.constraint import Constraint

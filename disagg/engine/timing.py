@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import NDArray
 
-from disagg.protocol.steptime import StepTime, Work
+from disagg.protocol.step_time import StepTime, Work
 
 Timing = tuple[Work, float]  # and its seconds
 

@@ -12,10 +12,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from disagg.kernels.packed import Matrix, Packed
+from disagg.config.errors import DisaggError
+from disagg.config.kv_formats import Format
+from disagg.kernels.quantized import Matrix, Packed
 from disagg.kernels.recurrence import DeltaRule, StatePlan, Work
-from disagg.protocol.errors import DisaggError
-from disagg.protocol.layout import Format, KVLayout
+from disagg.protocol.layout import KVLayout
 
 Layer = Callable[[Tensor], Tensor]
 Ints = NDArray[np.integer[Any]]
@@ -193,11 +194,11 @@ class Kernels(Protocol):
 
 def kernels_for(device: torch.device, kv_format: Format = "plain") -> Kernels:
     if device.type != "cuda":
-        from disagg.kernels import twins
+        from disagg.kernels import reference
 
-        return in_format(twins, kv_format)
+        return in_format(reference, kv_format)
     try:
-        from disagg.kernels import gpu
+        from disagg.kernels.gpu import ops as gpu
     except ImportError as error:
         raise DisaggError(f"a GPU needs Triton, which did not load ({error}): install it or use --device cpu") from None
     if kv_format == "fp8" and torch.cuda.get_device_capability(device) < (8, 9):
@@ -216,11 +217,11 @@ def kernel_set(device: torch.device) -> tuple[str, str | None]:
 
 
 def in_format(kernels: Kernels, kv_format: Format) -> Kernels:
-    """A packed format is a module of its name among the kernels, and has those that it changes."""
+    """The kernels for a KV format. A quantised format is a module in `KV_FORMATS`, with the kernels it replaces."""
     if kv_format == "plain":
         return kernels
     package = cast(ModuleType, kernels)
-    own = import_module(f"{package.__name__}.{kv_format}")
+    own = import_module(f"{package.KV_FORMATS}.{kv_format}")
     return cast(
         Kernels, SimpleNamespace(**{name: getattr(own, name, getattr(kernels, name)) for name in package.__all__})
     )

@@ -16,10 +16,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from disagg.config.kv_formats import KVARN_PAGES, KVARN_TILE
 from disagg.kernels.interface import AttentionMetadata, AttentionShape, Ints, Norm, Rotary, Spans
 from disagg.kernels.unpaged import unpaged
 from disagg.kernels.upload import InputBuffer
-from disagg.protocol.layout import KVARN_PAGES, KVARN_TILE
 
 TILE, PAGE = KVARN_TILE, KVARN_TILE // KVARN_PAGES
 BEFORE_TILES = 2 * KVARN_PAGES - 1  # a block table has the tail's pages, then the first block's, then tile 1 and on

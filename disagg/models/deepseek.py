@@ -5,13 +5,13 @@ import math
 import torch
 from torch import Tensor
 
+from disagg.config.errors import DisaggError
+from disagg.distributed.group import Dimension, Share, own_size
 from disagg.kernels.interface import AttentionMetadata, AttentionShape, Layer, Rotary, Routing
-from disagg.models.config import Config
-from disagg.models.decoder import Attention, Decoder, MtpNames
-from disagg.models.experts import Experts
-from disagg.models.group import Dimension, Share, own_size
-from disagg.models.layers import Builder
-from disagg.protocol.errors import DisaggError
+from disagg.models.layers.common import Builder
+from disagg.models.layers.decoder import Attention, Decoder, MtpNames
+from disagg.models.layers.experts import Experts
+from disagg.models.loader.config import Config
 
 _LATENT_EPS = 1e-6  # the two inner norms do not follow the config
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 
-from disagg.models.config import Config
 from disagg.models.deepseek import DeepseekV2, DeepseekV3, Glm4MoeLite, Youtu
 from disagg.models.gpt2 import GPT2
-from disagg.models.layers import Builder, Model
+from disagg.models.layers.common import Builder, Model
 from disagg.models.llama import Llama, Mistral, Qwen2, Qwen3
+from disagg.models.loader.config import Config
 from disagg.models.mixtral import Mixtral, Qwen3Moe
 from disagg.models.opt import OPT
 from disagg.models.qwen3_5 import Qwen35, Qwen35Moe

@@ -4,10 +4,10 @@ from collections.abc import Iterable
 
 from torch import Tensor
 
+from disagg.distributed.group import Share
 from disagg.kernels.interface import AttentionMetadata, AttentionShape, Layer
-from disagg.models.config import Config
-from disagg.models.group import Share
-from disagg.models.layers import Builder, GroupedAttention, Model, activation
+from disagg.models.layers.common import Builder, GroupedAttention, Model, activation
+from disagg.models.loader.config import Config
 
 
 class Block:

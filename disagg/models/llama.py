@@ -1,10 +1,10 @@
 """Llama, and the families that differ from it by a detail of attention."""
 
+from disagg.distributed.group import Share
 from disagg.kernels.interface import AttentionShape, Norm
-from disagg.models.config import Config
-from disagg.models.decoder import Attention, Decoder
-from disagg.models.group import Share
-from disagg.models.layers import Builder, GroupedAttention
+from disagg.models.layers.common import Builder, GroupedAttention
+from disagg.models.layers.decoder import Attention, Decoder
+from disagg.models.loader.config import Config
 
 
 class Llama(Decoder):

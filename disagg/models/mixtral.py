@@ -1,7 +1,7 @@
 """Mixtral and Qwen3-MoE: grouped attention, and experts picked by a softmax."""
 
 from disagg.kernels.interface import Layer, Routing
-from disagg.models.experts import Experts
+from disagg.models.layers.experts import Experts
 from disagg.models.llama import Mistral, Qwen3
 
 

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from torch import Tensor
 
 from disagg.kernels.interface import AttentionMetadata, AttentionShape, Layer
-from disagg.models.config import Config
-from disagg.models.layers import Builder, GroupedAttention, Model, activation
+from disagg.models.layers.common import Builder, GroupedAttention, Model, activation
+from disagg.models.loader.config import Config
 
 _EPS = 1e-5
 _UNUSED_POSITIONS = 2  # the first rows of the table of positions

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from disagg.config.errors import DisaggError
+from disagg.distributed.group import Share
 from disagg.kernels.interface import AttentionMetadata, AttentionShape, Layer, Norm, Routing
-from disagg.models.config import Config
-from disagg.models.decoder import Attention, Decoder, MtpNames
-from disagg.models.delta_net import DeltaNet, state_shape
-from disagg.models.experts import Experts, gated_shared_expert
-from disagg.models.group import Share
-from disagg.models.layers import Builder, GroupedAttention
-from disagg.protocol.errors import DisaggError
+from disagg.models.layers.common import Builder, GroupedAttention
+from disagg.models.layers.decoder import Attention, Decoder, MtpNames
+from disagg.models.layers.delta_net import DeltaNet, state_shape
+from disagg.models.layers.experts import Experts, gated_shared_expert
+from disagg.models.loader.config import Config
 
 _RECURRENT, _FULL = "linear_attention", "full_attention"
 

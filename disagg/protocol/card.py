@@ -6,7 +6,7 @@ from numbers import Integral
 
 import msgspec
 
-from disagg.protocol.errors import InvalidRequest
+from disagg.config.errors import InvalidRequest
 from disagg.protocol.sampling import Job, SamplingParams
 
 NEUTRAL_SAMPLING = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}

@@ -7,7 +7,7 @@ import msgspec
 
 from disagg.protocol.card import ModelCard
 from disagg.protocol.layout import Cache, KVLayout
-from disagg.protocol.steptime import StepTime
+from disagg.protocol.step_time import StepTime
 
 PROTOCOL_VERSION = 1
 

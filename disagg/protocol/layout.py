@@ -5,14 +5,13 @@ from typing import Literal, NamedTuple
 
 import msgspec
 
-from disagg.protocol.errors import DisaggError
+from disagg.config.errors import DisaggError
+from disagg.config.kv_formats import KVARN_PAGES, KVARN_WIDTHS, Format
 from disagg.protocol.paging import Paging
 
 ELEMENT_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
-KVARN_TILE, KVARN_PAGES, KVARN_WIDTHS = 128, 4, (64, 128, 256)
 
 Kind = Literal["gqa", "mla", "state"]
-Format = Literal["plain", "fp8", "kvarn4"]
 Owner = Literal["target", "drafter"]
 
 

@@ -8,7 +8,7 @@ import msgspec
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.parser import text_string_to_metric_families
 
-from disagg.protocol.steptime import StepTime
+from disagg.protocol.step_time import StepTime
 
 LOAD_PATH = "/metrics/load"
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from disagg.protocol.errors import InvalidRequest
+from disagg.config.errors import InvalidRequest
 
 MAX_LOGPROBS = 20
 MAX_STOP_TOKENS = 1024

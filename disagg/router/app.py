@@ -12,10 +12,10 @@ from functools import partial
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from disagg.protocol.channel import Wire
-from disagg.protocol.errors import InvalidRequest
-from disagg.protocol.serving import exposition, serve_http, until_first
-from disagg.protocol.settings import ClusterSettings, RouterSettings
+from disagg.config.errors import InvalidRequest
+from disagg.config.settings import ClusterSettings, RouterSettings
+from disagg.net.channel import Wire
+from disagg.net.serving import exposition, serve_http, until_first
 from disagg.router.api import DIALECTS
 from disagg.router.api.dialect import Dialect, QueryHandler, RequestParser
 from disagg.router.api.generation import Generation

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
+from disagg.config.errors import InvalidRequest
+from disagg.kvcache.hashing import chain_root, extend_chain, hints
 from disagg.protocol.card import ModelCard
-from disagg.protocol.errors import InvalidRequest
-from disagg.protocol.hashing import chain_root, extend_chain, hints
 from disagg.protocol.paging import Paging
 from disagg.protocol.sampling import Grammar, Job
 from disagg.router.cluster.prefixes import HashChains

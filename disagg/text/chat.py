@@ -9,7 +9,7 @@ from typing import Any
 from jinja2 import TemplateError
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
-from disagg.protocol.errors import DisaggError, InvalidRequest
+from disagg.config.errors import DisaggError, InvalidRequest
 from disagg.text.calls import DEEP_CALLS, END_THINK, FORMATS, HERMES, THINK, CallFormat, Json, Thinking, format_in
 from disagg.text.tokenizer import Tokenizer
 

@@ -9,7 +9,7 @@ from typing import Any
 from llguidance import LLTokenizer
 from transformers import AutoTokenizer
 
-from disagg.protocol.errors import DisaggError, InvalidRequest
+from disagg.config.errors import DisaggError, InvalidRequest
 from disagg.text.calls import MARKERS
 
 _PER_TOKEN_STEPS = {"ByteLevel", "Metaspace", "Replace", "ByteFallback"}

@@ -13,9 +13,9 @@ import numpy as np
 import torch
 import xxhash
 
+from disagg.config.errors import DisaggError
 from disagg.kernels.interface import Kernels
 from disagg.kvcache.storage import KVStorage
-from disagg.protocol.errors import DisaggError
 from disagg.protocol.messages import Export
 from disagg.transfer.cuda_ipc import CudaIpc
 from disagg.transfer.depot import Depot, DepotOrder

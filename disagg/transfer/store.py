@@ -15,7 +15,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from disagg.protocol.errors import DisaggError
+from disagg.config.errors import DisaggError
 from disagg.protocol.layout import KVLayout
 from disagg.transfer.interface import TransferError
 

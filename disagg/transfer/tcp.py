@@ -21,7 +21,7 @@ import xxhash
 
 from disagg.kernels.interface import Ints
 from disagg.kvcache.storage import KVStorage, MemoryFile
-from disagg.protocol.listen import listen
+from disagg.net.listen import listen
 from disagg.transfer.interface import PIECE_BYTES, Link, Site, TransferError, in_pieces, piece_rows
 from disagg.transfer.staging import Stage
 

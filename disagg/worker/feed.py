@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from disagg.engine.sequence import Output
 from disagg.kvcache.blocks import BlockPool
-from disagg.protocol.hashing import hints
+from disagg.kvcache.hashing import hints
 from disagg.protocol.messages import SILENCE_LIMIT_S, BlockEvents, Message
 
 _GATHER_S = 0.05

@@ -5,9 +5,9 @@ import logging
 from collections.abc import Callable
 from typing import Protocol
 
+from disagg.config.errors import DisaggError
 from disagg.engine.engine import Engine
 from disagg.kvcache.blocks import BlockPool
-from disagg.protocol.errors import DisaggError
 from disagg.transfer.depot import STORE_LANES, OpenArea
 from disagg.transfer.interface import TransferError
 from disagg.worker.host_tier import HostTier

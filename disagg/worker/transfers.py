@@ -10,8 +10,8 @@ from typing import TypeVar
 import msgspec
 from msgspec.structs import replace
 
+from disagg.config.errors import DisaggError
 from disagg.engine.engine import Engine
-from disagg.protocol.errors import DisaggError
 from disagg.protocol.identity import Role
 from disagg.protocol.messages import Export
 from disagg.transfer.dock import Choice, Connect, Disconnect, Dock, Grant, Open, Order, Pull, Revoke

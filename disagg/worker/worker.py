@@ -18,14 +18,16 @@ import torch
 from aiohttp import web
 from prometheus_client import CollectorRegistry
 
-from disagg.engine.calibration import calibrate
+from disagg.config.errors import DisaggError
+from disagg.config.settings import ClusterSettings, EngineSettings, PortSettings, WorkerSettings
 from disagg.engine.engine import Engine
-from disagg.engine.meters import share_cores
-from disagg.engine.sizing import HostUse
-from disagg.engine.startup import start_engine
+from disagg.engine.startup.build import start_engine
+from disagg.engine.startup.calibration import calibrate
+from disagg.engine.startup.meters import share_cores
+from disagg.engine.startup.sizing import HostUse
 from disagg.engine.timing import StepFit
-from disagg.protocol.channel import Listener, Wire
-from disagg.protocol.errors import DisaggError
+from disagg.net.channel import Listener, Wire
+from disagg.net.serving import exposition, serve_http, until_first
 from disagg.protocol.identity import Role, WorkerInfo
 from disagg.protocol.load import LOAD_PATH, Load
 from disagg.protocol.messages import (
@@ -41,8 +43,6 @@ from disagg.protocol.messages import (
     Start,
     Subscribe,
 )
-from disagg.protocol.serving import exposition, serve_http, until_first
-from disagg.protocol.settings import ClusterSettings, EngineSettings, PortSettings, WorkerSettings
 from disagg.text.constraint import Compiler
 from disagg.text.tokenizer import load_tokenizer
 from disagg.transfer.depot import STORE_LANES

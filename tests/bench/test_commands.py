@@ -8,9 +8,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from disagg.bench.profile import Profile
-from disagg.bench.simulation import Setting, simulate
-from disagg.bench.workload import Workload, synthetic
+from disagg.bench.load.workload import Workload, synthetic
+from disagg.bench.sim.profile import Profile
+from disagg.bench.sim.simulation import Setting, simulate
 from disagg.router.scheduling.targets import Targets
 from tests.support.cluster import COMMAND, SMALL, serve
 

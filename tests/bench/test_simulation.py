@@ -9,10 +9,10 @@ from statistics import fmean
 import msgspec
 import pytest
 
-from disagg.bench.profile import Profile
-from disagg.bench.simulation import Setting, Simulation, simulate
-from disagg.bench.workload import Arrival, Workload, synthetic
-from disagg.protocol.steptime import StepTime
+from disagg.bench.load.workload import Arrival, Workload, synthetic
+from disagg.bench.sim.profile import Profile
+from disagg.bench.sim.simulation import Setting, Simulation, simulate
+from disagg.protocol.step_time import StepTime
 from disagg.router.scheduling.targets import Targets
 
 H100 = Profile.load("h100-llama-8b")

@@ -4,10 +4,10 @@ from pathlib import Path
 
 import pytest
 
-from disagg.bench.prompts import make_prompt
-from disagg.bench.traces import read_trace
-from disagg.bench.workload import Arrival, Workload
-from disagg.protocol.errors import DisaggError
+from disagg.bench.load.prompts import make_prompt
+from disagg.bench.load.traces import read_trace
+from disagg.bench.load.workload import Arrival, Workload
+from disagg.config.errors import DisaggError
 
 DATA = Path(__file__).parents[3] / "shared" / "data"
 HEADER = "TIMESTAMP,ContextTokens,GeneratedTokens\n"

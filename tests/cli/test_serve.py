@@ -12,8 +12,8 @@ from itertools import islice, product
 import psutil
 import pytest
 
-from disagg.cli.launcher import assign_devices
-from disagg.engine.gpus import named_gpus
+from disagg.engine.startup.gpus import named_gpus
+from disagg.launch.launcher import assign_devices
 from tests.support.checkpoints import random_prompt
 from tests.support.cluster import COMMAND, SMALL, Process, is_gone, serve, wait_for
 
@@ -143,7 +143,7 @@ def test_no_gpu_is_idle_while_workers_share_another():
 
 
 def test_a_frozen_worker_is_replaced(checkpoints):
-    quick = "import disagg.cli.launcher as launcher, disagg.cli.main as cli; launcher._PROBE_S = 0.5; cli.main()"
+    quick = "import disagg.launch.launcher as launcher, disagg.cli.main as cli; launcher._PROBE_S = 0.5; cli.main()"
     with serve(checkpoints("llama"), "--prefill", 0, *SMALL, command=(sys.executable, "-c", quick)) as cluster:
         expected, (old,) = cluster.tokens([1, 2, 3]), cluster.workers()
         (frozen := psutil.Process(old["pid"])).suspend()

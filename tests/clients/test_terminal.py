@@ -22,9 +22,9 @@ from disagg import LLM
 from disagg.cli.doctor.cluster import Cluster
 from disagg.cli.doctor.fit import check_fit
 from disagg.cli.main import app
-from disagg.models.config import ModelConfig, ModelFiles
+from disagg.config.settings import EngineSettings
 from disagg.models.families import FAMILIES as SUPPORTED
-from disagg.protocol.settings import EngineSettings
+from disagg.models.loader.config import ModelConfig, ModelFiles
 from tests.support.checkpoints import FAMILIES, GQA, VOCAB, byte_tokenizer, random_model
 from tests.support.cluster import COMMAND, Process, is_gone, read_metrics, serve, wait_for
 

@@ -5,10 +5,10 @@ import re
 import pytest
 from msgspec.structs import replace
 
+from disagg.config.settings import EngineSettings
 from disagg.engine.sequence import Sequence
-from disagg.engine.startup import start_engine
+from disagg.engine.startup.build import start_engine
 from disagg.protocol.sampling import Grammar, SamplingParams
-from disagg.protocol.settings import EngineSettings
 from disagg.text.constraint import Compiler
 from disagg.text.grammar import compose, from_regex
 from disagg.text.tokenizer import Tokenizer

@@ -6,14 +6,14 @@ import pytest
 import torch
 
 from disagg import LLM
-from disagg.cli.components import WorkerSpec
 from disagg.cli.doctor.cluster import Cluster
 from disagg.cli.doctor.report import run_doctor
-from disagg.cli.launcher import launch
-from disagg.engine import gpus, meters
-from disagg.engine.startup import pick_devices
-from disagg.protocol.errors import DisaggError
-from disagg.protocol.settings import ClusterSettings, EngineSettings, ListenSettings, RouterSettings, WorkerSettings
+from disagg.config.errors import DisaggError
+from disagg.config.settings import ClusterSettings, EngineSettings, ListenSettings, RouterSettings, WorkerSettings
+from disagg.engine.startup import gpus, meters
+from disagg.engine.startup.build import pick_devices
+from disagg.launch.components import WorkerSpec
+from disagg.launch.launcher import launch
 from tests.support.devices import triton_kernels
 
 TOO_OLD = "The NVIDIA driver on your system is too old (found version 12040). Please update your GPU driver."
@@ -41,7 +41,7 @@ def test_a_driver_that_is_too_old_is_an_error_that_offers_the_cpu(unusable_gpus,
 
 def test_a_torch_without_cuda_beside_a_gpu_is_an_error_in_the_launcher(unusable_gpus, monkeypatch):
     monkeypatch.setattr(torch.version, "cuda", None)
-    monkeypatch.setattr("disagg.cli.launcher.start_logging", lambda *_: None)
+    monkeypatch.setattr("disagg.launch.launcher.start_logging", lambda *_: None)
     cluster = ClusterSettings()
     spec = WorkerSpec(role="decode", model="model", engine=EngineSettings(), settings=WorkerSettings(), cluster=cluster)
     with pytest.raises(DisaggError, match=r"install a CUDA build of torch, or pass --device cpu$"):

@@ -7,7 +7,7 @@ import torch
 from transformers import RepetitionPenaltyLogitsProcessor
 
 from disagg import LLM, SamplingParams
-from disagg.protocol.errors import DisaggError
+from disagg.config.errors import DisaggError
 from tests.support.checkpoints import EOS, byte_tokenizer, random_prompt, reference_logprobs, reference_model
 
 PROMPT = random_prompt(12)

@@ -3,8 +3,8 @@ import logging
 import pytest
 
 from disagg import LLM
-from disagg.engine.meters import GIB, cgroup_room, usable_cores
-from disagg.protocol.errors import DisaggError
+from disagg.config.errors import DisaggError
+from disagg.engine.startup.meters import GIB, cgroup_room, usable_cores
 
 BLOCK_BYTES = 2 * 2 * 2 * 16 * 16 * 4  # layers, key heads, key and value, tokens, width, float32
 
@@ -51,10 +51,10 @@ def test_what_cannot_work_is_refused_with_what_would(start, settings, message):
 
 
 def test_a_cgroups_limit_shrinks_the_pool_and_then_refuses(start, monkeypatch):
-    monkeypatch.setattr("disagg.engine.meters.cgroup_room", lambda: [GIB])
+    monkeypatch.setattr("disagg.engine.startup.meters.cgroup_room", lambda: [GIB])
     assert 0 < start().runner.forward.storage.tensor.nbytes < 0.6 * GIB
     for room, message in [(2**28, "before any KV"), (2**10, "the weights")]:
-        monkeypatch.setattr("disagg.engine.meters.cgroup_room", lambda room=room: [room])
+        monkeypatch.setattr("disagg.engine.startup.meters.cgroup_room", lambda room=room: [room])
         with pytest.raises(DisaggError, match=f"too little memory.*{message}"):
             start()
 

@@ -9,7 +9,7 @@ from disagg.engine.sequence import Sequence, work_of
 from disagg.engine.timing import StepFit, fit
 from disagg.protocol.paging import Paging
 from disagg.protocol.sampling import Job, Sample, SamplingParams
-from disagg.protocol.steptime import StepTime, Work
+from disagg.protocol.step_time import StepTime, Work
 
 TRUE = StepTime(base_s=6e-3, early_token_s=5e-6, token_s=22e-6, context_s=4e-8, pair_s=1e-9, knee_tokens=192)
 DECODES = [Work(streams, streams * context) for streams in (1, 32, 128, 256) for context in (64, 2048)]

@@ -10,9 +10,9 @@ import msgspec
 import pytest
 import zmq
 
+from disagg.config.errors import InvalidRequest
+from disagg.net.channel import MAX_MESSAGE_BYTES, Wire
 from disagg.protocol.card import ModelCard
-from disagg.protocol.channel import MAX_MESSAGE_BYTES, Wire
-from disagg.protocol.errors import InvalidRequest
 from disagg.protocol.messages import (
     Confirm,
     Heartbeat,

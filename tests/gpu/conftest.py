@@ -7,7 +7,7 @@ import tempfile
 import pytest
 import torch
 
-from disagg.engine.meters import usable_cores
+from disagg.engine.startup.meters import usable_cores
 from tests.support.devices import ON_GPU
 
 GIB_A_TEST = 7

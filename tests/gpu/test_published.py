@@ -6,15 +6,15 @@ import pytest
 import torch
 
 from disagg import LLM, SamplingParams
+from disagg.distributed.group import Group
 from disagg.engine.forward import Batch, Forward, Limits, Seats, Stage, cache_of
-from disagg.kernels import twins
+from disagg.kernels import reference as reference_kernels
 from disagg.kvcache.storage import KVStorage
-from disagg.models.config import ModelConfig, ModelFiles
 from disagg.models.families import FAMILIES
-from disagg.models.group import Group
-from disagg.models.layers import Builder
+from disagg.models.layers.common import Builder
+from disagg.models.loader.config import ModelConfig, ModelFiles
+from disagg.models.loader.weights import DummyWeights
 from disagg.models.qwen3_5 import Qwen35
-from disagg.models.weights import DummyWeights
 from tests.support.checkpoints import random_prompt
 from tests.support.devices import DEVICE, ON_GPU
 from tests.support.published import PUBLISHED, save_published
@@ -45,11 +45,11 @@ def reference(folder):
     """A function that scores a reply with the reference kernels, in one step."""
     config, weights = ModelConfig(ModelFiles(folder), list(FAMILIES)), DummyWeights(torch.bfloat16, DEVICE)
     weights.quantization = config.quantization
-    model = FAMILIES[config.family](config.values, Builder(weights, twins, "plain", BLOCK_SIZE, LONGEST))
+    model = FAMILIES[config.family](config.values, Builder(weights, reference_kernels, "plain", BLOCK_SIZE, LONGEST))
     limits, cache = Limits(REPLY_TOKENS, LONGEST, LONGEST, config.values.vocab_size), cache_of(model, ())
     blocks = LONGEST // BLOCK_SIZE
     storages = {layout: KVStorage(layout, blocks, DEVICE) for layout in cache.groups}
-    forward = Forward(Stage(model, twins, limits), Seats(cache.paging, limits, DEVICE), storages, Group())
+    forward = Forward(Stage(model, reference_kernels, limits), Seats(cache.paging, limits, DEVICE), storages, Group())
 
     def score(prompt, reply):
         count = len(tokens := prompt + reply[:-1])

@@ -12,7 +12,7 @@ import torch
 from huggingface_hub import hf_hub_download
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from disagg.kernels.packed import FP8
+from disagg.kernels.quantized import FP8
 from tests.quant import folders
 from tests.quant.packers import LEFT_PLAIN, Format, change_config
 from tests.support.checkpoints import SMOL

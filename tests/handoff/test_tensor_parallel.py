@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from disagg import LLM, SamplingParams
-from disagg.protocol.errors import DisaggError
+from disagg.config.errors import DisaggError
 from tests.support.checkpoints import assert_greedy_matches, random_prompt, reference_logprobs
 from tests.support.cluster import SMALL, is_gone, serve, wait_for
 from tests.support.workers_live import ids, start_workers

@@ -10,8 +10,9 @@ import pytest
 import typer
 import yaml
 
-from disagg.cli import launcher, main
+from disagg.cli import main
 from disagg.cli.main import app
+from disagg.launch import launcher
 
 pytestmark = pytest.mark.skipif(not shutil.which("helm"), reason="needs helm")
 

@@ -4,7 +4,6 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from disagg.kernels import twins
 from disagg.kernels.interface import Norm
 from tests.support.absent_gpu import built_for_an_h100
 from tests.support.devices import DEVICE, DTYPES, ON_GPU, assert_near, triton_kernels
@@ -25,7 +24,7 @@ STEPS = [
 @pytest.fixture(params=["twin", "triton"])
 def kernels(request):
     torch.manual_seed(0)
-    return twins if request.param == "twin" else triton_kernels()
+    return reference if request.param == "twin" else triton_kernels()
 
 
 def by_definition(layer, inputs):

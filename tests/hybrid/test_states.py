@@ -3,8 +3,8 @@
 import pytest
 
 from disagg import LLM, SamplingParams
+from disagg.config.errors import DisaggError
 from disagg.engine.sequence import Sequence
-from disagg.protocol.errors import DisaggError
 from tests.support.checkpoints import assert_greedy_matches, random_prompt, reference_logprobs, reference_model
 
 
@@ -106,7 +106,7 @@ def test_it_works_with_kvarn4_drafts_and_hits_together(drafters, source):
 
 
 def test_when_memory_is_short_slots_bound_the_batch(source, monkeypatch):
-    monkeypatch.setattr("disagg.engine.meters.CpuMeter.default_pool_limit", 80_000)
+    monkeypatch.setattr("disagg.engine.startup.meters.CpuMeter.default_pool_limit", 80_000)
     llm = start(source, device="cpu")
     assert (llm._engine.scheduler.states.pool.num_blocks, llm._engine.scheduler.max_num_seqs) == (2, 1)
     assert [result.num_cached_tokens for result in check(llm, source, [random_prompt(150)] * 3)] == [0, 144, 144]

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from disagg.kernels import twins
+from disagg.kernels import reference
 from disagg.kernels.interface import AttentionShape, Norm, Rotary, Spans
 from disagg.protocol.layout import KVLayout
 from tests.support.attention import PagedStep
@@ -52,7 +52,7 @@ def check_gqa(step, graph_tokens=None):
     kernels, layout, (window,) = triton_kernels(), step.shape.layout, step.shape.windows
     group, count, scale = step.shape.query_heads // layout.heads, len(step.slots), layout.width**-0.5
     q = step.random(graph_tokens or count, step.shape.query_heads, layout.width)
-    twin = twins.attend(q[:count], step.cache, step.metadata(twins), scale, window)
+    twin = reference.attend(q[:count], step.cache, step.metadata(reference), scale, window)
     assert_near(twin, by_definition(step, q[:count], lambda e: e.repeat_interleave(group, 1).unbind(2), scale, window))
     assert_near(kernels.attend(q, step.cache, step.metadata(kernels, graph_tokens), scale, window)[:count], twin)
 
@@ -68,7 +68,7 @@ def check_mla(step, key, value):
         return torch.cat([k, rotary[:, None].expand(-1, heads, -1)], dim=2), v
 
     arguments, scale = (q[..., :key], q[..., key:].contiguous(), up, step.cache), q.shape[-1] ** -0.5
-    twin = twins.attend_latent(*arguments, step.metadata(twins), scale)
+    twin = reference.attend_latent(*arguments, step.metadata(reference), scale)
     assert_near(twin, by_definition(step, q, expand, scale))
     assert_near(kernels.attend_latent(*arguments, step.metadata(kernels), scale), twin)
 
@@ -81,7 +81,7 @@ def rotary_table(width, interleaved):
 def check_write(step, write):
     """Both give the same queries and entries, and the kernel changes no other slot."""
     results = []
-    for kernels in (twins, triton_kernels()):
+    for kernels in (reference, triton_kernels()):
         step.cache.fill_(torch.nan)
         results.append((write(kernels, step.metadata(kernels)), step.entries(step.slots)))
         assert step.cache.isfinite().sum() == results[-1][1].numel()
@@ -146,7 +146,7 @@ def test_mla_matches_its_twin_and_the_definition(dtype, shape, kind):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_mla_prefill_carries_on_across_pieces(dtype, monkeypatch):
     kernels = triton_kernels()
-    monkeypatch.setattr("disagg.kernels.gpu.plan._EXPANDED_VECTORS", 3 * 48)
+    monkeypatch.setattr("disagg.kernels.gpu.attention.plan._EXPANDED_VECTORS", 3 * 48)
     step = PagedStep(mla_shape(*MLA_SHAPES[0][:3], dtype), STEPS["prefill"], DEVICE)
     assert len(step.metadata(kernels).plan.pieces) == 7
     check_mla(step, *MLA_SHAPES[0][3:])

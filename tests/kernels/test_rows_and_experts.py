@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from disagg.kernels import twins
+from disagg.kernels import reference
 from disagg.kernels.interface import Norm, Routing
 from tests.support.devices import DEVICE, DTYPES, ON_GPU, assert_near, triton_kernels
 
@@ -23,14 +23,14 @@ def test_norm_matches_its_twin(random, with_residual):
     x, norm = random(5, 700)[:, 100:676], Norm(random(576), 1e-5)
     residual = random(5, 576) if with_residual else None
     for actual, expected in zip(
-        triton_kernels().rms_norm(x, norm, residual), twins.rms_norm(x, norm, residual), strict=True
+        triton_kernels().rms_norm(x, norm, residual), reference.rms_norm(x, norm, residual), strict=True
     ):
         assert_near(actual, expected)
 
 
 def test_gated_activation_matches_its_twin(random):
     x = random(3, 2 * 2500)
-    assert_near(triton_kernels().gated_silu(x), twins.gated_silu(x))
+    assert_near(triton_kernels().gated_silu(x), reference.gated_silu(x))
 
 
 @pytest.mark.parametrize("rows", [1, 3, 40])
@@ -40,7 +40,7 @@ def test_packed_products_are_products(random, rows, biased, saved_as):
     x, weight, bias = random(rows, 200), random(70, 200), random(70) if biased else None
     weight = weight.to(saved_as).to(weight.dtype)
     expected = x.double() @ weight.double().T + (bias if biased else 0)
-    for kernels in (twins, triton_kernels()):
+    for kernels in (reference, triton_kernels()):
         assert_near(kernels.linear(weight, bias)(x), expected)
 
 
@@ -49,7 +49,7 @@ def test_routing_matches_its_twin(random, routing):
     x, gate = random(20, 64), random(12, 64) / 8
     bias = random(12).float() / 4 if routing.sigmoid else None
     (weights, chosen), (twin_weights, twin_chosen) = (
-        k.route(x, gate, bias, routing) for k in (triton_kernels(), twins)
+        k.route(x, gate, bias, routing) for k in (triton_kernels(), reference)
     )
     assert torch.equal(chosen, twin_chosen)
     assert_near(weights, twin_weights)
@@ -69,7 +69,7 @@ def test_expert_products_match_their_twin(random, tokens):
     merit = torch.rand(tokens, count, device=DEVICE) * torch.tensor([1, 1, 0, 3, 1, 1], device=DEVICE)  # one is idle
     weights, chosen = merit.topk(3)
     arguments = x, gate_up, down, weights, chosen.int(), base
-    assert_near(triton_kernels().experts(*arguments), twins.experts(*arguments))
+    assert_near(triton_kernels().experts(*arguments), reference.experts(*arguments))
 
 
 def test_copying_rows_matches_its_twin():
@@ -79,5 +79,5 @@ def test_copying_rows_matches_its_twin():
     )
     ours, twin = (source.new_zeros(5, 1500) for _ in range(2))
     triton_kernels().copy_rows(source, ours, pairs)
-    twins.copy_rows(source, twin, pairs)
+    reference.copy_rows(source, twin, pairs)
     assert torch.equal(ours, twin) and torch.equal(ours[3], source[2])

@@ -6,7 +6,7 @@ import torch
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from disagg.engine.sampler import noise_keys
-from disagg.kernels import twins
+from disagg.kernels import reference
 from disagg.kernels.interface import Knobs
 from disagg.protocol.sampling import NO_TOKEN
 from tests.support.devices import DEVICE, DTYPES, ON_GPU, triton_kernels
@@ -30,7 +30,7 @@ def test_the_kernel_draws_the_same_tokens_as_its_twin(dtype, spread):
     settings = [(0.0, 0, 1.0, 0.0), *settings * (8 if ON_GPU else 1)]
     logits = (torch.randn(len(settings), 128256 if ON_GPU else 9001) * spread).to(DEVICE, getattr(torch, dtype))
     logits[:, 5:50] = -torch.inf
-    assert torch.equal(draw(triton_kernels(), logits, settings), draw(twins, logits, settings))
+    assert torch.equal(draw(triton_kernels(), logits, settings), draw(reference, logits, settings))
 
 
 def test_ties_and_broken_rows():
@@ -39,7 +39,7 @@ def test_ties_and_broken_rows():
     logits[1, 3], logits[2, 4], logits[3] = torch.nan, torch.inf, -torch.inf
     logits[5, 2:] = -torch.inf  # fewer are possible than top-k asks for
     settings = [(0.0, 0, 1.0, 0.0), *[(1.0, 5, 0.5, 0.0)] * 5]
-    tokens = draw(twins, logits, settings)
+    tokens = draw(reference, logits, settings)
     assert tokens[:4].tolist() == [30, NO_TOKEN, NO_TOKEN, NO_TOKEN]
     assert torch.equal(draw(triton_kernels(), logits, settings), tokens)
 
@@ -53,5 +53,5 @@ def test_frequencies_follow_transformers_distribution(setting):
     for warper in (MinPLogitsWarper(min_p), TopKLogitsWarper(top_k or 24), TopPLogitsWarper(top_p)):
         scores = warper(None, scores)
     expected = scores.softmax(dim=-1)[0] * draws
-    seen = draw(twins, logits.expand(draws, -1), [setting] * draws).bincount(minlength=24)
+    seen = draw(reference, logits.expand(draws, -1), [setting] * draws).bincount(minlength=24)
     assert ((seen - expected).abs() <= 4.5 * expected.sqrt()).all()

@@ -7,17 +7,17 @@ import pytest
 import torch
 from prometheus_client import CollectorRegistry
 
-from disagg.engine import sizing
-from disagg.engine.meters import GIB
+from disagg.config.errors import DisaggError
+from disagg.config.settings import EngineSettings
 from disagg.engine.sequence import Sequence, State
-from disagg.engine.sizing import HostUse, count_host_blocks
-from disagg.engine.startup import start_engine
-from disagg.protocol.errors import DisaggError
-from disagg.protocol.hashing import hints
+from disagg.engine.startup import sizing
+from disagg.engine.startup.build import start_engine
+from disagg.engine.startup.meters import GIB
+from disagg.engine.startup.sizing import HostUse, count_host_blocks
+from disagg.kvcache.hashing import hints
 from disagg.protocol.layout import Cache
 from disagg.protocol.sampling import SamplingParams
-from disagg.protocol.settings import EngineSettings
-from disagg.protocol.steptime import StepTime
+from disagg.protocol.step_time import StepTime
 from disagg.router.cluster.prefixes import PrefixIndex
 from disagg.worker.feed import BlockFeed
 from disagg.worker.metrics import WorkerMetrics

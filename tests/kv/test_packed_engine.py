@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from disagg import LLM, SamplingParams
+from disagg.config.errors import DisaggError
 from disagg.engine.sequence import Sequence
-from disagg.protocol.errors import DisaggError
 from tests.support.checkpoints import random_prompt, reference_logprobs
 
 SEEDED = SamplingParams(temperature=0.9, seed=3, max_tokens=24, logprobs=0, ignore_eos=True)

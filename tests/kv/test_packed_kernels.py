@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from disagg.kernels import twins
+from disagg.kernels import reference
 from disagg.kernels.interface import AttentionShape, Norm, Rotary, in_format
-from disagg.kernels.twins.kvarn4 import quantise
+from disagg.kernels.reference.kvarn4 import quantise
 from disagg.protocol.layout import KVLayout
 from tests.support.absent_gpu import built_for_an_h100
 from tests.support.attention import Sequences
@@ -24,7 +24,7 @@ SHAPES = [(2, 1, 64, 0), (2, 2, 128, 150)] + [(32, 8, 128, 0), (4, 2, 256, 0), (
 @pytest.fixture(params=["twins", "triton"])
 def kernels(request, monkeypatch):
     if request.param == "twins":
-        return twins
+        return reference
     gpu = triton_kernels()
     if not ON_GPU:  # the interpreter rounds to 8 bits wrongly where that carries into the exponent
         monkeypatch.setattr("triton.runtime.interpreter._convert_float", convert_as_a_gpu_does)
@@ -85,7 +85,7 @@ def run_gqa(kernels, kv_format, shape, dtype):
     )
     torch.manual_seed(0)
     for counts in STEPS[kv_format]:
-        padded = sum(counts) + 5 if kernels is not twins else None
+        padded = sum(counts) + 5 if kernels is not reference else None
         metadata = pool.advance(counts, padded)
         qkv = pool.random(padded or sum(counts), heads + 2 * kv_heads, width)
         out = own.attend(own.write_kv(qkv, pool.cache, metadata), pool.cache, metadata, 0.1, window).cpu()

@@ -2,7 +2,7 @@ import hashlib
 import struct
 
 from disagg.kvcache.blocks import BlockPool
-from disagg.protocol.hashing import chain_root, extend_chain
+from disagg.kvcache.hashing import chain_root, extend_chain
 from disagg.protocol.paging import Paging
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from disagg.models.config import ModelFiles
+from disagg.models.loader.config import ModelFiles
 
 
 @pytest.fixture

@@ -3,7 +3,7 @@
 import pytest
 
 from disagg import LLM
-from disagg.protocol.errors import DisaggError
+from disagg.config.errors import DisaggError
 
 CONFIGS = {"config.json", "generation_config.json", "hf_quant_config.json"}
 

@@ -5,13 +5,13 @@ import json
 import pytest
 import torch
 
-from disagg.engine.outline import check_before_fetching
-from disagg.engine.startup import pick_limits
-from disagg.kernels import twins
-from disagg.models.config import ModelConfig, ModelFiles
+from disagg.config.errors import DisaggError
+from disagg.config.settings import EngineSettings
+from disagg.engine.startup.build import pick_limits
+from disagg.engine.startup.outline import check_before_fetching
+from disagg.kernels import reference
 from disagg.models.families import FAMILIES
-from disagg.protocol.errors import DisaggError
-from disagg.protocol.settings import EngineSettings
+from disagg.models.loader.config import ModelConfig, ModelFiles
 from tests.models.starting import assert_accepted, assert_refused_unfetched
 
 LLAMA = {"model_type": "llama", "vocab_size": 320, "hidden_size": 64, "num_attention_heads": 4, "num_hidden_layers": 6}
@@ -115,7 +115,7 @@ def test_a_degree_that_the_heads_do_not_allow_is_refused(save, asked):
 
 def test_8_bit_activations_on_a_gpu_without_them_are_refused(save, monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 0))
-    monkeypatch.setattr("disagg.engine.outline.kernels_for", lambda *_: twins)
+    monkeypatch.setattr("disagg.engine.startup.outline.kernels_for", lambda *_: reference)
     config = ModelConfig(ModelFiles(save({"quantization_config": {"quant_method": "fp8"}})), list(FAMILIES))
     settings, gpu = EngineSettings(quantize_activations="always"), torch.device("cuda")
     with pytest.raises(DisaggError, match="--quantize-activations always needs"):

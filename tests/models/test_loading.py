@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from disagg import LLM, SamplingParams
-from disagg.protocol.errors import DisaggError
+from disagg.config.errors import DisaggError
 from tests.support.checkpoints import random_model, random_prompt
 
 

@@ -8,11 +8,11 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from disagg.engine.outline import outline
-from disagg.engine.startup import pick_limits
-from disagg.models.config import ModelConfig, ModelFiles
+from disagg.config.settings import EngineSettings
+from disagg.engine.startup.build import pick_limits
+from disagg.engine.startup.outline import outline
 from disagg.models.families import FAMILIES
-from disagg.protocol.settings import EngineSettings
+from disagg.models.loader.config import ModelConfig, ModelFiles
 from tests.models.starting import assert_accepted, assert_refused_unfetched
 
 FOLDER = Path(__file__).parents[3] / "shared/data/checkpoints/configs"

@@ -10,8 +10,8 @@ from itertools import product
 import torch
 import triton
 
-from disagg.kernels import gpu
 from disagg.kernels.gpu import hardware
+from disagg.kernels.gpu import ops as gpu
 from tests.quant.matrices import SCHEMES, random_stack
 from tests.support.absent_gpu import compile_only
 

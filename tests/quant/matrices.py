@@ -2,11 +2,11 @@
 
 import torch
 
-from disagg.kernels.packed import FP8
-from disagg.models.containers import Codes
-from disagg.models.packing import pack
-from disagg.models.schemes import Scheme
-from disagg.models.weights import DummyWeights
+from disagg.kernels.quantized import FP8
+from disagg.models.loader.formats import Codes
+from disagg.models.loader.packing import pack
+from disagg.models.loader.schemes import Scheme
+from disagg.models.loader.weights import DummyWeights
 from tests.support.devices import DEVICE
 
 SCHEMES = {

@@ -6,15 +6,15 @@ from unittest.mock import patch
 import torch
 
 from disagg import LLM, SamplingParams
-from disagg.kernels import twins
-from disagg.kernels.packed import Packed
-from disagg.models.config import ModelConfig, ModelFiles
-from disagg.models.experts import Experts
+from disagg.config.settings import EngineSettings
+from disagg.distributed.group import Group, own_size
+from disagg.kernels import reference as reference_kernels
+from disagg.kernels.quantized import Packed
 from disagg.models.families import FAMILIES
-from disagg.models.group import Group, own_size
-from disagg.models.layers import Builder
-from disagg.models.loading import open_weights
-from disagg.protocol.settings import EngineSettings
+from disagg.models.layers.common import Builder
+from disagg.models.layers.experts import Experts
+from disagg.models.loader.config import ModelConfig, ModelFiles
+from disagg.models.loader.source import open_weights
 from tests.support.checkpoints import assert_greedy_matches, random_prompt
 from tests.support.cluster import SMALL as SMALL_FLAGS
 from tests.support.workers_live import ids, start_workers
@@ -77,12 +77,12 @@ def held(folder, rank=0, ranks=1, **settings):
         make_experts(self, *arguments, **options)
         inputs = self.gate.shape[1]
         for stack in (self.gate_up, self.down):
-            product = twins.packed_linear if isinstance(stack, Packed) else twins.linear
+            product = reference_kernels.packed_linear if isinstance(stack, Packed) else reference_kernels.linear
             matrices.extend(product(stack[expert])(torch.eye(inputs)) for expert in range(len(self.gate)))
             inputs = matrices[-1].shape[1] // 2
 
-    with patch.object(Experts, "__init__", watch_experts), patch.object(twins, "linear", _exact_linear):
-        FAMILIES[config.family](config.values, Watching(weights, twins, "plain", 16, 8))
+    with patch.object(Experts, "__init__", watch_experts), patch.object(reference_kernels, "linear", _exact_linear):
+        FAMILIES[config.family](config.values, Watching(weights, reference_kernels, "plain", 16, 8))
     return weights, matrices
 
 

@@ -5,12 +5,12 @@ import torch
 
 from disagg.cli.doctor.cluster import Cluster
 from disagg.cli.doctor.fit import check_fit
-from disagg.models.config import ModelConfig, ModelFiles
+from disagg.config.errors import DisaggError
+from disagg.config.settings import EngineSettings
 from disagg.models.families import FAMILIES
-from disagg.models.schemes import read_quantization
-from disagg.models.weights import DummyWeights
-from disagg.protocol.errors import DisaggError
-from disagg.protocol.settings import EngineSettings
+from disagg.models.loader.config import ModelConfig, ModelFiles
+from disagg.models.loader.schemes import read_quantization
+from disagg.models.loader.weights import DummyWeights
 from tests.quant import folders, packers
 from tests.quant.packers import FORMATS
 from tests.quant.replies import (

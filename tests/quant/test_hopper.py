@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from disagg.kernels import twins
+from disagg.kernels import reference
 from tests.quant.experts import beside_twins
 from tests.quant.matrices import every_code, random_stack, with_odd_scales
 from tests.support.devices import DEVICE, ON_GPU, assert_near, triton_kernels
@@ -20,7 +20,7 @@ def gpu(monkeypatch):
     kernels = triton_kernels()
     if not (ON_GPU and kernels.hardware.hardware(DEVICE).runs_gluon):
         pytest.skip("needs the Hopper kernels")
-    from disagg.kernels.gpu import packed_hopper
+    from disagg.kernels.gpu.gemm import quantized_hopper as packed_hopper
 
     torch.manual_seed(0)
     calls, real = [], packed_hopper.large_product
@@ -40,7 +40,7 @@ def test_a_dense_product_matches_its_twin(gpu, name, narrow, tokens, dtype):
     outputs, inputs = 20_048, 2304
     x, bias = random(tokens, inputs, dtype=dtype), random(outputs, dtype=dtype)
     weight = random_stack(name, 1, outputs, inputs, dtype, narrow)[0][0]
-    assert_near(*(kernels.packed_linear(weight, bias)(x).bfloat16() for kernels in (gpu, twins)))
+    assert_near(*(kernels.packed_linear(weight, bias)(x).bfloat16() for kernels in (gpu, reference)))
 
 
 @pytest.mark.parametrize("sign", [1, -1])
@@ -51,14 +51,14 @@ def test_the_largest_sums_hold(gpu, sign):
     )
     weight.codes.zero_()
     weight.scales[..., 1] = 16  # which GPTQ can give
-    assert_near(*(kernels.packed_linear(weight)(x) for kernels in (gpu, twins)))
+    assert_near(*(kernels.packed_linear(weight)(x) for kernels in (gpu, reference)))
 
 
 def test_a_long_fp8_sum_of_one_sign_holds(gpu):
     weight = random_stack("fp8-block", 1, 128, 4096, torch.bfloat16, True)[0][0]
     weight.codes.copy_(weight.codes.float().abs())
     x = random(1024, 4096).abs()
-    assert_near(*(kernels.packed_linear(weight)(x) for kernels in (gpu, twins)))
+    assert_near(*(kernels.packed_linear(weight)(x) for kernels in (gpu, reference)))
 
 
 @pytest.mark.parametrize("narrow", [False, True], ids=["wide", "narrow"])
@@ -71,7 +71,7 @@ def test_every_code_less_every_zero_is_exact(gpu, narrow):
 @pytest.mark.parametrize("name", ["fp8-block", "int4"])
 def test_a_scale_may_be_zero_or_negative(gpu, name):
     x, weight = random(1024, 512), with_odd_scales(random_stack(name, 1, 128, 512, torch.bfloat16, True)[0][0])
-    assert_near(*(kernels.packed_linear(weight)(x) for kernels in (gpu, twins)))
+    assert_near(*(kernels.packed_linear(weight)(x) for kernels in (gpu, reference)))
 
 
 @pytest.mark.parametrize(
@@ -88,7 +88,7 @@ def test_expert_products_match_their_twin(gpu, name, narrow, count, tokens, widt
     weights, chosen = (torch.rand(tokens, count, device=DEVICE) * liking).topk(2)
     for results in beside_twins(gpu, x, gate_up, down, weights, chosen.int()):
         assert_near(*results)
-    ours, twin = (each.experts(x, gate_up, down, weights, chosen.int(), 0 * x).double() for each in (gpu, twins))
+    ours, twin = (each.experts(x, gate_up, down, weights, chosen.int(), 0 * x).double() for each in (gpu, reference))
     assert down.narrow_inputs or ((ours - twin).norm(dim=1) < 0.025 * twin.norm(dim=1)).all()
     assert (ours - twin).norm() < 0.025 * twin.norm()
 

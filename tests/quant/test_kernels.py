@@ -1,13 +1,13 @@
-"""Triton's products with quantised weights against their twins, and the twins against the definition."""
+"""Triton's products with quantised weights against their reference, and the twins against the definition."""
 
 from dataclasses import replace
 
 import pytest
 import torch
 
-from disagg.kernels import twins
-from disagg.kernels.packed import FP8
-from disagg.kernels.twins.packed import round_tokens
+from disagg.kernels import reference
+from disagg.kernels.quantized import FP8
+from disagg.kernels.reference.quantized import round_tokens
 from tests.kv.test_packed_kernels import convert_as_a_gpu_does
 from tests.quant.experts import beside_twins
 from tests.quant.matrices import SCHEMES, every_code, random_stack, with_odd_scales
@@ -42,7 +42,7 @@ def test_a_twin_multiplies_by_the_weights_that_the_codes_stand_for(name, narrow)
     torch.manual_seed(0)
     (stack, (weight,)), x = random_stack(name, 1, 70, 360, torch.float32, narrow), random("float32", 3, 360)
     bias, rows = random("float32", 70), round_tokens(x) if narrow else x
-    assert_near(twins.packed_linear(stack[0], bias)(x), rows.double() @ weight.double().T + bias)
+    assert_near(reference.packed_linear(stack[0], bias)(x), rows.double() @ weight.double().T + bias)
 
 
 def test_each_token_is_rounded_to_8_bits_on_a_scale_of_its_own():
@@ -64,7 +64,7 @@ def test_a_dense_product_matches_its_twin(gpu, name, narrow, tokens, dtype):
     inputs = 1120 if tokens == 3 else 360
     x, bias = random(dtype, tokens, inputs + 8)[:, 8:], random(dtype, 70)
     weight = random_stack(name, 1, 70, inputs, x.dtype, narrow)[0][0]
-    assert_same([kernels.packed_linear(weight, bias)(x) for kernels in (gpu, twins)], narrow)
+    assert_same([kernels.packed_linear(weight, bias)(x) for kernels in (gpu, reference)], narrow)
 
 
 @pytest.mark.parametrize("narrow", [False, True], ids=["wide", "narrow"])
@@ -72,7 +72,7 @@ def test_a_dense_product_matches_its_twin(gpu, name, narrow, tokens, dtype):
 def test_a_step_of_many_tokens_matches_its_twin(gpu, name, narrow):
     x = random(DTYPES[1], 520, 256)
     weight = random_stack(name, 1, 70, 256, x.dtype, narrow)[0][0]
-    assert_same([kernels.packed_linear(weight)(x) for kernels in (gpu, twins)], narrow)
+    assert_same([kernels.packed_linear(weight)(x) for kernels in (gpu, reference)], narrow)
 
 
 @pytest.mark.parametrize("narrow", [False, True], ids=["wide", "narrow"])
@@ -80,7 +80,7 @@ def test_a_step_of_many_tokens_matches_its_twin(gpu, name, narrow):
 def test_a_scale_may_be_zero_or_negative(gpu, name, narrow):
     x = random(DTYPES[1], 2, 512)
     weight = with_odd_scales(random_stack(name, 1, 64, 512, x.dtype, narrow)[0][0])
-    assert_same([kernels.packed_linear(weight)(x) for kernels in (gpu, twins)], narrow)
+    assert_same([kernels.packed_linear(weight)(x) for kernels in (gpu, reference)], narrow)
 
 
 @pytest.mark.parametrize("tokens", [3, 520])
@@ -95,7 +95,7 @@ def test_a_card_without_fp8_widens_every_code_as_one_with_it_does(gpu, monkeypat
     monkeypatch.setattr(gpu.unpack, "hardware", lambda device: ampere)
     assert gpu.unpack.describe(weight)["codes"].dtype == torch.int8
     assert torch.equal(gpu.packed_linear(weight)(x), native)
-    assert_near(native, twins.packed_linear(weight)(x))
+    assert_near(native, reference.packed_linear(weight)(x))
 
 
 @pytest.mark.parametrize("dtype", BOTH_TYPES)
@@ -117,7 +117,7 @@ def test_expert_products_match_their_twin(gpu, name, narrow, tokens, dtype):
     down = random_stack(name, count, width, inner, x.dtype, narrow=False)[0]
     weights, chosen = (torch.rand(tokens, count, device=DEVICE) * torch.tensor([1, 0, 3, 1], device=DEVICE)).topk(2)
     arguments = x, gate_up, down, weights, chosen.int(), base
-    assert_same([kernels.experts(*arguments) for kernels in (gpu, twins)], narrow)
+    assert_same([kernels.experts(*arguments) for kernels in (gpu, reference)], narrow)
     if narrow:
         for results in beside_twins(gpu, x, gate_up, replace(down, narrow_inputs=True), weights, chosen.int()):
             assert_same(results, narrow)

@@ -5,10 +5,10 @@ import json
 import pytest
 import torch
 
-from disagg.models.config import ModelConfig, ModelFiles
+from disagg.config.errors import DisaggError
 from disagg.models.families import FAMILIES
-from disagg.models.schemes import Scheme
-from disagg.protocol.errors import DisaggError
+from disagg.models.loader.config import ModelConfig, ModelFiles
+from disagg.models.loader.schemes import Scheme
 from tests.quant import folders, libraries
 from tests.quant.replies import assert_matches, assert_same_matrices, assert_sized_from_the_config, held
 

@@ -8,16 +8,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from xxhash import xxh3_64_intdigest as digest
 
-from disagg.kernels import twins
-from disagg.kernels.packed import Packed
-from disagg.models import unpacking
-from disagg.models.config import ModelConfig, ModelFiles
+from disagg.config.settings import EngineSettings
+from disagg.distributed.group import Group
+from disagg.kernels import reference
+from disagg.kernels.quantized import Packed
 from disagg.models.families import FAMILIES
-from disagg.models.group import Group
-from disagg.models.layers import Builder
-from disagg.models.loading import open_weights
-from disagg.models.matrices import load_merged
-from disagg.protocol.settings import EngineSettings
+from disagg.models.layers.common import Builder
+from disagg.models.loader import unpacking
+from disagg.models.loader.config import ModelConfig, ModelFiles
+from disagg.models.loader.matrices import load_merged
+from disagg.models.loader.source import open_weights
 from tests.quant import folders
 from tests.quant.packers import FORMATS
 from tests.quant.replies import assert_same_matrices, held
@@ -40,7 +40,7 @@ def load(folder, device, rank=0, ranks=1):
     (config, weights), kept = opened(folder, device, rank, ranks), []
     allocate = weights.empty
     weights.empty = lambda *shape, **options: kept.append(allocate(*shape, **options)) or kept[-1]
-    FAMILIES[config.family](config.values, Builder(weights, twins, "plain", 16, 8))
+    FAMILIES[config.family](config.values, Builder(weights, reference, "plain", 16, 8))
     return kept
 
 

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from disagg.models.schemes import read_quantization
-from disagg.protocol.errors import DisaggError
+from disagg.config.errors import DisaggError
+from disagg.models.loader.schemes import read_quantization
 from tests.quant import folders
 from tests.quant.packers import FORMATS, change_config
 from tests.quant.replies import held

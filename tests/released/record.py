@@ -21,7 +21,7 @@ from disagg.protocol.card import ModelCard
 from disagg.protocol.identity import Identity, WorkerInfo
 from disagg.protocol.layout import KVLayout
 from disagg.protocol.sampling import Grammar, Job, Logprobs, Sample, SamplingParams
-from disagg.protocol.steptime import StepTime
+from disagg.protocol.step_time import StepTime
 from tests.released import live, observe
 from tests.released.facts import shape
 from tests.released.models import PROMPT, write_checkpoint

@@ -10,9 +10,9 @@ import httpx
 import pytest
 from aiohttp import web
 
-from disagg.protocol.errors import InvalidRequest
+from disagg.config.errors import InvalidRequest
+from disagg.config.settings import ClusterSettings, RouterSettings
 from disagg.protocol.sampling import SamplingParams
-from disagg.protocol.settings import ClusterSettings, RouterSettings
 from disagg.router.api import DIALECTS
 from disagg.router.api.dialect import Dialect
 from disagg.router.app import Router

@@ -4,7 +4,7 @@ import random
 from hashlib import sha256
 
 from disagg.kvcache.blocks import BlockPool
-from disagg.protocol.hashing import hints
+from disagg.kvcache.hashing import hints
 from disagg.protocol.messages import BlockEvents
 from disagg.router.cluster.prefixes import PrefixIndex
 from disagg.worker.feed import BlockFeed

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from disagg import LLM, SamplingParams
-from disagg.protocol.errors import DisaggError
+from disagg.config.errors import DisaggError
 from tests.support.checkpoints import random_prompt
 from tests.support.drafters import drafter_logits
 from tests.support.proposals import recording

@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from disagg.engine.speculation.governor import Governor
-from disagg.protocol.steptime import StepTime
+from disagg.engine.speculation.draft_length import Governor
+from disagg.protocol.step_time import StepTime
 
 # Bound by memory up to 128 tokens, as an 8B model is on an H100.
 DEVICE = StepTime(6e-3, 2e-6, 4e-5, 4e-8, 0, 128)

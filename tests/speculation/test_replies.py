@@ -146,7 +146,7 @@ def test_verifying_and_drafting_run_in_graphs_on_the_triton_kernels(drafters, ca
         kernels = triton_kernels()
         for module in ("startup", "speculation.proposer"):
             monkeypatch.setattr(f"disagg.engine.{module}.kernels_for", lambda device, kv_format: kernels)
-        monkeypatch.setattr("disagg.engine.startup.rehearse", lambda runner: None)
+        monkeypatch.setattr("disagg.engine.startup.build.rehearse", lambda runner: None)
     llm = start(*drafters(case), max_num_seqs=2)
     replay_graphs(llm._engine, monkeypatch)
     assert_same(replies(llm, PROMPTS[::3][:2], params), expected)

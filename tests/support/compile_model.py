@@ -11,17 +11,17 @@ from pathlib import Path
 
 import torch
 
+from disagg.distributed.group import Group
 from disagg.engine.forward import Batch, Forward, Limits, Seats, Stage, cache_of
-from disagg.kernels import gpu
+from disagg.kernels.gpu import ops as gpu
 from disagg.kernels.gpu import tiles
 from disagg.kernels.gpu.hardware import hardware
 from disagg.kernels.interface import Knobs, in_format
 from disagg.kvcache.storage import KVStorage
-from disagg.models.config import ModelConfig, ModelFiles
 from disagg.models.families import FAMILIES
-from disagg.models.group import Group
-from disagg.models.layers import Builder
-from disagg.models.weights import DummyWeights
+from disagg.models.layers.common import Builder
+from disagg.models.loader.config import ModelConfig, ModelFiles
+from disagg.models.loader.weights import DummyWeights
 from tests.support.absent_gpu import compile_only
 from tests.support.published import save_published
 

@@ -5,8 +5,8 @@ import sys
 
 import torch
 
-from disagg.kernels import gpu
 from disagg.kernels.gpu import hardware
+from disagg.kernels.gpu import ops as gpu
 from disagg.kernels.interface import AttentionShape, Knobs, Norm, Rotary, Routing, in_format
 from disagg.protocol.layout import KVLayout
 from tests.support.absent_gpu import compile_only

@@ -13,7 +13,7 @@ needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a GPU")
 
 def triton_kernels():
     pytest.importorskip("triton")
-    from disagg.kernels import gpu
+    from disagg.kernels.gpu import ops as gpu
 
     return gpu
 

@@ -15,7 +15,7 @@ PRIVATE_TEXT = "words that must reach no log"
 if __name__ == "__main__":
     from disagg.cli.main import main
     from disagg.engine.forward import Forward
-    from disagg.protocol.steptime import StepTime
+    from disagg.protocol.step_time import StepTime
     from disagg.worker import worker
 
     orders, run, read_load = Path(sys.argv.pop(1)), Forward.run, worker.read_load

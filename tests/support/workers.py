@@ -1,13 +1,13 @@
 """Workers as a router sees them, for tests with no processes."""
 
+from disagg.config.settings import RouterSettings
 from disagg.protocol.card import ModelCard
 from disagg.protocol.identity import Identity, WorkerInfo
 from disagg.protocol.layout import KVLayout
 from disagg.protocol.load import Load
 from disagg.protocol.messages import Start
 from disagg.protocol.sampling import SamplingParams
-from disagg.protocol.settings import RouterSettings
-from disagg.protocol.steptime import StepTime
+from disagg.protocol.step_time import StepTime
 from disagg.router.cluster.views import WorkerView
 from disagg.router.scheduling.dispatch import Dispatcher, RoutedRequest
 

@@ -9,13 +9,13 @@ import random
 from collections import Counter, deque
 from functools import reduce
 
+from disagg.config.settings import RouterSettings
 from disagg.decode.attempts import Attempts
 from disagg.engine.scheduler import Scheduler
 from disagg.prefill.leases import Leases
 from disagg.protocol.messages import Heartbeat, Peer, decode, encode
 from disagg.protocol.paging import Paging
 from disagg.protocol.sampling import Sample, SamplingParams
-from disagg.protocol.settings import RouterSettings
 from disagg.router.scheduling.dispatch import Dispatcher, Failure, RoutedRequest
 from tests.support.workers import CARD, STEP_TIME, load, worker_view
 

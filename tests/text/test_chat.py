@@ -1,6 +1,6 @@
 import pytest
 
-from disagg.protocol.errors import DisaggError
+from disagg.config.errors import DisaggError
 from disagg.text.calls import DEEP_CALLS, FORMATS
 from disagg.text.chat import ChatTemplate, read_template
 from disagg.text.tokenizer import Tokenizer

@@ -13,7 +13,7 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from disagg.protocol.errors import DisaggError
+from disagg.config.errors import DisaggError
 from disagg.protocol.messages import Export
 from disagg.transfer import tcp
 from disagg.transfer.dock import TRANSPORTS, Connect, Disconnect, Pull

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import torch
 
-from disagg.cli.launcher import assign_devices
-from disagg.engine.gpus import count_gpus
-from disagg.engine.startup import pick_devices
-from disagg.protocol.settings import EngineSettings
+from disagg.config.settings import EngineSettings
+from disagg.engine.startup.build import pick_devices
+from disagg.engine.startup.gpus import count_gpus
+from disagg.launch.launcher import assign_devices
 
 
 class Seat(NamedTuple):

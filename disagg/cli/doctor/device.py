@@ -8,10 +8,10 @@ import torch
 
 from disagg.cli.doctor.cluster import Cluster, Seat
 from disagg.cli.doctor.finding import Finding
-from disagg.engine.meters import CpuMeter, usable_cores
-from disagg.engine.sizing import in_units
+from disagg.config.errors import DisaggError
+from disagg.engine.startup.meters import CpuMeter, usable_cores
+from disagg.engine.startup.sizing import in_units
 from disagg.kernels.interface import kernel_set
-from disagg.protocol.errors import DisaggError
 
 _OLDEST_GPU = (8, 0)  # Ampere, the first with bfloat16
 

@@ -14,17 +14,17 @@ import torch
 
 from disagg.cli.doctor.cluster import Cluster, Seat
 from disagg.cli.doctor.finding import Finding
+from disagg.config.errors import DisaggError
+from disagg.config.settings import EngineSettings
 from disagg.engine.forward import Limits
-from disagg.engine.gpus import count_gpus
-from disagg.engine.meters import MIB, CpuMeter, GpuMeter, Meter
-from disagg.engine.outline import outline
-from disagg.engine.sizing import Footprint, count_blocks, count_slots, fit_length, in_units
-from disagg.engine.startup import pick_dtype, pick_limits
+from disagg.engine.startup.build import pick_dtype, pick_limits
+from disagg.engine.startup.gpus import count_gpus
+from disagg.engine.startup.meters import MIB, CpuMeter, GpuMeter, Meter
+from disagg.engine.startup.outline import outline
+from disagg.engine.startup.sizing import Footprint, count_blocks, count_slots, fit_length, in_units
 from disagg.kvcache.storage import SPARE_BLOCKS
-from disagg.models.config import ModelConfig
-from disagg.protocol.errors import DisaggError
+from disagg.models.loader.config import ModelConfig
 from disagg.protocol.layout import Cache, KVLayout
-from disagg.protocol.settings import EngineSettings
 from disagg.transfer.tcp import STAGING_BYTES
 
 _GRAPH_BYTES = 512 * MIB

@@ -9,9 +9,9 @@ import msgspec
 import torch
 import xxhash
 
+from disagg.config.errors import DisaggError
 from disagg.kernels.interface import kernels_for
 from disagg.kvcache.storage import KVStorage
-from disagg.protocol.errors import DisaggError
 from disagg.protocol.layout import KVLayout
 from disagg.protocol.messages import Export
 from disagg.transfer.dock import Connect, Disconnect, Dock, Grant, Open, Order, Pull

@@ -7,9 +7,9 @@ from contextlib import ExitStack, suppress
 import psutil
 
 from disagg.cli.doctor.finding import Finding
-from disagg.cli.process import raise_file_limit
-from disagg.protocol.errors import DisaggError
-from disagg.protocol.listen import authority, listen
+from disagg.config.errors import DisaggError
+from disagg.launch.process import raise_file_limit
+from disagg.net.listen import authority, listen
 
 _FEW_FILES = 8192  # twice the router's usual queue
 

@@ -17,8 +17,8 @@ from disagg.cli.doctor.device import check_devices
 from disagg.cli.doctor.finding import Finding
 from disagg.cli.doctor.ports import check_ports
 from disagg.cli.doctor.transports import LLAMA_8B, check_transports
-from disagg.protocol.errors import DisaggError
-from disagg.protocol.settings import ListenSettings
+from disagg.config.errors import DisaggError
+from disagg.config.settings import ListenSettings
 
 _STYLES = {"ok": "green", "skip": "dim", "warn": "yellow", "fail": "bold red"}
 
@@ -73,8 +73,8 @@ def _examine(
         logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
         # transformers takes seconds to import.
         from disagg.cli.doctor.fit import check_fit, whole_layout
-        from disagg.models.config import ModelConfig, ModelFiles
         from disagg.models.families import FAMILIES
+        from disagg.models.loader.config import ModelConfig, ModelFiles
 
         try:
             config = ModelConfig(ModelFiles(model, cluster.engine.revision), list(FAMILIES))

@@ -9,7 +9,7 @@ import torch
 
 from disagg.cli.doctor import pools
 from disagg.cli.doctor.finding import Finding
-from disagg.cli.process import follow_parent
+from disagg.launch.process import follow_parent
 from disagg.protocol.layout import KVLayout
 from disagg.transfer.dock import TRANSPORTS
 from disagg.transfer.nixl import has_rdma

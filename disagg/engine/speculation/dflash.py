@@ -5,15 +5,15 @@ from dataclasses import replace
 
 from torch import Tensor
 
+from disagg.config.errors import DisaggError
 from disagg.engine.forward import Batch, Stage
 from disagg.engine.sequence import Chunk, Step
-from disagg.engine.speculation.fed import ABSORBING, DRAFTING, FedModel, absorbing_stage, as_decoder, tap
+from disagg.engine.speculation.eagle_style import ABSORBING, DRAFTING, FedModel, absorbing_stage, as_decoder, tap
 from disagg.engine.speculation.proposer import Proposer, Ranks, Target
 from disagg.kernels.interface import AttentionMetadata, Layer
-from disagg.models.config import Config
-from disagg.models.layers import Builder
+from disagg.models.layers.common import Builder
 from disagg.models.llama import Qwen3
-from disagg.protocol.errors import DisaggError
+from disagg.models.loader.config import Config
 
 
 class DFlashModel(Qwen3, FedModel):

@@ -1,10 +1,10 @@
 """`draft_model`: a small model with the same vocabulary."""
 
+from disagg.config.errors import DisaggError
 from disagg.engine.forward import Batch, Stage
 from disagg.engine.sequence import Chunk, Sequence, Step
 from disagg.engine.speculation.proposer import Proposer, Ranks, Target, draft_in_turn
 from disagg.models.families import FAMILIES
-from disagg.protocol.errors import DisaggError
 
 _MOST_LAG = 16  # tokens
 

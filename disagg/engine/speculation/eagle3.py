@@ -5,14 +5,14 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from disagg.engine.speculation.fed import Autoregressive, FedModel, as_decoder, tap
+from disagg.config.errors import DisaggError
+from disagg.engine.speculation.eagle_style import Autoregressive, FedModel, as_decoder, tap
 from disagg.engine.speculation.proposer import Proposer, Target
 from disagg.kernels.interface import AttentionMetadata, Layer, Norm
-from disagg.models.config import Config
-from disagg.models.decoder import Attention, Block
-from disagg.models.layers import Builder
+from disagg.models.layers.common import Builder
+from disagg.models.layers.decoder import Attention, Block
 from disagg.models.llama import Llama, Qwen3
-from disagg.protocol.errors import DisaggError
+from disagg.models.loader.config import Config
 
 _UNSUPPORTED = ("norm_before_fc", "fc_norm", "norm_output")
 

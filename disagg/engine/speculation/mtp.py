@@ -8,11 +8,11 @@ import msgspec
 import torch
 from torch import Tensor
 
-from disagg.engine.speculation.fed import Autoregressive, FedModel, as_decoder, tap
+from disagg.config.errors import DisaggError
+from disagg.engine.speculation.eagle_style import Autoregressive, FedModel, as_decoder, tap
 from disagg.engine.speculation.proposer import Proposer, Target
 from disagg.kernels.interface import AttentionMetadata
-from disagg.models.layers import Builder
-from disagg.protocol.errors import DisaggError
+from disagg.models.layers.common import Builder
 
 
 class Mtp(FedModel):

@@ -7,15 +7,15 @@ from typing import Protocol
 
 from torch import Tensor
 
+from disagg.config.errors import DisaggError
+from disagg.config.speculative import SpeculativeConfig
 from disagg.engine.forward import Batch, Limits, Stage
 from disagg.engine.sequence import Chunk, Step
 from disagg.kernels.interface import kernels_for
-from disagg.models.config import ModelConfig, ModelFiles
 from disagg.models.families import FAMILIES
-from disagg.models.layers import Builder, Model
-from disagg.models.weights import Weights
-from disagg.protocol.errors import DisaggError
-from disagg.protocol.speculative import SpeculativeConfig
+from disagg.models.layers.common import Builder, Model
+from disagg.models.loader.config import ModelConfig, ModelFiles
+from disagg.models.loader.weights import Weights
 
 
 class Ranks(Protocol):

@@ -9,7 +9,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
 
-from disagg.kernels.gpu.softmax import LOWEST
+from disagg.kernels.gpu.attention.softmax import LOWEST
 
 ROWS = gl.constexpr(64)  # of one group's products
 

@@ -8,10 +8,11 @@ import torch
 import triton
 from triton.runtime.errors import OutOfResources
 
+from disagg.config.errors import DisaggError
+from disagg.config.kv_formats import KVARN_TILE
 from disagg.kernels.gpu.hardware import hardware
 from disagg.kernels.interface import AttentionShape
-from disagg.protocol.errors import DisaggError
-from disagg.protocol.layout import ELEMENT_BYTES, KVARN_TILE
+from disagg.protocol.layout import ELEMENT_BYTES
 
 Side = Literal["rows", "columns", "depth"]
 

@@ -8,7 +8,7 @@ import msgspec
 from aiohttp import web
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
-from disagg.protocol.errors import InvalidRequest
+from disagg.config.errors import InvalidRequest
 from disagg.router.api.dialect import QueryHandler
 from disagg.router.errors import ApiError
 from disagg.router.model import ServedModel

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from disagg.protocol.errors import InvalidRequest
+from disagg.config.errors import InvalidRequest
 from disagg.router.api.body import decode_object
 from disagg.router.api.dialect import Dialect, ParsedRequest
 from disagg.router.api.openai.bodies import ConversationBody, SamplingBody, TopLogprobs

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import field_validator
 
-from disagg.protocol.errors import InvalidRequest
+from disagg.config.errors import InvalidRequest
 from disagg.router.api.body import decode_object
 from disagg.router.api.dialect import Dialect, ParsedRequest
 from disagg.router.api.openai.bodies import SamplingBody, TopLogprobs

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from aiohttp import web
 
-from disagg.protocol.errors import InvalidRequest
+from disagg.config.errors import InvalidRequest
 from disagg.router.api.body import read_body
 from disagg.router.api.dialect import Renderer, RequestParser
 from disagg.router.choices import Choices

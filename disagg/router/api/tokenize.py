@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from disagg.protocol.errors import InvalidRequest
+from disagg.config.errors import InvalidRequest
 from disagg.router.api.body import json_query
 from disagg.router.api.dialect import Dialect
 from disagg.router.api.openai.bodies import Body, ConversationBody

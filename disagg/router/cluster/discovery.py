@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from disagg.protocol.errors import DisaggError
+from disagg.config.errors import DisaggError
 
 logger = logging.getLogger(__name__)
 

@@ -11,9 +11,9 @@ from typing import Any, Protocol
 import aiohttp
 import msgspec
 
-from disagg.protocol.channel import Caller, Wire
+from disagg.net.channel import Caller, Wire
+from disagg.net.listen import authority
 from disagg.protocol.identity import PROTOCOL_VERSION, WorkerInfo
-from disagg.protocol.listen import authority
 from disagg.protocol.load import LOAD_PATH, Load, scrape_interval_s
 from disagg.protocol.messages import (
     HEARTBEAT_INTERVAL_S,

@@ -5,7 +5,7 @@ A cost weighs seconds against the latency targets: a cost of 1 stands for one mi
 
 from typing import NamedTuple
 
-from disagg.protocol.steptime import AIM
+from disagg.protocol.step_time import AIM
 from disagg.router.cluster.views import WorkerView
 from disagg.router.scheduling.inputs import ClusterState, RequestFeatures
 

@@ -10,10 +10,10 @@ from typing import Protocol
 
 import msgspec
 
+from disagg.config.settings import RouterSettings
 from disagg.protocol.load import Load
 from disagg.protocol.messages import Accepted, Message, Missing, Peer, Refused, Release, Start, Token, Tokens
 from disagg.protocol.sampling import Job
-from disagg.protocol.settings import RouterSettings
 from disagg.router.cluster.prefixes import HashChains
 from disagg.router.cluster.views import WorkerView
 from disagg.router.scheduling.filters import PATIENCE, can_decode

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import NamedTuple, Protocol
 
-from disagg.protocol.steptime import StepTime
+from disagg.protocol.step_time import StepTime
 
 _LONE_STEPS = 8  # the default inter-token target, in steps of a lone request on an idle worker
 _FULL_STEPS = 5  # the default first-token target, in steps that are full of prompt tokens

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Self
 import msgspec
 from pydantic import Field
 
-from disagg.protocol.errors import InvalidRequest
+from disagg.config.errors import InvalidRequest
 from disagg.protocol.sampling import MAX_LOGPROBS, SamplingParams
 from disagg.router.api.body import Strict
 from disagg.router.api.openai.fields import Message, ResponseFormat, StreamOptions, StructuredOutputs, Tool, ToolChoice

@@ -1,0 +1,1 @@
+"""Generating load for an endpoint, from traces or made-up requests."""

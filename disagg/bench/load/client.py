@@ -1,0 +1,156 @@
+"""Open-loop load on an OpenAI endpoint: a request is sent when it is due, whatever has become of the others."""
+
+import asyncio
+import secrets
+import time
+from array import array
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import aiohttp
+import msgspec
+
+from disagg.bench.load.outcomes import Outcome
+from disagg.bench.load.prompts import make_prompt
+from disagg.bench.load.workload import Arrival
+from disagg.config.errors import DisaggError
+
+_LEAD_S = 0.02  # by which a body is made before it is due
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    base_url: str
+    path: str
+    model: str | None
+    api_key: str | None = field(repr=False)
+    token_ids: bool
+    ignore_eos: bool
+    timeout_s: float  # of silence
+
+
+@dataclass
+class Run:
+    outcomes: list[Outcome]
+    gaps_s: "array[float]" = field(default_factory=lambda: array("d"))  # between any two pieces of one reply
+    most_lag_s: float = 0.0  # by which this process sent a request late
+
+
+class _Choice(msgspec.Struct):
+    text: str | None = None
+    delta: dict[str, Any] | None = None
+    finish_reason: str | None = None
+
+    @property
+    def is_token(self) -> bool:
+        """Some servers name the role before there is a token, and the reason after the last."""
+        delta = self.delta or {}
+        has_text = self.text or any(value for name, value in delta.items() if name != "role")
+        return bool(has_text) or not (self.finish_reason or delta.get("role"))
+
+
+class _Usage(msgspec.Struct):
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+
+
+class _Event(msgspec.Struct):
+    choices: list[_Choice] | None = None
+    usage: _Usage | None = None
+    error: Any = None
+
+
+_decode_event = msgspec.json.Decoder(_Event).decode
+
+
+async def send_all(endpoint: Endpoint, arrivals: list[Arrival], on_done: Callable[[Outcome], None]) -> Run:
+    headers = {"Authorization": f"Bearer {endpoint.api_key}"} if endpoint.api_key else {}
+    timeout = aiohttp.ClientTimeout(sock_connect=30, sock_read=endpoint.timeout_s)
+    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), headers=headers, timeout=timeout) as http:
+        model, salt = await _find_model(http, endpoint), secrets.token_hex(8)
+        run, began = Run([Outcome(a.at_s, a.prompt_tokens) for a in arrivals]), time.perf_counter() + _LEAD_S
+
+        def clock() -> float:
+            return time.perf_counter() - began
+
+        async def send(body: bytes, outcome: Outcome) -> None:
+            # The loop's timers may fire a millisecond early.
+            while (early_s := outcome.due_s - clock()) > 0:
+                await asyncio.sleep(early_s)
+            run.most_lag_s = max(run.most_lag_s, -early_s)
+            try:
+                await _stream(http, endpoint.base_url + endpoint.path, body, outcome, run, clock)
+            except (aiohttp.ClientError, TimeoutError, ValueError, msgspec.DecodeError) as error:
+                outcome.error = f"{type(error).__name__}: {error}"[:200]
+            on_done(outcome)
+
+        async with asyncio.TaskGroup() as tasks:
+            for index, (arrival, outcome) in enumerate(zip(arrivals, run.outcomes, strict=True)):
+                await asyncio.sleep(max(arrival.at_s - _LEAD_S - clock(), 0))
+                prompt = make_prompt(arrival, index, salt, endpoint.token_ids)
+                tasks.create_task(send(_body(endpoint, model, prompt, arrival.output_tokens), outcome))
+    return run
+
+
+async def _find_model(http: aiohttp.ClientSession, endpoint: Endpoint) -> str:
+    url = f"{endpoint.base_url}/v1/models"
+    try:
+        async with http.get(url) as response:
+            if response.status in (401, 403):
+                raise DisaggError(f"{url} answers {response.status}: pass the right --api-key")
+            if endpoint.model:
+                return endpoint.model
+            if not response.ok:
+                raise DisaggError(
+                    f"{url} answers {await _complaint(response)}: wait until it is ready, or pass --model"
+                )
+            return str((await response.json(content_type=None))["data"][0]["id"])
+    except (aiohttp.ClientError, TimeoutError) as error:
+        raise DisaggError(f"cannot reach {url} ({error}): start the server, or change --base-url") from None
+    except (ValueError, LookupError, TypeError):
+        raise DisaggError(f"{url} lists no model: pass --model") from None
+
+
+def _body(endpoint: Endpoint, model: str, prompt: str | list[int], max_tokens: int) -> bytes:
+    body = {"model": model, "max_tokens": max_tokens, "stream": True, "stream_options": {"include_usage": True}}
+    body |= {"messages": [{"role": "user", "content": prompt}]} if "chat" in endpoint.path else {"prompt": prompt}
+    return msgspec.json.encode(body | ({"ignore_eos": True} if endpoint.ignore_eos else {}))
+
+
+async def _complaint(response: aiohttp.ClientResponse) -> str:
+    text = await response.text(errors="replace")
+    try:
+        text = msgspec.json.decode(text)["error"]["message"]
+    except (msgspec.DecodeError, LookupError, TypeError):
+        text = " ".join(text.split())
+    return f"{response.status}: {text}"[:200]
+
+
+async def _stream(
+    http: aiohttp.ClientSession, url: str, body: bytes, outcome: Outcome, run: Run, clock: Callable[[], float]
+) -> None:
+    async with http.post(url, data=body, headers={"Content-Type": "application/json"}) as response:
+        if not response.ok:
+            outcome.error = await _complaint(response)
+            return
+        pieces, ended, rest = 0, False, b""
+        async for data in response.content.iter_any():
+            now, (*lines, rest) = clock(), (rest + data).split(b"\n")
+            for line in lines:
+                if not line.startswith(b"data:") or line[5:].strip() == b"[DONE]":
+                    continue
+                if (event := _decode_event(line[5:])).error:
+                    outcome.error = f"in the stream: {event.error}"[:200]
+                    return
+                for choice in event.choices or ():
+                    ended = ended or choice.finish_reason is not None
+                    if choice.is_token or (ended and not pieces):
+                        if pieces:
+                            run.gaps_s.append(now - outcome.last_s)
+                        outcome.first_s, outcome.last_s, pieces = outcome.first_s or now, now, pieces + 1
+                if event.usage:
+                    outcome.prompt_tokens = event.usage.prompt_tokens or outcome.prompt_tokens
+                    outcome.output_tokens = event.usage.completion_tokens
+        outcome.output_tokens = outcome.output_tokens or pieces
+        outcome.error = None if ended else "the stream ended with no finish_reason"

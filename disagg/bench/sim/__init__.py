@@ -1,0 +1,1 @@
+"""The cluster simulator, and the measured profiles that it runs on."""

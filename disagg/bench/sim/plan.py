@@ -1,0 +1,129 @@
+"""Searching simulations for the highest rate, the best split and the fewest GPUs."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+from disagg.bench.load.outcomes import GOOD_SHARE, summarise
+from disagg.bench.load.workload import Workload
+from disagg.bench.sim.simulation import Setting, Simulation, simulate
+
+MOST_WORKERS = 1024
+_RESOLUTION = 1.01  # of a goodput
+_RANGE = 16  # times the rate that the workers' speed suggests, up and down
+
+
+@dataclass(frozen=True, slots=True)
+class Found:
+    rate: float
+    prefill: int
+    decode: int
+    report: dict[str, Any]
+
+
+class Search:
+    """For one policy. `fixed_prefill` leaves it no choice of split."""
+
+    def __init__(self, setting: Setting, workload: Workload, policy: str, fixed_prefill: int | None = None) -> None:
+        self._setting, self._workload, self._policy = setting, workload, policy
+        self._fixed_prefill = 0 if policy == "colocated" else fixed_prefill
+        # Each request's seconds of a worker in each role, were there no cache and no waiting. The searches start here.
+        step, budget, arrivals = setting.profile.step_time, setting.profile.max_num_batched_tokens, workload.arrivals
+        self._prefill_s = fmean(step.prompt_seconds(0, a.prompt_tokens, budget) for a in arrivals)
+        added_s = fmean(a.output_tokens * (step.early_token_s + step.context_s * a.prompt_tokens) for a in arrivals)
+        self._decode_s = added_s / max(1 - step.base_s / setting.targets.itl_s, 0.1)
+
+    def goodput(self, workers: int) -> Found | None:
+        """The best split is sought outwards from a likely one, each only at a rate that would beat the best so far."""
+        likely = self._likely_prefill(workers)
+        guess = 0.8 * workers / (self._prefill_s + self._decode_s)
+        if self._policy not in ("auto", "colocated"):
+            guess = 0.8 * min(likely / self._prefill_s, (workers - likely) / max(self._decode_s, 1e-9))
+        ceiling, best = _RANGE * guess, None
+        rate, missed = guess, math.inf
+        while not (best := self._serves(rate, likely, workers)) and rate > guess / _RANGE:
+            rate, missed = rate / (1.25 if rate == guess else 2), rate
+        if best is None:
+            return None
+        best = self._raise(best, missed, ceiling)
+        for direction in (-1, 1):
+            losses = 0
+            for prefill in self._splits(likely, direction, workers):
+                if better := best.rate < ceiling and self._serves(best.rate * _RESOLUTION, prefill, workers):
+                    best, losses = self._raise(better, math.inf, ceiling), 0
+                elif (losses := losses + 1) == 2:
+                    break
+        return best
+
+    def fewest(self, rate: float) -> Found | None:
+        """None if no number of workers will do."""
+
+        def attempt(workers: int) -> Found | None:
+            likely = self._likely_prefill(workers)
+            nearby = [zip(range(2), self._splits(likely, way, workers), strict=False) for way in (-1, 1)]
+            splits = [likely, *(prefill for side in nearby for _, prefill in side)]
+            return next(filter(None, (self._serves(rate, prefill, workers) for prefill in splits)), None)
+
+        least = 1 + (1 if self._fixed_prefill is None else self._fixed_prefill)
+        guess = max(math.ceil(rate * (self._prefill_s + self._decode_s)), least)
+        return _least_that_works(attempt, least, guess, min(_RANGE * guess, MOST_WORKERS))
+
+    def _likely_prefill(self, workers: int) -> int:
+        if self._fixed_prefill is not None:
+            return self._fixed_prefill
+        share = self._prefill_s / (self._prefill_s + self._decode_s)
+        share /= 2 if self._policy == "auto" else 1  # its decode workers take a part of the prompts
+        return min(max(round(workers * share), 1), workers - 1)
+
+    def _splits(self, start: int, direction: int, workers: int) -> Iterator[int]:
+        stride = direction * max(workers // 16, 1)
+        if self._fixed_prefill is None:
+            yield from range(start + stride, workers if direction > 0 else 0, stride)
+
+    def _raise(self, served: Found, missed: float, ceiling: float) -> Found:
+        """Up in growing strides until a rate is missed, and then by halving."""
+        stride, workers = _RESOLUTION**4, served.prefill + served.decode
+        while missed > served.rate * _RESOLUTION * 1.001 and served.rate < ceiling:
+            rate = min(served.rate * stride, ceiling) if missed == math.inf else math.sqrt(served.rate * missed)
+            if found := self._serves(rate, served.prefill, workers):
+                served, stride = found, stride**2
+            else:
+                missed = rate
+        return served
+
+    def _serves(self, rate: float, prefill: int, workers: int) -> Found | None:
+        arrivals = self._workload.at_rate(rate)
+        simulation = simulate(self._setting, self._policy, prefill, workers - prefill, arrivals)
+        if not simulation.run(most_misses=round((1 - GOOD_SHARE) * len(arrivals), 6)):
+            return None
+        return Found(rate, prefill, workers - prefill, describe(simulation, self._setting))
+
+
+def describe(simulation: Simulation, setting: Setting) -> dict[str, Any]:
+    summary = summarise(simulation.outcomes, setting.targets)
+    computed = sum(worker.scheduler.prompt_tokens["computed"] for worker in simulation.workers.values())
+    return {
+        **{name: summary[name] for name in ("good_share", "ttft_s", "mean_itl_s")},
+        "remote_share": simulation.remote_prefills / len(simulation.outcomes),
+        "cached_share": 1 - computed / summary["prompt_tokens"],
+        "reasons": dict(simulation.reasons),
+        "span_s": simulation.outcomes[-1].due_s,
+        "mean_request_s": fmean(outcome.last_s - outcome.due_s for outcome in simulation.outcomes),
+    }
+
+
+def _least_that_works(attempt: Callable[[int], Found | None], least: int, guess: int, most: int) -> Found | None:
+    failed, count = least - 1, min(guess, most)
+    while not (found := attempt(count)):
+        if count >= most:
+            return None
+        failed, count = count, min(count + math.ceil(count / 2), most)
+    while count - failed > 1:
+        middle = (failed + count + 1) // 2
+        if smaller := attempt(middle):
+            found, count = smaller, middle
+        else:
+            failed = middle
+    return found

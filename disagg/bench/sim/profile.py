@@ -1,0 +1,89 @@
+"""A model's measured speed and size on one device, as a file."""
+
+import json
+from importlib.resources import files
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+
+from disagg.config.errors import DisaggError
+from disagg.config.settings import EngineSettings
+from disagg.protocol.layout import KVLayout
+from disagg.protocol.step_time import StepTime
+
+FORMAT_VERSION = 1
+
+_SHIPPED = files("disagg.bench.sim") / "profiles"
+_Positive = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
+
+
+class Profile(msgspec.Struct, frozen=True, kw_only=True):
+    version: int = FORMAT_VERSION
+    model: str
+    device: str
+    tensor_parallel_size: _Positive
+    max_model_len: _Positive
+    max_num_seqs: _Positive
+    max_num_batched_tokens: _Positive
+    capacity_tokens: _Positive
+    layouts: tuple[KVLayout, ...]
+    step_time: StepTime
+    timings: list[tuple[int, int, int, float]]  # that it was fitted to: tokens, context, pairs, seconds
+
+    @property
+    def worst_error(self) -> float:
+        return max(abs(self.step_time.seconds(*work) / seconds - 1) for *work, seconds in self.timings)
+
+    def save(self, path: Path) -> None:
+        fields = [f"  {json.dumps(name)}: {json.dumps(value)}" for name, value in msgspec.to_builtins(self).items()]
+        path.write_text("{\n" + ",\n".join(fields) + "\n}\n")
+
+    @classmethod
+    def load(cls, name: str) -> "Profile":
+        """A file, or else one that ships with the package."""
+        shipped = {entry.name.removesuffix(".json"): entry for entry in _SHIPPED.iterdir()}
+        source = shipped[name] if name in shipped and not Path(name).is_file() else Path(name)
+        try:
+            fields = json.loads(source.read_bytes())
+            version = fields.get("version") if isinstance(fields, dict) else None
+            if isinstance(version, int) and version > FORMAT_VERSION:
+                raise DisaggError(f"{name} is a profile of version {version}, from a later release: upgrade disagg")
+            profile = msgspec.convert(fields, cls)
+        except OSError as error:
+            raise DisaggError(
+                f"cannot read the profile {name} ({error.strerror}): give a file from `disagg profile`, or one of "
+                + ", ".join(sorted(shipped))
+            ) from None
+        except (ValueError, msgspec.ValidationError) as error:
+            raise DisaggError(f"{name} is not a profile ({error}): make one with `disagg profile`") from None
+        if not (profile.layouts and profile.step_time.seconds(1)):
+            raise DisaggError(f"{name} has no KV layout, or steps that take no time: make it with `disagg profile`")
+        if profile.max_model_len > profile.capacity_tokens:
+            raise DisaggError(f"{name} has a max_model_len that its capacity_tokens cannot hold: lower the first")
+        return profile
+
+    @classmethod
+    def measure(cls, model: str, settings: EngineSettings) -> "Profile":
+        import torch
+
+        from disagg.engine.startup.build import start_engine
+        from disagg.engine.startup.calibration import calibrate
+        from disagg.engine.startup.meters import share_cores
+        from disagg.engine.timing import fit
+
+        share_cores(settings.tensor_parallel_size)
+        engine = start_engine(model, settings)
+        timings, scheduler, device = calibrate(engine, thorough=True), engine.scheduler, engine.runner.device
+        return cls(
+            model=model,
+            device=torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU",
+            tensor_parallel_size=settings.tensor_parallel_size,
+            max_model_len=engine.card.max_model_len,
+            max_num_seqs=scheduler.max_num_seqs,
+            max_num_batched_tokens=scheduler.token_budget,
+            capacity_tokens=scheduler.capacity_tokens,
+            layouts=engine.identity.layouts,
+            step_time=fit(timings),
+            timings=[(*work, round(seconds, 7)) for work, seconds in timings],
+        )

@@ -1,0 +1,9 @@
+"""The formats in which KV can be stored, and what they demand of a model."""
+
+from typing import Literal
+
+Format = Literal["plain", "fp8", "kvarn4"]
+
+KVARN_TILE = 128  # tokens that kvarn4 quantises together
+KVARN_PAGES = 4  # blocks that hold one tile before it is quantised
+KVARN_WIDTHS = (64, 128, 256)

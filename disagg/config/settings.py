@@ -1,0 +1,197 @@
+"""Every setting, once. The command line, its `DISAGG_*` variables and `LLM`'s arguments are made from these."""
+
+import json
+import re
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
+
+from disagg.config.errors import DisaggError
+from disagg.config.kv_formats import KVARN_TILE, Format
+from disagg.config.speculative import SpeculativeConfig
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    @classmethod
+    def parse(cls, **values: Any) -> Self:
+        try:
+            return cls(**values)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            flag = "--" + str(problem["loc"][0]).replace("_", "-")
+            reason = problem["msg"].removeprefix("Value error, ")
+            field = cls.model_fields.get(str(problem["loc"][0]))
+            value = "" if field and not field.repr else f" {problem['input']}"
+            raise DisaggError(f"{flag}{value}: {reason}") from None
+
+
+class EngineSettings(Settings):
+    revision: str | None = Field(default=None, description="The model's branch, tag or commit on the hub.")
+    device: str = Field(default="auto", description="auto, cpu, cuda, cuda:N, or a GPU for each rank, as in cuda:0,2.")
+    dtype: Literal["auto", "float32", "float16", "bfloat16", "float", "half"] = Field(
+        default="auto",
+        description="Of weights and KV. auto is the checkpoint's 16 bits on a GPU, and float32 on a CPU.",
+    )
+    load_format: Literal["auto", "dummy"] = Field(
+        default="auto", description="dummy makes up weights from the config alone."
+    )
+    quantize_activations: Literal["auto", "always", "never"] = Field(
+        default="auto",
+        description="To FP8, for quantised weights. auto does on a GPU, where the checkpoint declares 8 bits.",
+    )
+    max_model_len: int | None = Field(
+        default=None,
+        description="Most tokens of prompt and output. Unset: the model's own limit. -1: the most that fits.",
+    )
+    max_num_seqs: int | None = Field(
+        default=None, ge=1, description="Most sequences that a worker runs at once. Unset: 256 on a GPU, 64 on a CPU."
+    )
+    max_num_batched_tokens: int | None = Field(
+        default=None, ge=1, description="Most tokens in a step. Unset: 8192 on a GPU, 512 on a CPU."
+    )
+    kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3", "kvarn4"] = Field(
+        default="auto", description="How KV is stored and shipped. auto is as --dtype."
+    )
+    block_size: int | None = Field(
+        default=None, ge=1, le=1024, description="Tokens in a KV block. Unset: 16, or what the KV format needs."
+    )
+    gpu_memory_utilization: float = Field(
+        default=0.9, gt=0, le=1, description="The share of a GPU's memory to use. Workers of one launcher split it."
+    )
+    kv_cache_memory_bytes: int | None = Field(default=None, ge=1, description="A worker's KV pool, in bytes.")
+    num_kv_blocks: int | None = Field(default=None, ge=1, description="A worker's KV pool, in usable blocks.")
+    tensor_parallel_size: int = Field(default=1, ge=1, description="The ranks of a worker, with a GPU each.")
+    enable_prefix_caching: bool = Field(default=True, description="Reuse the KV of prefixes seen before.")
+    speculative_config: str | None = Field(
+        default=None, description='Speculative decoding, as JSON: {"method": "ngram", "num_speculative_tokens": 4}.'
+    )
+
+    @field_validator("speculative_config", mode="before")
+    @classmethod
+    def _as_json(cls, config: object) -> str | None:
+        if not config:
+            return None
+        SpeculativeConfig.parse(text := config if isinstance(config, str) else json.dumps(config, default=str))
+        return text
+
+    @property
+    def speculation(self) -> SpeculativeConfig | None:
+        return SpeculativeConfig.parse(self.speculative_config) if self.speculative_config else None
+
+    @field_validator("device")
+    @classmethod
+    def _known_device(cls, device: str) -> str:
+        if not re.fullmatch(r"auto|cpu|cuda(:\d+(,\d+)*)?", device):
+            raise ValueError("give auto, cpu, cuda or cuda:N, or a GPU for each rank, as in cuda:0,2")
+        return device
+
+    @field_validator("block_size")
+    @classmethod
+    def _the_formats_own(cls, size: int | None, others: ValidationInfo) -> int | None:
+        if others.data.get("kv_cache_dtype") == "kvarn4" and size not in (None, KVARN_TILE):
+            raise ValueError(f"--kv-cache-dtype kvarn4 has blocks of {KVARN_TILE}: leave this out")
+        return size
+
+    @property
+    def kv_storage(self) -> tuple[Format, int]:
+        """The format, and its block size."""
+        if self.kv_cache_dtype == "kvarn4":
+            return "kvarn4", KVARN_TILE
+        return "plain" if self.kv_cache_dtype == "auto" else "fp8", self.block_size or 16
+
+    @field_validator("max_model_len")
+    @classmethod
+    def _usable_length(cls, length: int | None) -> int | None:
+        if length is not None and length != -1 and length < 2:
+            raise ValueError("give at least 2, or -1 for the most that fits")
+        return length
+
+
+class ListenSettings(Settings):
+    host: str = Field(default="127.0.0.1", description="The address to listen on.")
+    port: int = Field(default=8000, ge=0, le=65535, description="The HTTP port; 0 lets the system pick.")
+
+
+class PortSettings(Settings):
+    control_port: int = Field(default=0, ge=0, le=65535, description="For control messages; 0 lets the system pick.")
+    transfer_port: int = Field(
+        default=0, ge=0, le=65535, description="The first of a prefill worker's for KV; 0 lets the system pick."
+    )
+    wait_for_router: bool = Field(default=False, description="/ready fails until a router has found this worker.")
+
+
+class WorkerSettings(Settings):
+    kv_transport: Literal["auto", "tcp", "shm", "cuda-ipc", "nixl"] = Field(
+        default="auto", description="How KV moves. auto takes the best that both ends prove to work."
+    )
+    kv_host_cache_bytes: int | None = Field(
+        default=None, ge=0, description="Host memory for evicted KV, for each rank. Unset: what can be spared. 0: none."
+    )
+    kv_store: str | None = Field(
+        default=None, repr=False, description="Valkey or Redis, as redis://HOST:PORT, where workers share their KV."
+    )
+    step_timeout: float | None = Field(
+        default=None, gt=0, description="Seconds after which a step counts as hung. Unset: from the measured speed."
+    )
+
+
+class ClusterSettings(Settings):
+    cluster_secret: str | None = Field(
+        default=None, min_length=16, repr=False, description="Authenticates routers and workers to each other."
+    )
+    drain_timeout: float = Field(default=25.0, ge=0, description="Seconds to finish the work in hand after SIGTERM.")
+    log_format: Literal["text", "json"] = Field(default="text", description="Of log lines.")
+    log_level: Literal["debug", "info", "warning", "error"] = Field(
+        default="info", description="info has each request."
+    )
+
+
+class RouterSettings(Settings):
+    api_key: str | None = Field(
+        default=None, repr=False, description="Require this bearer token, but on probes and /metrics."
+    )
+    served_model_name: str | None = Field(
+        default=None, description="The model's name in the API. Unset: as it was given."
+    )
+    tokenizer: str | None = Field(
+        default=None, description="A tokenizer on the hub or in a folder. Unset: the model's."
+    )
+    chat_template: str | None = Field(default=None, description="A Jinja file, or its text. Unset: the tokenizer's.")
+    tool_call_parser: Literal[
+        "auto", "hermes", "qwen3_coder", "qwen3_xml", "llama3_json", "llama4_json", "deepseek_v3", "deepseek_v31"
+    ] = Field(default="auto", description="How the model writes tool calls. auto goes by the chat template.")
+    reasoning_parser: Literal["auto", "none", "qwen3", "deepseek_r1", "deepseek_v3"] = Field(
+        default="auto", description="Any name splits <think> out of replies. auto goes by the chat template."
+    )
+    enable_auto_tool_choice: bool = Field(default=False, description="Changes nothing: it is always enabled.")
+    allowed_origins: str | None = Field(
+        default=None, description="Pages that may call the API (CORS): a JSON list, or with commas. * is any."
+    )
+    remote_prefill: Literal["auto", "always", "never"] = Field(
+        default="auto", description="Whether prompts go to a prefill worker. auto decides for each request."
+    )
+    ttft_target: float | None = Field(
+        default=None, gt=0, le=3600, description="Seconds to the first token. Unset: from the measured speed."
+    )
+    itl_target: float | None = Field(
+        default=None, gt=0, le=3600, description="Seconds between tokens. Unset: from the measured speed."
+    )
+    max_queued_requests: int = Field(default=4096, ge=1, description="When so many wait, new ones get a 429.")
+    no_worker_timeout: float = Field(
+        default=60.0, gt=0, description="Seconds that a request waits when no decode worker is left."
+    )
+
+    @field_validator("allowed_origins")
+    @classmethod
+    def _with_commas(cls, text: str | None) -> str | None:
+        origins = json.loads(text) if text and text.lstrip().startswith("[") else (text or "").split(",")
+        origins = [origin for each in origins if (origin := str(each).strip().rstrip("/").lower())]
+        if not all(origin in ("*", "null") or (origin.count("/") == 2 and "://" in origin) for origin in origins):
+            raise ValueError("give origins such as https://example.com, or *")
+        return ",".join(origins) or None
+
+    @property
+    def origins(self) -> list[str]:
+        return self.allowed_origins.split(",") if self.allowed_origins else []

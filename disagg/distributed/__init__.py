@@ -1,0 +1,1 @@
+"""Collectives and sharding for the ranks of one worker."""

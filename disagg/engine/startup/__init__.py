@@ -1,0 +1,1 @@
+"""Loading a model, sizing its pool and warming it up."""

@@ -1,0 +1,66 @@
+"""A worker's real layers, built from configs alone out of tensors that have no memory.
+
+That gives their exact size and KV layout, and raises whatever their constructors refuse, with no weight fetched.
+"""
+
+from typing import NamedTuple
+
+import torch
+
+from disagg.config.kv_formats import Format
+from disagg.config.settings import EngineSettings
+from disagg.config.speculative import SpeculativeConfig
+from disagg.engine.forward import Limits, cache_of
+from disagg.engine.speculation.methods import METHODS
+from disagg.engine.speculation.proposer import Target
+from disagg.kernels.interface import kernels_for
+from disagg.models.families import FAMILIES
+from disagg.models.layers.common import Builder
+from disagg.models.loader.config import ModelConfig
+from disagg.models.loader.weights import ShapeWeights, Weights, check_activations
+from disagg.protocol.layout import Cache
+
+
+class Outline(NamedTuple):
+    """Of a worker's first rank, with any drafter."""
+
+    cache: Cache
+    weights_bytes: int
+
+
+def outline(
+    config: ModelConfig,
+    dtype: torch.dtype,
+    ranks: int,
+    storage: tuple[Format, int],
+    limits: Limits,
+    drafting: SpeculativeConfig | None,
+    quantised: bool = True,
+) -> Outline:
+    """With `quantised` off every matrix is taken to be plain, which is far quicker for thousands of experts."""
+    opened: list[Weights] = []
+
+    def open_shapes(of: ModelConfig) -> Weights:
+        opened.append(shapes := ShapeWeights(dtype, ranks))
+        shapes.quantization = of.quantization if quantised else None
+        return shapes
+
+    build = Builder(open_shapes(config), kernels_for(opened[0].device), *storage, 1)
+    model = FAMILIES[config.family](config.values, build)
+    stages = (
+        METHODS[drafting.method](Target(model, config, build, limits, drafting, open_shapes)).stages if drafting else ()
+    )
+    return Outline(cache_of(model, stages), sum(shapes.taken_bytes for shapes in opened))
+
+
+def check_before_fetching(
+    config: ModelConfig, settings: EngineSettings, limits: Limits, dtype: torch.dtype, device: torch.device
+) -> None:
+    """Raise now whatever the configs of the model and its drafter rule out, since a download may take hours."""
+    # Each format was accepted as its config was read. Which layers are in it is for the tensors to say.
+    ranks, storage = settings.tensor_parallel_size, settings.kv_storage
+    cache = outline(config, dtype, ranks, storage, limits, settings.speculation, quantised=False).cache
+    for layout in cache.paged:
+        kernels_for(device, layout.format)  # which refuses a KV format that this device cannot serve
+    if config.quantization:
+        check_activations(settings.quantize_activations, device)

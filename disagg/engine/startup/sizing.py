@@ -1,0 +1,125 @@
+"""The pool's size and the longest context, from what was measured."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from disagg.config.errors import DisaggError
+from disagg.config.settings import EngineSettings
+from disagg.engine.startup.meters import GIB, Meter, gpus_of_machine, host_room
+from disagg.protocol.layout import Cache
+
+_MOST_POOLS_ON_HOST = 2  # pinning takes time at start
+
+
+class HostUse(NamedTuple):
+    """What an engine's caller will take of the host's memory."""
+
+    staging_bytes: int = 0
+    tier_bytes: int | None = 0  # None is what can be spared
+
+
+NO_HOST_USE = HostUse()
+
+
+def in_units(size: int) -> str:
+    return f"{size / 2**30:.2f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"
+
+
+@dataclass(frozen=True, slots=True)
+class Footprint:
+    """Bytes that an engine needs besides its pool."""
+
+    runtime: int  # the interpreter, or the CUDA context; the libraries; headroom
+    weights: int
+    step: int
+    graphs: int
+    buffers: int
+    transient: int  # the part of `step` that is free between steps
+    states: int = 0
+
+    @property
+    def total(self) -> int:
+        return self.runtime + self.weights + self.step + self.graphs + self.buffers + self.states
+
+    def table(self, layout: Cache, num_blocks: int, max_model_len: int, host_blocks: int) -> str:
+        rows = {name: in_units(getattr(self, name)) for name in ("runtime", "weights", "step", "graphs", "buffers")}
+        slots = self.states and self.states // layout.slot_bytes
+        rows |= {"states": in_units(self.states)} if slots else {}
+        rows |= {"pool": in_units(num_blocks * layout.block_bytes), "tokens": f"{layout.paging.capacity(num_blocks):,}"}
+        rows |= {"host": in_units(host_blocks * layout.block_bytes)} if host_blocks else {}
+        notes = {
+            "host": f"{host_blocks * layout.block_size:,} more tokens, for prefixes that are evicted",
+            "states": f"{slots:,} of {in_units(layout.slot_bytes)}",
+            "pool": f"{num_blocks:,} blocks of {layout.block_size}",
+            "tokens": f"up to {max_model_len:,} a request",
+        }
+        return "\n".join(f"  {name:<8}{value:>12}  {notes.get(name, '')}".rstrip() for name, value in rows.items())
+
+
+def count_slots(settings: EngineSettings, layout: Cache, max_seqs: int, footprint: Footprint, meter: Meter) -> int:
+    """For recurrent states: two for each seat, in at most half of the room. With too little, the pool is refused."""
+    if not layout.slot_bytes:
+        return 0
+    room = min(meter.budget, meter.available) - footprint.total
+    room = min(room // 2, room - (_asked_bytes(settings, layout) or 0), meter.default_pool_limit or room)
+    return max(min(2 * max_seqs, room // layout.slot_bytes), 2)
+
+
+def _asked_bytes(settings: EngineSettings, layout: Cache) -> int | None:
+    return settings.num_kv_blocks * layout.block_bytes if settings.num_kv_blocks else settings.kv_cache_memory_bytes
+
+
+def count_blocks(settings: EngineSettings, layout: Cache, footprint: Footprint, meter: Meter) -> int:
+    budget, available, limit = meter.budget, meter.available, meter.default_pool_limit
+    if (asked := _asked_bytes(settings, layout)) is not None:
+        flag = "--num-kv-blocks" if settings.num_kv_blocks else "--kv-cache-memory-bytes"
+        if asked < layout.block_bytes:
+            raise DisaggError(f"too little memory: {flag} {asked} is less than one block of {layout.block_bytes} bytes")
+        if asked > (room := max(available - footprint.total, 0)):
+            raise DisaggError(
+                f"too little memory: a pool of {in_units(asked)} was asked for, but only {in_units(room)} "
+                f"({room // layout.block_bytes} blocks) is left beside the model: lower {flag}"
+            )
+        return asked // layout.block_bytes
+    room = min(budget, available) - footprint.total
+    if room < layout.block_bytes:
+        advice = "raise --gpu-memory-utilization" if limit is None and budget < available else "free some memory"
+        raise DisaggError(
+            f"too little memory: this worker may use {in_units(min(budget, available))}, but needs "
+            f"{in_units(footprint.total)} before any KV (weights {in_units(footprint.weights)}, a step "
+            f"{in_units(footprint.step)}): {advice}, lower --max-num-batched-tokens, or run fewer workers on the device"
+        )
+    return min(room, limit or room) // layout.block_bytes
+
+
+def count_host_blocks(asked: int | None, layout: Cache, pool_blocks: int, device: torch.device, sharers: int) -> int:
+    """For one rank. Unasked, all the ranks that the machine may have take half of its room between them."""
+    if layout.state:  # blocks are of no use without one, and the tiers keep none
+        if asked:
+            raise DisaggError("a model with recurrent layers has no host tier: leave out --kv-host-cache-bytes")
+        return 0
+    # A pool on the host counts as room until it has been written.
+    room = host_room() - (sharers * pool_blocks * layout.block_bytes if device.type == "cpu" else 0)
+    if asked is None:
+        ranks = sharers * (gpus_of_machine() if device.type == "cuda" else 1)
+        return min(max(room - GIB, 0) // (2 * ranks) // layout.block_bytes, _MOST_POOLS_ON_HOST * pool_blocks)
+    if asked and not layout.block_bytes <= asked <= room:
+        limits = f"from one block's {layout.block_bytes} bytes to the {in_units(max(room, 0))} that are free"
+        raise DisaggError(f"--kv-host-cache-bytes {asked} does not fit: give {limits}, or 0 for no host tier")
+    return asked // layout.block_bytes
+
+
+def fit_length(asked: int | None, longest: int, capacity_tokens: int) -> int:
+    """`longest` is what the engine was built for: the length asked for, or else the model's own limit."""
+    if longest <= capacity_tokens:
+        return longest
+    if asked == -1 and capacity_tokens >= 2:
+        return capacity_tokens
+    if capacity_tokens < 2:
+        raise DisaggError("the KV pool has too few blocks for any request: give it more memory")
+    raise DisaggError(
+        f"a context of {longest} tokens does not fit in the KV pool's memory, which holds {capacity_tokens}: pass "
+        f"--max-model-len {capacity_tokens} (or -1, for the most that fits), or give the pool more memory"
+    )

@@ -1,0 +1,1 @@
+"""Paged attention for GQA and MLA, and the KV write."""

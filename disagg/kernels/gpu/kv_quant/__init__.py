@@ -1,0 +1,1 @@
+"""Attention over quantised KV, and writing it."""

@@ -1,0 +1,36 @@
+"""Every kernel in Triton.
+
+Nothing may compile while serving, so no argument that changes from step to step is a constant or is specialised on.
+"""
+
+from disagg.kernels.gpu.attention.gqa import attend
+from disagg.kernels.gpu.attention.mla import attend_latent
+from disagg.kernels.gpu.attention.plan import Planner as planner
+from disagg.kernels.gpu.attention.write import write_kv, write_latent
+from disagg.kernels.gpu.gemm.quantized import packed_linear
+from disagg.kernels.gpu.linear_attention.convolve import gated_norm
+from disagg.kernels.gpu.linear_attention.recurrence import recur
+from disagg.kernels.gpu.moe.experts import experts
+from disagg.kernels.gpu.moe.routing import route
+from disagg.kernels.gpu.rows import copy_rows, gated_silu, linear, rms_norm
+from disagg.kernels.gpu.sampling import sample
+
+KV_FORMATS = "disagg.kernels.gpu.kv_quant"
+
+__all__ = [
+    "attend",
+    "attend_latent",
+    "copy_rows",
+    "experts",
+    "gated_norm",
+    "gated_silu",
+    "linear",
+    "packed_linear",
+    "planner",
+    "recur",
+    "rms_norm",
+    "route",
+    "sample",
+    "write_kv",
+    "write_latent",
+]

@@ -1,0 +1,30 @@
+"""Every kernel in plain, batched torch."""
+
+from disagg.kernels.reference.attention import Planner as planner
+from disagg.kernels.reference.attention import attend, attend_latent
+from disagg.kernels.reference.experts import experts, route
+from disagg.kernels.reference.quantized import packed_linear
+from disagg.kernels.reference.recurrence import gated_norm, recur
+from disagg.kernels.reference.rows import copy_rows, gated_silu, linear, rms_norm
+from disagg.kernels.reference.sampling import sample
+from disagg.kernels.reference.write import write_kv, write_latent
+
+KV_FORMATS = __name__
+
+__all__ = [
+    "attend",
+    "attend_latent",
+    "copy_rows",
+    "experts",
+    "gated_norm",
+    "gated_silu",
+    "linear",
+    "packed_linear",
+    "planner",
+    "recur",
+    "rms_norm",
+    "route",
+    "sample",
+    "write_kv",
+    "write_latent",
+]

@@ -1,0 +1,73 @@
+"""8-bit KV. A token's entry has two halves, key and value or latent and rotary key, and each has a scale of its own.
+
+A row is `[token, both halves]` in e4m3, and after that `[token, half]` in float16.
+"""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from disagg.kernels.interface import AttentionMetadata, Norm, Rotary
+from disagg.kernels.reference import attention, write
+from disagg.kernels.unpaged import unpaged
+from disagg.protocol.layout import KVLayout
+
+LARGEST_CODE = 448.0
+LEAST_SCALE, MOST_SCALE = 2.0**-24, 146.0  # so that a scale and its products are float16's
+
+
+def views(cache: Tensor, layout: KVLayout) -> tuple[Tensor, Tensor]:
+    """The codes as bytes, `[block, head, token, width]`, and the scales."""
+    size, width = layout.block_size, sum(layout.halves)
+    scales = cache[..., layout.row_bytes - 4 * size :].view(torch.float16)
+    return cache[..., : size * width].unflatten(-1, (size, width)), scales.unflatten(-1, (size, 2))
+
+
+def dequantise(codes: Tensor, scales: Tensor, layout: KVLayout) -> Tensor:
+    entries = codes.view(torch.float8_e4m3fn).float()
+    for half, scale in zip(entries.split(layout.halves, dim=-1), scales.split(1, dim=-1), strict=True):
+        half *= scale
+    return entries.to(getattr(torch, layout.dtype))
+
+
+def store(entries: Tensor, cache: Tensor, metadata: AttentionMetadata) -> None:
+    layout, (codes, scales) = metadata.layout, views(cache, metadata.layout)
+    halves = entries.flatten(2).float().split(layout.halves, dim=-1)
+    own = [(x.abs().amax(dim=-1, keepdim=True) / LARGEST_CODE).clamp(LEAST_SCALE, MOST_SCALE).half() for x in halves]
+    scaled = torch.cat([x / scale for x, scale in zip(halves, own, strict=True)], dim=-1)
+    blocks, tokens = metadata.slots // layout.block_size, metadata.slots % layout.block_size
+    codes[blocks, :, tokens] = scaled.clamp(-LARGEST_CODE, LARGEST_CODE).to(torch.float8_e4m3fn).view(torch.uint8)
+    scales[blocks, :, tokens] = torch.cat(own, dim=-1)
+
+
+def write_kv(
+    qkv: Tensor,
+    cache: Tensor,
+    metadata: AttentionMetadata,
+    rotary: Rotary | None = None,
+    qk_norms: tuple[Norm, Norm] | None = None,
+) -> Tensor:
+    entries, plain = unpaged(qkv, metadata)
+    q = write.write_kv(qkv, entries, plain, rotary, qk_norms)
+    store(entries, cache, metadata)
+    return q
+
+
+def write_latent(
+    q_rotary: Tensor, kv: Tensor, cache: Tensor, metadata: AttentionMetadata, rotary: Rotary, norm: Norm
+) -> Tensor:
+    entries, plain = unpaged(kv, metadata)
+    q = write.write_latent(q_rotary, kv, entries, plain, rotary, norm)
+    store(entries, cache, metadata)
+    return q
+
+
+def _gather(cache: Tensor, group: attention.Group, layout: KVLayout) -> Tensor:
+    blocks, tokens = group.slots // layout.block_size, group.slots % layout.block_size
+    codes, scales = (view[blocks, :, tokens] for view in views(cache, layout))
+    return dequantise(codes, scales, layout).unflatten(-1, (-1, layout.width)).permute(3, 0, 2, 1, 4)
+
+
+attend = partial(attention.attend, gather=_gather)
+attend_latent = partial(attention.attend_latent, gather=_gather)

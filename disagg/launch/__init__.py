@@ -1,0 +1,1 @@
+"""Running routers and workers as processes, and the supervisor behind `disagg serve`."""

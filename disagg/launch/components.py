@@ -1,0 +1,93 @@
+"""Running a router or a worker as this process."""
+
+import asyncio
+import gc
+import logging
+import os
+import signal
+import socket
+import sys
+from collections.abc import Callable, Coroutine
+from typing import Any, Literal, NoReturn
+
+from pydantic import BaseModel
+
+from disagg.config.errors import DisaggError
+from disagg.config.settings import ClusterSettings, EngineSettings, PortSettings, RouterSettings, WorkerSettings
+from disagg.launch.logs import start_logging
+from disagg.launch.process import raise_file_limit
+from disagg.protocol.identity import Role
+
+logger = logging.getLogger(__name__)
+
+
+class RouterSpec(BaseModel):
+    role: Literal["router"] = "router"
+    model: str | None
+    revision: str | None
+    workers: list[tuple[str, int]]
+    selector: str | None = None  # of Pods, in place of `workers`
+    namespace: str | None = None
+    settings: RouterSettings
+    cluster: ClusterSettings
+    wait_for_all: bool = False
+
+    def run(self, http: socket.socket, stopping: asyncio.Event) -> Coroutine[Any, Any, None]:
+        if "transformers" not in sys.modules:  # it would import torch, which a tokenizer does not need
+            sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+        from disagg.router.app import Router
+        from disagg.router.cluster.discovery import PodWatch
+
+        workers = PodWatch(self.selector, self.namespace) if self.selector else self.workers
+        router = Router(workers, self.settings, self.cluster, self.wait_for_all)
+        return router.run(http, stopping, self.model, self.revision)
+
+
+class WorkerSpec(BaseModel):
+    role: Role
+    model: str
+    engine: EngineSettings
+    settings: WorkerSettings
+    cluster: ClusterSettings
+    ports: PortSettings = PortSettings()
+    tokenizer: str | None = None
+    sharers: int = 1  # the ranks, of all workers, on its device
+
+    def run(self, http: socket.socket, stopping: asyncio.Event) -> Coroutine[Any, Any, None]:
+        from disagg.decode.role import DecodeRole
+        from disagg.prefill.role import PrefillRole
+        from disagg.worker.worker import Worker
+
+        duties = PrefillRole if self.role == "prefill" else DecodeRole
+        worker = Worker(self.role, duties, self.settings, self.ports, self.cluster, self.tokenizer)
+        return worker.run(http, stopping, self.model, self.engine, self.sharers)
+
+
+def _print_error(message: str) -> None:
+    print(f"error: {message}", file=sys.stderr, flush=True)
+
+
+def run_component(
+    spec: RouterSpec | WorkerSpec, http: socket.socket, report: Callable[[str], None] = _print_error
+) -> NoReturn:
+    """SIGTERM drains, and SIGINT ends it at once. Neither waits for threads, which may be in a step or a download."""
+    import uvloop
+
+    start_logging(spec.role, spec.cluster)
+    for stop in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stop, lambda *_: os._exit(0))
+    raise_file_limit()
+    try:
+        loop, stopping = uvloop.new_event_loop(), asyncio.Event()
+        gc.disable()  # a fifth of the imports' time would go to collecting, and find nothing
+        running = spec.run(http, stopping)
+        gc.freeze()
+        gc.enable()
+        loop.add_signal_handler(signal.SIGTERM, stopping.set)
+        loop.run_until_complete(running)
+        os._exit(0)
+    except DisaggError as error:
+        report(str(error))
+    except BaseException:
+        logger.exception("cannot go on")
+    os._exit(1)

@@ -1,0 +1,91 @@
+"""The pre-norm RMS decoder that Llama's and DeepSeek's relatives all are."""
+
+from abc import abstractmethod
+from collections.abc import Iterable
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+from disagg.config.errors import DisaggError
+from disagg.kernels.interface import AttentionMetadata, Layer, Norm
+from disagg.models.layers.common import Builder, Model
+from disagg.models.loader.config import Config
+
+
+class Attention(Protocol):
+    def write(self, x: Tensor, cache: Tensor, metadata: AttentionMetadata) -> object:
+        """Only cache these tokens."""
+
+    def __call__(self, x: Tensor, cache: Tensor, metadata: AttentionMetadata) -> Tensor: ...
+
+
+class Block(NamedTuple):
+    attention_norm: Norm
+    attention: Attention
+    mlp_norm: Norm
+    mlp: Layer
+
+
+class MtpNames(NamedTuple):
+    """Where a checkpoint keeps the parts of its multi-token head."""
+
+    token_norm: str
+    hidden_norm: str
+    projection: str
+    block: str
+    norm: str
+
+
+class Decoder(Model):
+    mtp: MtpNames | None = None
+
+    def __init__(self, config: Config, build: Builder) -> None:
+        if config.hidden_act not in ("silu", "swish"):
+            raise DisaggError(f"the activation {config.hidden_act!r} is not supported in this family, only silu")
+        self.config, self.build = config, build
+        # For a drafter: where to copy the hidden states that enter a block. One past the last block is the output.
+        self.taps: dict[int, list[Tensor]] = {}
+        self.embed, self.head = self.make_vocabulary()
+        self.blocks = [self.make_block(f"model.layers.{layer}", layer) for layer in range(config.num_hidden_layers)]
+        self.norm = self.make_norm("model.norm")
+
+    def make_vocabulary(self) -> tuple[Layer, Layer]:
+        return self.build.vocabulary("model.embed_tokens.weight", self.config, self.config.hidden_size)
+
+    def make_norm(self, name: str) -> Norm:
+        return self.build.norm(name, self.config.hidden_size, self.config.rms_norm_eps)
+
+    def make_block(self, name: str, layer: int) -> Block:
+        return Block(
+            self.make_norm(f"{name}.input_layernorm"),
+            self.make_attention(f"{name}.self_attn", layer),
+            self.make_norm(f"{name}.post_attention_layernorm"),
+            self.make_mlp(f"{name}.mlp", layer),
+        )
+
+    @abstractmethod
+    def make_attention(self, name: str, layer: int) -> Attention: ...
+
+    def make_mlp(self, name: str, layer: int) -> Layer:
+        config = self.config
+        bias = getattr(config, "mlp_bias", False)
+        return self.build.summed(self.build.partial_gated_mlp(name, config.hidden_size, config.intermediate_size, bias))
+
+    def forward(self, tokens: Tensor, metadata: AttentionMetadata, caches: Iterable[Tensor]) -> Tensor:
+        return self.run_blocks(self.embed(tokens), metadata, caches)
+
+    def run_blocks(self, x: Tensor, metadata: AttentionMetadata, caches: Iterable[Tensor]) -> Tensor:
+        # Each branch's output is added to the residual by the next norm, which reads both anyway.
+        rms_norm, residual = self.build.kernels.rms_norm, None
+        for index, (block, cache) in enumerate(zip(self.blocks, caches, strict=True)):
+            x, residual = rms_norm(x, block.attention_norm, residual)
+            self._tap(index, residual)
+            x = block.attention(x, cache, metadata)
+            x, residual = rms_norm(x, block.mlp_norm, residual)
+            x = block.mlp(x)
+        self._tap(len(self.blocks), x := rms_norm(x, self.norm, residual)[0])
+        return x
+
+    def _tap(self, index: int, hidden: Tensor) -> None:
+        for copy in self.taps.get(index, ()):
+            copy[: len(hidden)] = hidden

@@ -1,0 +1,66 @@
+"""A Gated DeltaNet layer, which keeps a state of fixed size in place of KV."""
+
+import torch
+from msgspec.structs import replace
+from torch import Tensor
+
+from disagg.config.errors import DisaggError
+from disagg.kernels.interface import AttentionMetadata
+from disagg.kernels.recurrence import TILE, DeltaRule, StateShape
+from disagg.models.layers.common import Builder
+from disagg.models.loader.config import Config
+
+
+def state_shape(config: Config, build: Builder, layers: int) -> StateShape:
+    heads, key, value = config.linear_num_key_heads, config.linear_key_head_dim, config.linear_value_head_dim
+    group, earlier = config.linear_num_value_heads // heads, config.linear_conv_kernel_dim - 1
+    if build.owner != "target":
+        raise DisaggError("a hybrid model cannot be a drafter: give --speculative-config another, or the method mtp")
+    if heads % build.group.size:
+        raise DisaggError(
+            f"{heads} recurrent heads do not split over {build.group.size} ranks: give a --tensor-parallel-size that "
+            "divides them"
+        )
+    if config.linear_num_value_heads % heads or not 0 < earlier < TILE:
+        raise DisaggError(
+            f"recurrent layers need value heads that are a multiple of the key heads, and 2 to {TILE} convolution taps"
+        )
+    layout = build.layout("state", layers, heads, group * key * value)
+    history_width = earlier * (2 * key + group * value)
+    return StateShape(replace(layout, format="plain", block_size=1, history_width=history_width), group, key, value)
+
+
+class DeltaNet:
+    def __init__(self, name: str, index: int, config: Config, build: Builder, shape: StateShape) -> None:
+        self._kernels, self._index, take, hidden = build.kernels, index, build.weights.take, config.hidden_size
+        heads = build.group.share(shape.layout.heads)
+        channels, value_heads = tuple(map(heads.of_width, shape.widths)), heads.of_width(shape.group)
+        self._project = build.linear(hidden, {f"{name}.in_proj_qkv": channels, f"{name}.in_proj_z": channels[2]})
+        self._gates = build.linear(hidden, {f"{name}.in_proj_b": value_heads, f"{name}.in_proj_a": value_heads})
+        self._rule = DeltaRule(
+            shape,
+            taps=take(f"{name}.conv1d.weight", channels, 1, config.linear_conv_kernel_dim).squeeze(1),
+            rates=take(f"{name}.A_log", value_heads, dtype=torch.float32).exp_().neg_(),
+            biases=take(f"{name}.dt_bias", value_heads, dtype=torch.float32),
+        )
+        self._norm = build.norm(f"{name}.norm", shape.value_width, config.rms_norm_eps)
+        self._output = build.summed(build.partial_linear(f"{name}.out_proj", channels[2], hidden, bias=False))
+
+    def write(self, x: Tensor, cache: Tensor, metadata: AttentionMetadata) -> tuple[Tensor, Tensor]:
+        """The heads' outputs, and their gates."""
+        plan, rule, shape, recur = metadata.states, self._rule, self._rule.shape, self._kernels.recur
+        assert plan is not None
+        log, channels, each = plan.logs[self._index], shape.channels, (shape.heads * shape.group, shape.value_width)
+        projected, gates = self._project(x), self._gates(x)
+        inputs, out = projected[:, :channels], x.new_empty(len(x), *each)
+        if plan.accepted:
+            recur(log[:, :channels], log[:, channels:], rule, cache, plan.accepted, x.new_empty(len(log), *each))
+        if plan.logging:
+            torch.cat([inputs[: len(log)], gates[: len(log)]], dim=1, out=log[: len(x)])
+        for work in (plan.short, plan.long):
+            if work:
+                recur(inputs, gates, rule, cache, work, out)
+        return out, projected[:, channels:]
+
+    def __call__(self, x: Tensor, cache: Tensor, metadata: AttentionMetadata) -> Tensor:
+        return self._output(self._kernels.gated_norm(*self.write(x, cache, metadata), self._norm))

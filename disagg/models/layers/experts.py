@@ -1,0 +1,52 @@
+"""A mixture of experts in place of an MLP."""
+
+import torch
+from torch import Tensor
+
+from disagg.kernels.interface import Layer, Routing
+from disagg.models.layers.common import Builder
+from disagg.models.loader.matrices import load_fused, load_stacked
+
+_PROJECTIONS, _MIXTRALS_PROJECTIONS = ("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")
+
+
+class Experts:
+    """A few routed experts for each token, on top of any that all tokens share.
+
+    A rank has a slice of each, so the result is its term of a sum, and `shared` must give such a term too.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        build: Builder,
+        routing: Routing,
+        count: int,
+        hidden: int,
+        inner: int,
+        shared: Layer = torch.zeros_like,
+    ) -> None:
+        self.kernels, self.routing, self.shared = build.kernels, routing, shared
+        weights, own = build.weights, build.group.share(inner)
+        self.gate = build.matrix(f"{name}.gate", count, hidden)
+        bias = f"{name}.gate.e_score_correction_bias"
+        self.bias = weights.take(bias, count, dtype=torch.float32) if routing.sigmoid else None
+        if weights.has(f"{name}.experts.gate_up_proj"):
+            self.gate_up = load_fused(weights, f"{name}.experts.gate_up_proj", count, own.repeated(2), hidden)
+            self.down = load_fused(weights, f"{name}.experts.down_proj", count, hidden, own)
+        else:
+            gate, up, down = _MIXTRALS_PROJECTIONS if weights.has_layer(f"{name}.experts.0.w1") else _PROJECTIONS
+            experts = [f"{name}.experts.{index}" for index in range(count)]
+            self.gate_up = load_stacked(weights, [{f"{e}.{gate}": own, f"{e}.{up}": own} for e in experts], hidden)
+            self.down = load_stacked(weights, [{f"{e}.{down}": hidden} for e in experts], own)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        weights, chosen = self.kernels.route(x, self.gate, self.bias, self.routing)
+        return self.kernels.experts(x, self.gate_up, self.down, weights, chosen, self.shared(x))
+
+
+def gated_shared_expert(name: str, build: Builder, hidden: int, inner: int) -> Layer:
+    """Qwen's one shared expert, which each token weighs for itself."""
+    expert = build.partial_gated_mlp(f"{name}.shared_expert", hidden, inner)
+    gate = build.kernels.linear(build.matrix(f"{name}.shared_expert_gate", 1, hidden))
+    return lambda x: expert(x).mul_(gate(x).sigmoid())

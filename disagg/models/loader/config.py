@@ -1,0 +1,130 @@
+"""A model's files, on the hub or in a folder, and its config."""
+
+import json
+from dataclasses import dataclass
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import errors, hf_hub_download
+from transformers import AutoConfig
+
+from disagg.config.errors import DisaggError
+from disagg.models.loader.architectures import check_drafter, check_language_model
+from disagg.models.loader.schemes import read_quantization
+from disagg.protocol.card import NEUTRAL_SAMPLING
+from disagg.protocol.sampling import SamplingParams
+
+Config = Any  # one of transformers' config classes
+
+# They say how a config was saved, not what the model computes.
+_INCIDENTAL = {"_name_or_path", "transformers_version", "torch_dtype", "dtype", "use_cache"}
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    source: str
+    revision: str | None = None
+
+    def find(self, name: str) -> Path | None:
+        """The file, downloaded if need be, or None if the model has none by that name."""
+        folder = Path(self.source).expanduser()
+        if folder.is_dir():
+            return folder / name if (folder / name).is_file() else None
+        try:
+            return Path(hf_hub_download(self.source, name, revision=self.revision))
+        except errors.EntryNotFoundError:  # also what an unreachable hub gives
+            return None
+        except errors.GatedRepoError:
+            raise DisaggError(f"{self.source} is gated: accept its terms on the hub, and set HF_TOKEN") from None
+        except errors.RevisionNotFoundError:
+            raise DisaggError(f"{self.source} has no revision {self.revision}: check --revision") from None
+        except (errors.RepositoryNotFoundError, errors.HFValidationError):
+            return None
+        except Exception as error:  # the hub's client lets its transport's errors through
+            raise DisaggError(f"cannot fetch {name} of {self.source}: {str(error).splitlines()[0]}") from None
+
+    def read_json(self, name: str) -> dict[str, Any] | None:
+        if (path := self.find(name)) is None:
+            return None
+        try:
+            content = json.loads(path.read_bytes())
+        except (OSError, ValueError) as error:
+            raise DisaggError(f"cannot read {path} as JSON: {error}") from None
+        if not isinstance(content, dict):
+            raise DisaggError(f"{path} must hold a JSON object")
+        return content
+
+
+class ModelConfig:
+    def __init__(self, files: ModelFiles, families: list[str], method: str | None = None) -> None:
+        """`method` is the speculative method of a checkpoint that is given as a drafter."""
+        raw = files.read_json("config.json")
+        if raw is None:
+            raise DisaggError(
+                f"model {files.source!r} was not found: it is not a folder with a config.json, and the Hugging Face "
+                "hub did not give one. Check the name, the network and, for a private model, HF_TOKEN"
+            )
+        if isinstance(layers := raw.get("transformer_layer_config"), dict):  # a drafter, as `speculators` saves one
+            raw = {"norm_before_residual": True} | raw | layers
+        check_drafter(raw, files.source, method)
+        self.files, self.family = files, str(raw.get("model_type"))
+        if self.family not in families:
+            raise DisaggError(
+                f"{files.source} is of the family {self.family!r}, which is not supported. "
+                f"Supported: {', '.join(sorted(families))}"
+            )
+        quantization = _find_quantization(raw, files)
+        self.quantization = read_quantization(quantization, files.source) if quantization else None
+        meaningful = {key: value for key, value in raw.items() if key not in _INCIDENTAL}
+        self.digest = sha256(json.dumps(meaningful, sort_keys=True).encode()).hexdigest()[:16]
+        try:
+            whole = AutoConfig.for_model(**raw)
+        except Exception as error:  # its validators raise several kinds
+            raise DisaggError(
+                f"the config.json of {files.source} is not valid: {' '.join(str(error).split())}"
+            ) from None
+        self.values: Config = whole.get_text_config()  # beside a vision tower, that is a part of it
+        self.values.tie_word_embeddings |= whole.tie_word_embeddings
+        self.values.dtype = self.values.dtype or whole.dtype
+        if method in (None, "draft_model"):
+            check_language_model(raw, files.source, self.family, self.values.tie_word_embeddings)
+        generation = files.read_json("generation_config.json") or {}
+        eos = generation.get("eos_token_id")
+        eos = self.values.eos_token_id if eos is None else eos
+        eos_ids = [] if eos is None else eos if isinstance(eos, list) else [eos]
+        self.eos_token_ids = tuple(token for token in eos_ids if 0 <= token < self.values.vocab_size)
+        self.sampling_defaults = {key: generation[key] for key in NEUTRAL_SAMPLING if generation.get(key) is not None}
+        try:
+            SamplingParams(**self.sampling_defaults)
+        except DisaggError as error:
+            raise DisaggError(f"in the generation_config.json of {files.source}, {error}") from None
+
+    @property
+    def context_limit(self) -> int:
+        """The longest sequence whose positions the model's embeddings are right for."""
+        limit = self.values.max_position_embeddings
+        rope = getattr(self.values, "rope_parameters", None) or {}
+        trained = rope.get("original_max_position_embeddings", limit)
+        if rope.get("rope_type") == "yarn":
+            return max(limit, int(trained * (rope.get("factor") or 1)))
+        # LongRoPE changes every frequency past its trained length, which would outdate all cached keys.
+        return trained if rope.get("rope_type") == "longrope" else limit
+
+
+def _find_quantization(raw: dict[str, Any], files: ModelFiles) -> Any:
+    """A checkpoint's quantisation settings, wherever its library left them, in the form of a `quantization_config`."""
+    listed = raw.get("quantization_config") or (raw.get("text_config") or {}).get("quantization_config")
+    if not listed and isinstance(older := raw.get("compression_config"), dict):
+        return {"quant_method": "compressed-tensors"} | older
+    settings = listed or {}
+    if not isinstance(settings, dict) or settings.get("quant_method") not in (None, "modelopt", "fp8"):
+        return listed
+    # ModelOpt has a file of its own. Given an FP8 model, it leaves that model's method in config.json.
+    own = files.read_json("hf_quant_config.json") or {}
+    if not isinstance(details := own.get("quantization", own), dict):
+        raise DisaggError(f"the quantization in the hf_quant_config.json of {files.source} must be a JSON object")
+    merged = details | settings
+    if settings.get("quant_method") == "fp8" and str(merged.get("quant_algo") or "FP8").upper().startswith("FP8"):
+        return listed
+    return merged | {"quant_method": "modelopt"} if "quant_algo" in merged else listed

@@ -1,0 +1,200 @@
+"""The tensors in which each library saves a quantised layer, read into one form.
+
+The host only checks the saved tensors and cuts out this rank's part. All unpacking is done on the weights' device, a
+piece at a time, and no result is read back, so the host never waits for it.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from disagg.config.errors import DisaggError
+from disagg.distributed.group import Dimension, own_part, own_ranges, own_size, whole_size
+from disagg.kernels.quantized import FP8
+from disagg.models.loader.schemes import Scheme
+from disagg.models.loader.unpacking import by_row, count_words, pieces, send, unpack
+
+FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+MIDDLE_CODE = 8  # the zero of symmetric 4-bit weights
+# A layer that has one of these after its name is quantised. The last is of fused experts.
+MARKS = (".qweight", ".weight_packed", ".weight_scale", ".weight_scale_inv", "_scale_inv")
+# Activations and KV get their scales as they come, so those that were calibrated are not needed.
+EXTRAS = r".*[._](input|output|activation|q|k|v|kv|prob)_(scale|zero_point)|.*_proj\.[kv]_bias|.*\.weight_shape"
+
+_WORDS = (torch.int32,)
+_FP8_SCALES = (*FLOATS, torch.float8_e8m0fnu)
+# A word of eight symmetric zeros. GPTQ's first format saves each zero less one.
+_SYMMETRIC_WORDS = {"gptq": 0x77777777, "gptq_v2": 0x88888888 - 2**32}
+
+
+class Codes(NamedTuple):
+    """Some rows of a rank's part of a matrix, on its device. The scales are for the groups of all ranks."""
+
+    values: Tensor  # [out, in]: FP8, or uint8 from 0 to 15
+    scales: Tensor  # [out, group]
+    zeros: Tensor | None  # as the scales, at 4 bits
+
+
+_Rows = Callable[[range], Codes]  # a layer that has been read and checked, and gives any stretch of its outputs
+
+
+class Tensors(Protocol):
+    source: str
+    device: torch.device
+
+    def has(self, name: str) -> bool: ...
+
+    def dtype_of(self, name: str) -> torch.dtype | None: ...
+
+    def read(self, name: str, shape: tuple[int, ...], dtypes: Sequence[torch.dtype] | None) -> Tensor: ...
+
+
+def read_groups(tensors: Tensors, name: str, scheme: Scheme, inputs: int) -> Tensor | None:
+    """Each input's group, if the checkpoint lists them."""
+    name += ".g_idx" if scheme.container.startswith("gptq") else ".weight_g_idx"
+    if not scheme.act_order and not tensors.has(name):
+        return None
+    groups, count = tensors.read(name, (inputs,), (torch.int32, torch.int64)).long(), scheme.scales_shape(1, inputs)[1]
+    least, most = map(int, groups.aminmax())
+    if not scheme.act_order and least == most == -1:  # as compressed-tensors starts it
+        return None
+    if least < 0 or most >= count:
+        raise DisaggError(f"{tensors.source} has groups in {name} outside the {count} that its config calls for")
+    return groups
+
+
+def read_codes(tensors: Tensors, name: str, scheme: Scheme, outputs: Dimension, inputs: Dimension) -> Iterator[Codes]:
+    layer = _READERS[scheme.container](tensors, name, scheme, whole_size(outputs), inputs)
+    return map(layer, pieces(outputs, own_size(inputs)))
+
+
+def read_fused(
+    tensors: Tensors, name: str, scheme: Scheme, count: int, outputs: Dimension, inputs: Dimension
+) -> Callable[[int], Iterator[Codes]]:
+    """Experts in one tensor, which only FP8 has a form for."""
+    if scheme.container != "fp8":
+        raise DisaggError(f"{tensors.source} has {name} fused and in 4 bits: use a checkpoint with tensors an expert")
+    shape, stretches = (whole_size(outputs), whole_size(inputs)), pieces(outputs, own_size(inputs))
+    values = tensors.read(name, (count, *shape), (FP8,))
+    scales = _read_scales(tensors, name, "_scale_inv", (count, *scheme.scales_shape(*shape)), _FP8_SCALES)
+    return lambda index: map(_fp8_rows(values[index], scales[index], scheme, inputs, tensors.device), stretches)
+
+
+def _fp8(tensors: Tensors, name: str, scheme: Scheme, outputs: int, inputs: Dimension) -> _Rows:
+    shape = outputs, whole_size(inputs)
+    values, scales_shape = tensors.read(f"{name}.weight", shape, (FP8,)), scheme.scales_shape(*shape)
+    # In spite of its name, the inverse is what the codes are multiplied by.
+    suffix = ".weight_scale" if tensors.has(f"{name}.weight_scale") else ".weight_scale_inv"
+    scales = _read_scales(tensors, name, suffix, scales_shape, _FP8_SCALES)
+    _drop_zeros(tensors, f"{name}.weight_zero_point", scales_shape)
+    return _fp8_rows(values, scales, scheme, inputs, tensors.device)
+
+
+def _fp8_rows(values: Tensor, scales: Tensor, scheme: Scheme, inputs: Dimension, device: torch.device) -> _Rows:
+    def piece(rows: range) -> Codes:
+        own = own_part(values[rows.start : rows.stop], inputs)
+        return Codes(send(own, device), by_row(scales, scheme.rows or len(values), rows, device), None)
+
+    return piece
+
+
+def _awq_or_gptq(tensors: Tensors, name: str, scheme: Scheme, outputs: int, inputs: Dimension) -> _Rows:
+    """Both are saved `[in, out]`. AWQ packs a word with neighbouring outputs, and GPTQ with neighbouring inputs."""
+    columns, awq, device = whole_size(inputs), scheme.container == "awq", tensors.device
+    groups, shape = scheme.scales_shape(outputs, columns)[1], (columns, count_words(outputs))
+    words = tensors.read(f"{name}.qweight", shape if awq else (count_words(columns), outputs), _WORDS)
+    scales, zero_words = _read_scales(tensors, name, ".scales", (groups, outputs), FLOATS).T, None
+    if not scheme.symmetric or tensors.has(f"{name}.qzeros"):
+        zero_words = tensors.read(f"{name}.qzeros", (groups, count_words(outputs)), _WORDS)
+        if scheme.symmetric and not awq:
+            if (zero_words[:, : outputs // 8] != _SYMMETRIC_WORDS[scheme.container]).any():
+                raise DisaggError(
+                    f"{tensors.source} has zeros in {name}.qzeros that symmetric {scheme.container} does not have: "
+                    "correct sym or checkpoint_format in its quantization_config"
+                )
+            zero_words = None
+    _drop_zeros(tensors, f"{name}.bias", (outputs,))  # AutoGPTQ gave every layer one. A real one has been read by now.
+
+    def piece(rows: range) -> Codes:
+        own_scales = by_row(scales, 1, rows, device)
+        if zero_words is None:
+            zeros = torch.full_like(own_scales, MIDDLE_CODE)
+        else:
+            zeros = unpack(zero_words, rows, device, awq).T
+            if scheme.container == "gptq":  # its first format saves one less, in four bits
+                zeros = (zeros + 1) & 15
+        if awq:
+            return Codes(unpack(own_part(words.T, inputs).T, rows, device, awq_order=True).T, own_scales, zeros)
+        return Codes(_unpack_inputs(words.T, rows, inputs, device), own_scales, zeros)
+
+    return piece
+
+
+def _compressed(tensors: Tensors, name: str, scheme: Scheme, outputs: int, inputs: Dimension) -> _Rows:
+    """Codes and zeros are each either eight to a word, or signed and a byte each."""
+    columns, height, device = whole_size(inputs), scheme.rows or outputs, tensors.device
+    shape, zeros_name, saved_zeros = scheme.scales_shape(outputs, columns), f"{name}.weight_zero_point", None
+    if tensors.has(f"{name}.weight_packed"):
+        saved = tensors.read(f"{name}.weight_packed", (outputs, count_words(columns)), _WORDS)
+    else:
+        saved = tensors.read(f"{name}.weight", (outputs, columns), (torch.int8,))
+        least, most = map(int, saved.aminmax())
+        if least < -MIDDLE_CODE or most >= MIDDLE_CODE:
+            raise DisaggError(
+                f"{tensors.source} has codes in {name}.weight beyond the 4 bits that its config calls for"
+            )
+    scales = _read_scales(tensors, name, ".weight_scale", shape, FLOATS)
+    if tensors.dtype_of(zeros_name) == torch.int32:
+        saved_zeros = tensors.read(zeros_name, (count_words(outputs), shape[1]), _WORDS)
+    elif tensors.has(zeros_name) or not scheme.symmetric:
+        saved_zeros = tensors.read(zeros_name, shape, (torch.int8,))
+
+    def piece(rows: range) -> Codes:
+        own_scales = by_row(scales, height, rows, device)
+        if saved_zeros is None:
+            zeros = torch.full_like(own_scales, MIDDLE_CODE)
+        elif saved_zeros.dtype == torch.int32:
+            zeros = unpack(saved_zeros.T, rows, device).T
+        else:
+            zeros = by_row(saved_zeros, height, rows, device) + MIDDLE_CODE
+        if saved.dtype == torch.int32:
+            return Codes(_unpack_inputs(saved, rows, inputs, device), own_scales, zeros)
+        signed = send(own_part(saved[rows.start : rows.stop], inputs), device)
+        return Codes((signed + MIDDLE_CODE).view(torch.uint8), own_scales, zeros)
+
+    return piece
+
+
+def _unpack_inputs(words: Tensor, rows: range, inputs: Dimension, device: torch.device) -> Tensor:
+    """This rank's inputs in these rows, of an `[out, word]` matrix."""
+    parts = [unpack(words[rows.start : rows.stop], own, device) for own in own_ranges(inputs)]
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+
+
+def _read_scales(
+    tensors: Tensors, name: str, suffix: str, shape: tuple[int, ...], dtypes: Sequence[torch.dtype]
+) -> Tensor:
+    scales = tensors.read(name + suffix, shape, dtypes)
+    if scales.dtype not in FLOATS:
+        scales = scales.float()
+    # A NaN spreads to both extremes, and finding those takes one pass where `isfinite` takes several.
+    if not all(map(math.isfinite, scales.aminmax())):
+        raise DisaggError(f"{tensors.source} has scales in {name} that are not finite: quantise the model again")
+    return scales
+
+
+def _drop_zeros(tensors: Tensors, name: str, shape: tuple[int, ...]) -> None:
+    if tensors.has(name) and tensors.read(name, shape, None).float().any():
+        raise DisaggError(f"{tensors.source} has values in {name}, which its config does not call for")
+
+
+_READERS = {
+    "fp8": _fp8,
+    "awq": _awq_or_gptq,
+    "gptq": _awq_or_gptq,
+    "gptq_v2": _awq_or_gptq,
+    "compressed-tensors": _compressed,
+}

@@ -1,0 +1,87 @@
+"""Loading the matrices of products, each plain or quantised as its checkpoint has it."""
+
+from collections.abc import Iterator
+from itertools import chain, groupby
+
+import torch
+from torch import Tensor
+
+from disagg.config.errors import DisaggError
+from disagg.distributed.group import Dimension, own_size
+from disagg.kernels.quantized import Matrix
+from disagg.models.loader.formats import Codes
+from disagg.models.loader.packing import pack
+from disagg.models.loader.schemes import Scheme
+from disagg.models.loader.scratch import scratch
+from disagg.models.loader.weights import Weights
+
+Projections = dict[str, Dimension]  # of one input: each one's name and outputs
+
+
+def load_merged(weights: Weights, parts: Projections, inputs: Dimension, transposed: bool = False) -> Iterator[Matrix]:
+    """As few matrices as hold the projections in order. `transposed` is how plain ones are saved."""
+    schemes = {name: weights.scheme(name) for name in parts}
+    groups = {name: weights.groups(name, scheme, inputs) for name, scheme in schemes.items() if scheme}
+    orders = {name: each.numpy().tobytes() for name, each in groups.items()}
+    for (scheme, _), names in groupby(parts, lambda name: (schemes[name], orders.get(name))):
+        alike = {name: parts[name] for name in names}
+        outputs = sum(map(own_size, alike.values()))
+        if scheme is None:
+            _fill(weights, matrix := weights.empty(outputs, inputs), alike, inputs, transposed)
+            yield matrix
+        else:
+            codes = _codes(weights, scheme, alike, inputs)
+            yield pack(weights, scheme, outputs, [groups[next(iter(alike))]], [codes])[0]
+
+
+def load_widened(weights: Weights, name: str, outputs: Dimension, inputs: Dimension) -> Tensor:
+    """For a small matrix that is used in more than a product."""
+    if (scheme := weights.scheme(name)) is None or not weights.has_values:
+        return weights.take(f"{name}.weight", outputs, inputs)
+    matrix, first = weights.empty(outputs, inputs), 0
+    with scratch(weights.device):
+        groups = weights.groups(name, scheme, inputs).to(weights.device)
+        for values, scales, zeros in weights.codes(name, scheme, outputs, inputs):
+            centred = values.float() if zeros is None else values.float() - zeros[:, groups]
+            matrix[first : (first := first + len(values))] = centred * scales[:, groups]
+    return matrix
+
+
+def load_stacked(weights: Weights, experts: list[Projections], inputs: Dimension) -> Matrix:
+    """A matrix for each expert. One kernel serves them all, so they must be of one kind."""
+    first, *others = (name for parts in experts for name in parts)
+    scheme, outputs = weights.scheme(first), sum(map(own_size, experts[0].values()))
+    if odd := next((name for name in others if weights.scheme(name) != scheme), None):
+        raise DisaggError(f"{first} and {odd} are not quantised alike: use a checkpoint in which a layer's experts are")
+    if scheme is None:
+        stack = weights.empty(len(experts), outputs, inputs)
+        for matrix, parts in zip(stack, experts, strict=True):
+            _fill(weights, matrix, parts, inputs)
+        return stack
+    groups = []
+    for parts in experts:
+        own, *rest = (weights.groups(name, scheme, inputs) for name in parts)
+        if not all(each is own or torch.equal(each, own) for each in rest):
+            raise DisaggError(f"{' and '.join(parts)} differ in their act-order: use a checkpoint in which they do not")
+        groups.append(own)
+    return pack(weights, scheme, outputs, groups, (_codes(weights, scheme, parts, inputs) for parts in experts))
+
+
+def load_fused(weights: Weights, name: str, count: int, outputs: Dimension, inputs: Dimension) -> Matrix:
+    """The same, from one tensor."""
+    if (scheme := weights.scheme(name)) is None:
+        return weights.take(name, count, outputs, inputs)
+    expert, groups = weights.fused_codes(name, scheme, count, outputs, inputs), weights.groups(name, scheme, inputs)
+    return pack(weights, scheme, own_size(outputs), [groups] * count, map(expert, range(count)))
+
+
+def _codes(weights: Weights, scheme: Scheme, parts: Projections, inputs: Dimension) -> Iterator[Codes]:
+    return chain.from_iterable(weights.codes(name, scheme, outputs, inputs) for name, outputs in parts.items())
+
+
+def _fill(weights: Weights, matrix: Tensor, parts: Projections, inputs: Dimension, transposed: bool = False) -> None:
+    for (name, outputs), rows in zip(parts.items(), matrix.split(list(map(own_size, parts.values()))), strict=True):
+        if transposed:
+            weights.fill(rows.T, f"{name}.weight", inputs, outputs)
+        else:
+            weights.fill(rows, f"{name}.weight", outputs, inputs)

@@ -1,0 +1,102 @@
+"""From a checkpoint's codes to the layout that the kernels read.
+
+There, inputs come in equal groups with one scale each. A rank's inputs may begin or end inside one of the checkpoint's
+groups, which is then cut into smaller ones. Where that is not enough, or the checkpoint has act-order, the inputs are
+sorted by group and each group is padded, and activations are gathered into that order before the product.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from disagg.kernels.quantized import FP8, GROUP_SIZES, Packed
+from disagg.models.loader.formats import Codes
+from disagg.models.loader.schemes import Scheme
+from disagg.models.loader.scratch import scratch
+from disagg.models.loader.weights import Weights
+
+_MOST_PADDING = 1 / 8  # of the inputs, at their end, for the sake of a larger group
+
+
+class _Places(NamedTuple):
+    order: Tensor  # [place]: its input, or -1
+    groups: Tensor  # [group]: the checkpoint's that it is part of
+    in_order: bool
+
+
+def pack(
+    weights: Weights, scheme: Scheme, outputs: int, groups: list[Tensor], parts: Iterable[Iterable[Codes]]
+) -> Packed:
+    """A stack of matrices. Each has its inputs' `groups`, and `parts` that follow each other along its outputs.
+
+    The groups are on the host and the parts on the weights' device. Parts should be made as they are asked for.
+    """
+    fp8 = scheme.container == "fp8"
+    distinct = {id(each): each for each in groups}  # experts mostly share one
+    size = min(map(_group_size, distinct.values()))
+    places = {key: _arrange(each, size) for key, each in distinct.items()}
+    count, length = len(groups), max(len(each.groups) for each in places.values())
+    scales_shape = count, length if scheme.group else 1, outputs, 1 if fp8 else 2
+    in_order = all(each.in_order for each in places.values())
+    packed = Packed(
+        codes=weights.empty(count, length, outputs, size if fp8 else size // 2, dtype=FP8 if fp8 else torch.uint8),
+        scales=weights.empty(*scales_shape, dtype=torch.float32 if fp8 else None),
+        order=None if in_order else weights.empty(count, length * size, dtype=torch.int32),
+        narrow_inputs=weights.narrows_inputs(scheme),
+    )
+    if weights.has_values:
+        with scratch(weights.device):
+            gathers = {key: _gathers(packed, each) for key, each in places.items()}
+            for index, (each, its_parts) in enumerate(zip(groups, parts, strict=True)):
+                _fill(packed[index], *gathers[id(each)], its_parts)
+    return packed
+
+
+def _group_size(groups: Tensor) -> int:
+    counts = [count for count in groups.bincount().tolist() if count]
+    for size in GROUP_SIZES:
+        if not any(count % size for count in counts[:-1]) and -len(groups) % size <= _MOST_PADDING * len(groups):
+            return size
+    return GROUP_SIZES[-1]
+
+
+def _arrange(groups: Tensor, size: int) -> _Places:
+    ascending, inputs = groups.sort(stable=True)
+    padding, unmoved = -groups.bincount() % size, torch.arange(len(groups))
+    order = torch.full((len(groups) + int(padding.sum()),), -1)
+    # Each input moves up by the padding of all the groups before its own.
+    order[unmoved + (padding.cumsum(0) - padding)[ascending]] = inputs
+    return _Places(order, groups[order[::size]], torch.equal(order[: len(groups)], unmoved))
+
+
+def _gathers(stack: Packed, places: _Places) -> tuple[Tensor | None, Tensor]:
+    """On the device and padded to the stack's size: each place's input if the stack lists those, and each group."""
+    device, missing = stack.codes.device, stack.groups - len(places.groups)
+    groups = F.pad(places.groups, (0, missing), value=int(places.groups[-1]))[: stack.scales.shape[1]].to(device)
+    if stack.order is None:
+        return None, groups
+    return F.pad(places.order, (0, missing * stack.group_size), value=-1).to(device), groups
+
+
+def _fill(out: Packed, order: Tensor | None, groups: Tensor, parts: Iterable[Codes]) -> None:
+    width, first = out.groups * out.group_size, 0
+    if out.order is not None and order is not None:
+        out.order.copy_(order)
+    for values, scales, zeros in parts:
+        # Padding may hold any code but FP8's NaN, since its activations are zero.
+        codes, rows = values.view(torch.uint8), slice(first, first := first + len(values))
+        if order is not None:
+            codes = codes[:, order]
+        elif codes.shape[1] < width:
+            codes = F.pad(codes, (0, width - codes.shape[1]))
+        codes = codes.unflatten(1, (out.groups, -1)).transpose(0, 1)
+        if not out.is_fp8:
+            low, high = codes.chunk(2, dim=2)
+            codes = low.add(high, alpha=16)
+        out.codes.view(torch.uint8)[:, rows] = codes
+        out.scales[:, rows, 0] = scales.T[groups]
+        if zeros is not None:
+            out.scales[:, rows, 1] = zeros.T[groups]

@@ -1,0 +1,46 @@
+"""Moving a part of a saved matrix to the device as it is, and only there widening it to a value for each weight."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from disagg.distributed.group import Dimension, own_ranges
+
+_PIECE_WEIGHTS = 2**26  # the most that are unpacked at once. Their temporaries take about four bytes each.
+_AWQ_PLACES = (0, 4, 1, 5, 2, 6, 3, 7)  # where in a word each of its eight codes is
+
+
+def pieces(outputs: Dimension, inputs: int) -> list[range]:
+    """This rank's outputs, in stretches that are small enough to unpack at once."""
+    step = max(_PIECE_WEIGHTS // inputs, 1)
+    return [own[first : first + step] for own in own_ranges(outputs) for first in range(0, len(own), step)]
+
+
+def count_words(codes: int) -> int:
+    return -(-codes // 8)
+
+
+def send(matrix: Tensor, device: torch.device) -> Tensor:
+    """It travels in the order in which it is stored, since torch would otherwise transpose it on the host."""
+    if matrix.stride(0) < matrix.stride(1):
+        return send(matrix.T, device).T
+    # The call returns once CUDA has staged pageable memory, so the source may be freed straight away.
+    return matrix.contiguous().to(device, non_blocking=True)
+
+
+def by_row(matrix: Tensor, height: int, rows: range, device: torch.device) -> Tensor:
+    """A float32 row for each of `rows`, from a matrix with one for every `height`. Blocks may be cut anywhere."""
+    covering = send(matrix[rows.start // height : -(-rows.stop // height)], device).float()
+    return covering if height == 1 else covering.repeat_interleave(height, 0).narrow(0, rows.start % height, len(rows))
+
+
+def unpack(words: Tensor, columns: range, device: torch.device, awq_order: bool = False) -> Tensor:
+    """These columns, a byte each, of a matrix that has eight 4-bit codes of a row in each int32."""
+    covering = send(words[:, columns.start // 8 : count_words(columns.stop)], device)
+    pairs = covering.reshape(-1).view(torch.uint8)
+    codes: Sequence[Tensor] = pairs & 15, pairs >> 4
+    if awq_order:
+        low, high = (half.view(-1, 4).unbind(1) for half in codes)
+        codes = [(high if place % 2 else low)[place // 2] for place in _AWQ_PLACES]
+    return torch.stack(list(codes), dim=1).view(len(words), -1).narrow(1, columns.start % 8, len(columns))

@@ -1,0 +1,258 @@
+"""Where a model's constructor takes its tensors from: a checkpoint, made-up values, or shapes alone."""
+
+import math
+import re
+import struct
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache
+
+import torch
+import xxhash
+from torch import Tensor
+
+from disagg.config.errors import DisaggError
+from disagg.distributed.group import Dimension, Group, own_part, own_size, whole_size
+from disagg.kernels.noise import uniform
+from disagg.kernels.quantized import FP8, LARGEST_CODE
+from disagg.models.loader import formats as containers
+from disagg.models.loader.config import ModelFiles
+from disagg.models.loader.formats import MIDDLE_CODE, Codes
+from disagg.models.loader.names import short
+from disagg.models.loader.schemes import Quantization, Scheme
+from disagg.models.loader.tensor_files import open_tensors
+from disagg.models.loader.unpacking import by_row, pieces
+
+# Buffers that older releases of transformers saved, and that follow from the config.
+_KNOWN_EXTRAS = (r".*\.rotary_emb\.inv_freq", r"h\.\d+\.attn\.(masked_)?bias", r"decoder\.version")
+
+
+class Weights(ABC):
+    """A shape may have `Share`s in it, and only that part of the tensor is then loaded."""
+
+    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
+        self.dtype, self.device, self.group = dtype, device, Group()
+        self.has_values = device.type != "meta"
+        self._allowed_bytes = math.inf
+        self.taken_bytes = 0
+        self.quantization: Quantization | None = None
+        self.activations = "auto"  # as --quantize-activations
+        self._narrowed: set[Scheme] = set()
+
+    def prepare(self, group: Group, allowed_bytes: int) -> None:
+        """Loading stops with an error past `allowed_bytes`. A CPU would go on until the process was killed."""
+        self.group, self._allowed_bytes = group, allowed_bytes
+
+    def empty(self, *shape: Dimension, dtype: torch.dtype | None = None) -> Tensor:
+        sizes = [own_size(dimension) for dimension in shape]
+        self.taken_bytes += math.prod(sizes) * (dtype or self.dtype).itemsize
+        if self.taken_bytes > self._allowed_bytes:
+            raise DisaggError(
+                f"too little memory: the weights in {self.dtype} take more than the {self._allowed_bytes / 2**30:.1f} "
+                f"GiB free on {self.device}: use a 16-bit --dtype, fewer workers on the device, or a smaller model"
+            )
+        return torch.empty(sizes, dtype=dtype or self.dtype, device=self.device)
+
+    def take(self, name: str, *shape: Dimension, dtype: torch.dtype | None = None) -> Tensor:
+        self.fill(tensor := self.empty(*shape, dtype=dtype), name, *shape)
+        return tensor
+
+    def fill(self, out: Tensor, name: str, *shape: Dimension) -> None:
+        """Read a tensor straight into its place: temporaries on a GPU would leave holes that the pool cannot use."""
+        out.copy_(own_part(self._read(name, tuple(map(whole_size, shape)), out), *shape))
+
+    @abstractmethod
+    def _read(self, name: str, shape: tuple[int, ...], out: Tensor) -> Tensor:
+        """The whole tensor. It may be `out` itself."""
+
+    def has(self, name: str) -> bool:
+        """For tensors that a checkpoint may or may not hold."""
+        return False
+
+    def has_layer(self, name: str) -> bool:
+        """Whether it holds this layer's matrix, plain or quantised."""
+        return any(self.has(name + suffix) for suffix in (".weight", *containers.MARKS))
+
+    def ignore(self, pattern: str) -> None:  # noqa: B027
+        """Names that match are known extras."""
+
+    def scheme(self, name: str) -> Scheme | None:
+        """How a layer is quantised, if it is."""
+        return self.quantization.scheme(name) if self.quantization and not self.quantization.skips(name) else None
+
+    def groups(self, name: str, scheme: Scheme, inputs: Dimension) -> Tensor:
+        """The group of each of this rank's inputs, on the host."""
+        return _own_groups(scheme.group, inputs, scheme.act_order)
+
+    def codes(self, name: str, scheme: Scheme, outputs: Dimension, inputs: Dimension) -> Iterator[Codes]:
+        """This rank's part of a quantised layer, some rows at a time. Read its `groups` and its bias first."""
+        raise DisaggError(f"{type(self).__name__} has no values for the quantised layer {name}")
+
+    def fused_codes(
+        self, name: str, scheme: Scheme, count: int, outputs: Dimension, inputs: Dimension
+    ) -> Callable[[int], Iterator[Codes]]:
+        """The same for each expert of one tensor."""
+        return lambda index: self.codes(f"{name}.{index}", scheme, outputs, inputs)
+
+    def narrows_inputs(self, scheme: Scheme) -> bool:
+        """Whether such a layer's activations are quantised. That changes the KV, so the digest tells of it."""
+        check_activations(self.activations, self.device)
+        declared = scheme.narrow_inputs and self.device.type == "cuda" and _multiplies_fp8(self.device)
+        if narrows := self.activations == "always" or (self.activations == "auto" and declared):
+            self._narrowed.add(scheme)
+        return narrows
+
+    def _with_activations(self, digest: str) -> str:
+        return digest + (f"+a8.{len(self._narrowed)}" if self._narrowed else "")
+
+    @abstractmethod
+    def finish(self) -> str:
+        """Check that nothing is left over, and return a digest of what was taken."""
+
+
+def check_activations(setting: str, device: torch.device) -> None:
+    if setting == "always" and not _multiplies_fp8(device):
+        raise DisaggError("--quantize-activations always needs a GPU of compute capability 8.9 or later: give auto")
+
+
+def _multiplies_fp8(device: torch.device) -> bool:
+    return device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 9)
+
+
+@cache
+def _own_groups(size: int, inputs: Dimension, shuffled: bool) -> Tensor:
+    """The shuffle stands in for a checkpoint's act-order."""
+    places = torch.arange(whole_size(inputs))
+    if shuffled:
+        places = uniform(places.int(), 0, 0).argsort(stable=True)
+    return own_part(places, inputs) // (size or len(places))
+
+
+class ShapeWeights(Weights):
+    """The first rank's tensors with no memory behind them, so that a model can be built from its config alone."""
+
+    def __init__(self, dtype: torch.dtype, ranks: int) -> None:
+        super().__init__(dtype, torch.device("meta"))
+        self.group = Group(0, ranks)
+
+    def fill(self, out: Tensor, name: str, *shape: Dimension) -> None:
+        """There is nothing to read."""
+
+    def _read(self, name: str, shape: tuple[int, ...], out: Tensor) -> Tensor:
+        return out
+
+    def finish(self) -> str:
+        return "shapes"
+
+
+class DummyWeights(Weights):
+    """Each tensor follows from its name alone, bit for bit on any device, so all workers hold the same model."""
+
+    _PIECE = 2**22
+    _SPREAD = 0.02 * 12**0.5  # uniform, with the standard deviation that transformers initialises with
+
+    def _read(self, name: str, shape: tuple[int, ...], out: Tensor) -> Tensor:
+        centre = 1.0 if len(shape) == 1 and name.endswith("weight") else 0.0  # a norm's gain
+        tensor = out if out.shape == shape and out.is_contiguous() else out.new_empty(shape)
+        return self._draw(name, tensor, centre, self._SPREAD)
+
+    def codes(self, name: str, scheme: Scheme, outputs: Dimension, inputs: Dimension) -> Iterator[Codes]:
+        fp8, shape = scheme.container == "fp8", (whole_size(outputs), whole_size(inputs))
+        # At 4 bits they are cut down to whole numbers, from 1 to 15.
+        centre, span = (0.0, 2 * LARGEST_CODE) if fp8 else (MIDDLE_CODE + 0.5, 14.99)
+        values = torch.empty(shape, dtype=FP8 if fp8 else torch.uint8, device=self.device)
+        scales, step = values.new_empty(scheme.scales_shape(*shape), dtype=torch.float32), self._SPREAD / span
+        self._draw(f"{name}.scales", scales, step, step / 2)
+        self._draw(name, values, centre, span)
+        for rows in pieces(outputs, own_size(inputs)):
+            own_scales = by_row(scales, scheme.rows or shape[0], rows, self.device)
+            zeros = None if fp8 else torch.full_like(own_scales, MIDDLE_CODE)
+            yield Codes(own_part(values[rows.start : rows.stop], inputs), own_scales, zeros)
+
+    def _draw(self, name: str, out: Tensor, centre: float, span: float) -> Tensor:
+        keys = struct.unpack("<2i", xxhash.xxh3_64_digest(name.encode()))
+        for index, piece in enumerate(out.view(-1).split(self._PIECE)):
+            counters = torch.arange(len(piece), dtype=torch.int32, device=self.device)
+            piece.copy_(uniform(counters, keys[0], keys[1] ^ index).sub_(0.5).mul_(span).add_(centre))
+        return out
+
+    def finish(self) -> str:
+        return self._with_activations("dummy")
+
+
+class CheckpointWeights(Weights):
+    def __init__(self, files: ModelFiles, dtype: torch.dtype, device: torch.device) -> None:
+        super().__init__(dtype, device)
+        self.source = files.source
+        required, added = open_tensors(files)
+        self._unread = {short(name): (name, read) for name, read in (added | required).items()}
+        self._optional = set(added)
+        self._count = self._digest = 0
+        self._extras = list(_KNOWN_EXTRAS)
+
+    def has(self, name: str) -> bool:
+        return short(name) in self._unread
+
+    def ignore(self, pattern: str) -> None:
+        self._extras.append(pattern)
+
+    def scheme(self, name: str) -> Scheme | None:
+        """The tensors say which layers are quantised: libraries leave out more than their configs list."""
+        if not self._is_quantised(name):
+            return None
+        if scheme := self.quantization and self.quantization.scheme(name):
+            return scheme
+        raise DisaggError(f"{self.source} has {name} quantised, but no quantization_config in config.json covers it")
+
+    def _is_quantised(self, name: str) -> bool:
+        return any(self.has(name + mark) for mark in containers.MARKS)
+
+    def groups(self, name: str, scheme: Scheme, inputs: Dimension) -> Tensor:
+        listed = containers.read_groups(self, name, scheme, whole_size(inputs))
+        usual = super().groups(name, scheme, inputs)
+        # GPTQ lists the groups even when they are the usual ones. Experts that share one tensor are arranged once.
+        return usual if listed is None or torch.equal(own := own_part(listed, inputs), usual) else own
+
+    def codes(self, name: str, scheme: Scheme, outputs: Dimension, inputs: Dimension) -> Iterator[Codes]:
+        return containers.read_codes(self, name, scheme, outputs, inputs)
+
+    def fused_codes(
+        self, name: str, scheme: Scheme, count: int, outputs: Dimension, inputs: Dimension
+    ) -> Callable[[int], Iterator[Codes]]:
+        return containers.read_fused(self, name, scheme, count, outputs, inputs)
+
+    def dtype_of(self, name: str) -> torch.dtype | None:
+        return self._unread[short(name)][1]().dtype if self.has(name) else None
+
+    def _read(self, name: str, shape: tuple[int, ...], out: Tensor) -> Tensor:
+        if name.endswith(".weight") and self._is_quantised(layer := name.removesuffix(".weight")):
+            raise DisaggError(
+                f"{self.source} has {layer} quantised, which is not supported: use one that leaves it out"
+            )
+        return self.read(name, shape, containers.FLOATS if out.is_floating_point() else None)
+
+    def read(self, name: str, shape: tuple[int, ...], dtypes: Sequence[torch.dtype] | None) -> Tensor:
+        """A whole tensor, as it is saved but for dimensions of one."""
+        if not self.has(name):
+            raise DisaggError(f"{self.source} lacks the tensor {name}, which its config calls for")
+        tensor = self._unread.pop(short(name))[1]()  # mapped, so only what is used of it is read
+        if tensor.squeeze().shape != tuple(size for size in shape if size != 1):
+            raise DisaggError(f"{self.source} has {name} as {tuple(tensor.shape)}, but its config calls for {shape}")
+        if dtypes and tensor.dtype not in dtypes:
+            wanted = "16- or 32-bit floats" if dtypes == containers.FLOATS else dtypes[0]
+            raise DisaggError(f"{self.source} has {name} in {tensor.dtype}, but its config calls for {wanted}")
+        # Ranks take turns to digest whole tensors, so the sum is the same for any number of ranks.
+        self._count += 1
+        if self._count % self.group.size == self.group.rank:
+            content = tensor.contiguous().view(-1).view(torch.uint8).numpy().data
+            self._digest += xxhash.xxh3_64_intdigest(content, xxhash.xxh3_64_intdigest(short(name).encode()))
+        return tensor.view(shape)
+
+    def finish(self) -> str:
+        known = re.compile("|".join([*self._extras, containers.EXTRAS] if self.quantization else self._extras))
+        unknown = {name for key, (name, _) in self._unread.items() if not known.fullmatch(key)}
+        if left := sorted(unknown - self._optional):
+            more = f" and {len(left) - 5} more" if len(left) > 5 else ""
+            raise DisaggError(f"{self.source} holds unexpected tensors: {', '.join(left[:5])}{more}")
+        self._unread.clear()  # which unmaps the files
+        return self._with_activations(f"{sum(self.group.exchange(self._digest % 2**63, self.device)) % 2**63:016x}")

@@ -1,0 +1,1 @@
+"""Sockets and servers, which routers and workers share."""
