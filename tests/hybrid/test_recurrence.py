@@ -4,6 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from disagg.kernels import reference
 from disagg.kernels.interface import Norm
 from tests.support.absent_gpu import built_for_an_h100
 from tests.support.devices import DEVICE, DTYPES, ON_GPU, assert_near, triton_kernels
