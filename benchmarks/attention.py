@@ -15,8 +15,8 @@ from disagg.kernels.interface import AttentionShape
 from disagg.protocol.layout import KVLayout
 from tests.support.attention import PagedStep
 
-LLAMA = AttentionShape(KVLayout(kind="gqa", layers=32, heads=8, width=128, dtype="bfloat16", block_size=16), 32)
-LATENT = KVLayout(kind="mla", layers=27, heads=1, width=576, rotary_width=64, dtype="bfloat16", block_size=16)
+LLAMA = AttentionShape(KVLayout(kind="gqa", layers=32, heads=8, head_dim=128, dtype="bfloat16", block_size=16), 32)
+LATENT = KVLayout(kind="mla", layers=27, heads=1, head_dim=576, rope_head_dim=64, dtype="bfloat16", block_size=16)
 ROTATED_LAYERS = 8  # each call reads another layer, so that none finds its KV in the L2 cache
 
 
@@ -47,17 +47,17 @@ class Case:
     def make(cls, shape: AttentionShape, spans: list[tuple[int, int]]) -> "Case":
         step = PagedStep(shape, spans, "cuda")
         caches = tuple(cache.normal_() for cache in step.storage.layers[:ROTATED_LAYERS])
-        return cls(step, step.random(len(step.slots), shape.query_heads, shape.layout.width), caches)
+        return cls(step, step.random(len(step.slots), shape.query_heads, shape.layout.head_dim), caches)
 
     @property
     def scale(self) -> float:
-        return self.step.shape.layout.width**-0.5
+        return self.step.shape.layout.head_dim**-0.5
 
     def ours(self) -> Callable[[Tensor], Tensor]:
         metadata, layout = self.step.metadata(gpu), self.step.shape.layout
         if layout.kind == "gqa":
             return lambda cache: gpu.attend(self.q, cache, metadata, self.scale)
-        absorbed, rotary = (part.contiguous() for part in self.q.split([layout.latent_width, layout.rotary_width], -1))
+        absorbed, rotary = (part.contiguous() for part in self.q.split([layout.latent_dim, layout.rope_head_dim], -1))
         return lambda cache: decode_latent(absorbed, rotary, cache, metadata, self.scale)
 
     def theirs(self) -> list[peer.Attention]:

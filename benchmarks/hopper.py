@@ -13,7 +13,7 @@ from disagg.kernels.interface import AttentionShape, kernel_set
 from disagg.protocol.layout import KVLayout
 from tests.support.attention import PagedStep
 
-LATENT = KVLayout(kind="mla", layers=8, heads=1, width=576, rotary_width=64, dtype="bfloat16", block_size=16)
+LATENT = KVLayout(kind="mla", layers=8, heads=1, head_dim=576, rope_head_dim=64, dtype="bfloat16", block_size=16)
 
 
 def prefill_ms(quantization: dict[str, object] | None) -> float:
@@ -25,7 +25,7 @@ def mla_decode_ms(heads: int) -> float:
     """Of one layer. Each call reads another layer, so that none finds its KV in the L2 cache."""
     step = PagedStep(AttentionShape(LATENT, heads), [(4095, 1)] * 64, "cuda")
     caches, metadata = [cache.normal_() for cache in step.storage.layers], step.metadata(gpu)
-    queries = step.random(64, heads, LATENT.latent_width), step.random(64, heads, LATENT.rotary_width)
+    queries = step.random(64, heads, LATENT.latent_dim), step.random(64, heads, LATENT.rope_head_dim)
     (seconds,) = seconds_in_turn([lambda: [decode_latent(*queries, cache, metadata, 576**-0.5) for cache in caches]])
     return 1e3 * seconds / len(caches)
 

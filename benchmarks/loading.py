@@ -20,10 +20,11 @@ from torch import Tensor
 from benchmarks.measure import print_header, print_row
 from benchmarks.shapes import SHAPES
 from disagg.config.settings import EngineSettings
-from disagg.distributed.group import Dimension, whole_size
+from disagg.distributed.sharding import Dimension, full_size
 from disagg.kernels.interface import kernels_for
 from disagg.models.families import FAMILIES
-from disagg.models.layers.common import Builder, Model
+from disagg.models.interface import Model
+from disagg.models.layers.builder import Builder
 from disagg.models.loader.config import ModelConfig, ModelFiles
 from disagg.models.loader.source import open_weights
 from disagg.models.loader.weights import ShapeWeights, Weights
@@ -49,7 +50,7 @@ class Listing(ShapeWeights):
         self.shapes: dict[str, tuple[int, ...]] = {}
 
     def fill(self, out: Tensor, name: str, *shape: Dimension) -> None:
-        self.shapes[name] = tuple(map(whole_size, shape))
+        self.shapes[name] = tuple(map(full_size, shape))
 
 
 def build(config: ModelConfig, weights: Weights) -> Model:

@@ -24,7 +24,9 @@ def _ints(values: object) -> Tensor:
 def _pages(spans: Spans, size: int) -> tuple[Tensor, Tensor, Tensor]:
     lengths = spans.starts + spans.counts
     counts = -(-lengths // size)
-    blocks = np.concatenate([spans.block_tables[seat, :count] for seat, count in zip(spans.seats, counts, strict=True)])
+    blocks = np.concatenate(
+        [spans.block_tables[seat, :count] for seat, count in zip(spans.request_indices, counts, strict=True)]
+    )
     return _ints([0, *np.cumsum(counts)]), _ints(blocks), _ints((lengths - 1) % size + 1)
 
 
@@ -37,7 +39,7 @@ def decodes(shape: AttentionShape, spans: Spans) -> list[Attention]:
     layout, variants = shape.layout, []
     for tensor_cores in (True, False):
         wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(_workspace(), "HND", use_tensor_cores=tensor_cores)
-        sizes = shape.query_heads, layout.heads, layout.width, layout.block_size
+        sizes = shape.query_heads, layout.heads, layout.head_dim, layout.block_size
         wrapper.plan(*_pages(spans, layout.block_size), *sizes, q_data_type=torch.bfloat16, kv_data_type=torch.bfloat16)
         variants.append(wrapper.run)
     return variants
@@ -46,7 +48,7 @@ def decodes(shape: AttentionShape, spans: Spans) -> list[Attention]:
 def prefill(shape: AttentionShape, spans: Spans) -> Attention:
     layout = shape.layout
     wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(_workspace(), "HND", backend="fa3")
-    sizes = shape.query_heads, layout.heads, layout.width, layout.block_size
+    sizes = shape.query_heads, layout.heads, layout.head_dim, layout.block_size
     queries = _ints([0, *np.cumsum(spans.counts)])
     wrapper.plan(queries, *_pages(spans, layout.block_size), *sizes, causal=True, q_data_type=torch.bfloat16)
     return wrapper.run
@@ -55,12 +57,12 @@ def prefill(shape: AttentionShape, spans: Spans) -> Attention:
 def latent_decodes(shape: AttentionShape, spans: Spans, scale: float) -> list[Attention]:
     """Its FlashAttention-3 and -2 kernels. The queries are absorbed, with their rotary part at the end."""
     layout, variants = shape.layout, []
-    widths = [layout.latent_width, layout.rotary_width]
+    widths = [layout.latent_dim, layout.rope_head_dim]
     for backend in ("fa3", "fa2"):
         wrapper = flashinfer.mla.BatchMLAPagedAttentionWrapper(_workspace(), backend=backend)
         starts, blocks, _ = _pages(spans, layout.block_size)
         wrapper.plan(
-            _ints(np.arange(len(spans.seats) + 1)), starts, blocks, _ints(spans.starts + 1),
+            _ints(np.arange(len(spans.request_indices) + 1)), starts, blocks, _ints(spans.starts + 1),
             shape.query_heads, *widths, layout.block_size, False, scale, torch.bfloat16, torch.bfloat16,
         )  # fmt: skip
         variants.append(lambda q, cache, run=wrapper.run: run(*q.split(widths, -1), *cache[:, 0, 0].split(widths, -1)))

@@ -12,7 +12,7 @@ from benchmarks.floor import LlamaFloor, read_bytes_a_second
 from benchmarks.loads import Load, running, sequence, start, step_seconds
 from benchmarks.measure import print_header, print_row
 from benchmarks.shapes import SHAPES
-from disagg.distributed.group import own_size
+from disagg.distributed.sharding import local_size
 from disagg.kernels.gpu import ops as gpu
 from disagg.models.loader.weights import Weights
 
@@ -52,7 +52,7 @@ def deepseek(profile: bool) -> None:
     with patch.object(Weights, "empty", autospec=True, side_effect=Weights.empty) as made:
         engine = start("deepseek-v2-lite")
     shapes = [call.args[1:] for call in made.call_args_list if call.args[0].has_values]
-    weight_bytes = sum(2 * math.prod(map(own_size, shape)) for shape in shapes)
+    weight_bytes = sum(2 * math.prod(map(local_size, shape)) for shape in shapes)
     ours = step_seconds(engine, load, profile)
     with running(engine, load), patch.object(gpu, "experts", wraps=gpu.experts) as experts:
         with patch.object(engine.runner.forward, "graphs", None):

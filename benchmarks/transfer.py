@@ -21,7 +21,7 @@ from disagg.transfer.dock import Connect, Dock, Grant, Open, Order, Pull
 from disagg.transfer.interface import PIECE_BYTES
 from disagg.transfer.tcp import SOCKETS
 
-LAYOUT = KVLayout(kind="gqa", layers=32, heads=8, width=128, dtype="bfloat16", block_size=16)
+LAYOUT = KVLayout(kind="gqa", layers=32, heads=8, head_dim=128, dtype="bfloat16", block_size=16)
 BLOCKS = 512
 TOTAL = BLOCKS * LAYOUT.block_bytes
 DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")

@@ -11,13 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from disagg.distributed.group import Group
+from disagg.distributed.collectives import TensorParallelGroup
 from disagg.engine.graphs import Graphs, Kind, graph_sizes
 from disagg.kernels.interface import AttentionMetadata, Kernels, Spans
 from disagg.kernels.recurrence import StatePlan, StatePlanner
 from disagg.kernels.upload import InputBuffer, upload
 from disagg.kvcache.storage import KVStorage
-from disagg.models.layers.common import Model
+from disagg.models.interface import Model
 from disagg.protocol.layout import Cache, KVLayout
 from disagg.protocol.paging import Paging
 
@@ -70,7 +70,7 @@ class Batch(msgspec.Struct, tag=True):
     new_blocks: list[tuple[int, int, int]] = []  # seat, index, block
     stage: int = 0  # the target, or one of a proposer's
     carried: list[int] = []
-    states: list[tuple[int, int, int, int, int]] = []  # for each span, as a recurrent layer's `Work` has it
+    states: list[tuple[int, int, int, int, int]] = []  # for each span, as a recurrent layer's `RecurrentSpans` has it
     accepted: list[tuple[int, int, int, int, int]] = []  # the same for the last step's drafts that held
 
 
@@ -93,11 +93,13 @@ class Seats:
 
 
 class Forward:
-    def __init__(self, stage: Stage, seats: Seats, storages: dict[KVLayout, KVStorage], group: Group) -> None:
+    def __init__(
+        self, stage: Stage, seats: Seats, storages: dict[KVLayout, KVStorage], group: TensorParallelGroup
+    ) -> None:
         limits, device = stage.limits, seats.latest.device
         self._stage, self._model, self._layout = stage, stage.model, stage.model.attention.layout
         self._seats, self._limits, self._group, self._device = seats, limits, group, device
-        self._shape = replace(stage.model.attention, longest_run=stage.longest_run)
+        self._shape = replace(stage.model.attention, max_verify_tokens=stage.longest_run)
         if stage.attends:
             self._planner = stage.kernels.planner(self._shape, limits.max_seqs, limits.max_tokens, device)
         sizes = limits.max_seqs, limits.max_tokens, stage.longest_run, limits.max_rows
@@ -156,7 +158,7 @@ class Forward:
             Kind.DECODES
             if len(counts) == len(batch.tokens)
             else Kind.RUNS
-            if self._shape.is_runs(spans)
+            if self._shape.is_verify_step(spans)
             else Kind.MIXED
         )
         size = None
@@ -172,7 +174,7 @@ class Forward:
             hidden = self._forward(len(batch.tokens), plan, states, on_layers)
         # Blocks are shipped and reused once the first rank is done. Elsewhere the sum after attention makes that safe.
         if not self._stage.attends:
-            self._group.wait_for_all(self._device)
+            self._group.barrier(self._device)
         # No more rows than a step may sample, for that is what the memory was measured with.
         for rows in upload(np.array(batch.scored), self._device).split(self._limits.max_seqs) if batch.scored else ():
             logits = self._model.head(hidden[rows])
@@ -184,7 +186,7 @@ class Forward:
         return self._model.head(hidden[:count]) if count else None
 
     def _fill_inputs(self, spans: Spans, batch: Batch, size: int) -> InputBuffer:
-        inputs, (seats, positions) = self._inputs[size > _FEW_TOKENS], spans.places
+        inputs, (seats, positions) = self._inputs[size > _FEW_TOKENS], spans.token_coordinates
         host, count, block_size = inputs.host, len(batch.tokens), self._layout.block_size
         blocks = self._tables[seats, positions // block_size]
         for name, values, padding in (
@@ -205,7 +207,7 @@ class Forward:
     def _plan_states(self, spans: Spans, batch: Batch, size: int | None) -> StatePlan | None:
         if self._state_planner is None:
             return None
-        short = len(spans.counts) if self._shape.is_runs(spans) else spans.num_decodes
+        short = len(spans.counts) if self._shape.is_verify_step(spans) else spans.num_decodes
         own, accepted = (np.array(rows, np.int32).reshape(-1, 5) for rows in (batch.states, batch.accepted))
         return self._state_planner.plan(own, short, accepted, size)
 
@@ -214,7 +216,9 @@ class Forward:
         # Of each pair one is 0. This also turns the sampler's NO_TOKEN into a token that exists.
         tokens = torch.maximum(inputs["tokens"], self._seats.latest.index_select(0, inputs["unread"]))
         places = inputs["positions"], inputs["slots"], self._device_tables
-        metadata = AttentionMetadata(self._layout, *places, plan, carried=inputs.get("carried"), states=states)
+        metadata = AttentionMetadata(
+            self._layout, *places, plan, hidden_state_rows=inputs.get("carried"), states=states
+        )
         if on_layers:
             layers = itertools.count(1)
             metadata = replace(metadata, on_attended=lambda: on_layers(next(layers)))

@@ -10,7 +10,7 @@ import torch
 from llguidance import LLMatcher
 from torch import Tensor
 
-from disagg.distributed.group import Group
+from disagg.distributed.collectives import TensorParallelGroup
 from disagg.engine.forward import Batch, Forward, OnLayers, OnScores, Seats, Stage, cache_of
 from disagg.engine.logprobs import PromptScores
 from disagg.engine.sampler import Drawn, Masks, Row, Sampler
@@ -49,7 +49,9 @@ class Runner:
     So `launch` waits for a GPU only for drafts, and, once the forward pass is under way, for a grammar's token.
     """
 
-    def __init__(self, target: Stage, proposer: Proposer | None, group: Group, device: torch.device) -> None:
+    def __init__(
+        self, target: Stage, proposer: Proposer | None, group: TensorParallelGroup, device: torch.device
+    ) -> None:
         self.kernels, self.limits, self.device, self._proposer = target.kernels, target.limits, device, proposer
         stages = [target, *(proposer.stages if proposer else ())]
         self.cache = cache_of(target.model, stages[1:])

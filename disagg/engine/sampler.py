@@ -12,7 +12,7 @@ from torch import Tensor
 
 from disagg.engine.logprobs import Scores, score
 from disagg.engine.sequence import Sequence
-from disagg.kernels.interface import Ints, Kernels, Knobs
+from disagg.kernels.interface import Ints, Kernels, SamplingTensors
 from disagg.kernels.upload import InputBuffer, download, upload
 from disagg.protocol.sampling import Sample
 
@@ -61,7 +61,7 @@ class Sampler:
         self._buffer = InputBuffer(device, temperature=rows, top_p=rows, min_p=rows, top_k=rows, keys=(*rows, 2))
         on_device = self._buffer.device
         floats = {name: on_device[name].view(torch.float32) for name in ("temperature", "top_p", "min_p")}
-        self._knobs = Knobs(top_k=on_device["top_k"], keys=on_device["keys"], **floats)
+        self._knobs = SamplingTensors(top_k=on_device["top_k"], keys=on_device["keys"], **floats)
 
     def seat(self, sequence: Sequence) -> None:
         params, seat = sequence.params, sequence.seat
@@ -106,14 +106,14 @@ class Sampler:
         places = upload(np.array(list(wanted)), self._device)
         return Drawn(download(tokens), list(wanted), score(logits[places], tokens[places], list(wanted.values())))
 
-    def _knobs_for(self, seats: Ints, positions: Ints) -> Knobs:
+    def _knobs_for(self, seats: Ints, positions: Ints) -> SamplingTensors:
         count, host = len(seats), self._buffer.host
         floats = self._floats[:, seats].view(np.int32)
         host["temperature"][:count], host["top_p"][:count], host["min_p"][:count] = floats
         host["top_k"][:count] = self._top_k[seats]
         host["keys"][:count] = noise_keys(self._streams[seats], positions)
         self._buffer.flush()
-        return Knobs(*(knob[:count] for knob in self._knobs))
+        return SamplingTensors(*(knob[:count] for knob in self._knobs))
 
     def _seen_before(self, rows: list[Row], seats: Tensor) -> Tensor:
         accepted: list[tuple[int, int]] = []

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from disagg.config.errors import DisaggError
 from disagg.config.kv_formats import Format
-from disagg.kernels.quantized import Matrix, Packed
-from disagg.kernels.recurrence import DeltaRule, StatePlan, Work
+from disagg.kernels.quantized import Matrix, QuantizedMatrix
+from disagg.kernels.recurrence import DeltaRule, RecurrentSpans, StatePlan
 from disagg.protocol.layout import KVLayout
 
 Layer = Callable[[Tensor], Tensor]
@@ -29,24 +29,25 @@ class AttentionShape:
     layout: KVLayout
     query_heads: int  # of this shard
     windows: frozenset[int] = frozenset({0})  # among its layers; 0 is no window
-    longest_run: int = 1  # a step whose spans are all this short is a token and its drafts for each, and not prompts
+    # A step whose spans are all this short is a token and its drafts for each, and not prompts.
+    max_verify_tokens: int = 1
     causal: bool = True  # or else a run's tokens all see each other
-    expanded_key_width: int = 0  # MLA only: of the key that a head makes from the latent
+    qk_nope_head_dim: int = 0  # MLA only: of the key that a head makes from the latent
 
     @property
     def group(self) -> int:
         """The query heads that share a key head."""
         return self.query_heads // len(self.layout.own_heads)
 
-    def is_runs(self, spans: "Spans") -> bool:
-        return 1 < spans.longest <= self.longest_run
+    def is_verify_step(self, spans: "Spans") -> bool:
+        return 1 < spans.max_query_len <= self.max_verify_tokens
 
 
 @dataclass(frozen=True)
 class Spans:
     """A step on the host: for each sequence, `count` tokens from position `start`, packed one after another."""
 
-    seats: Ints
+    request_indices: Ints
     starts: Ints
     counts: Ints
     block_tables: Ints  # [seat, block]: any pages of the tail, and then the blocks
@@ -60,13 +61,15 @@ class Spans:
         return sum(self.counts.tolist())
 
     @cached_property
-    def longest(self) -> int:
+    def max_query_len(self) -> int:
         return max(self.counts.tolist())
 
     @cached_property
-    def places(self) -> tuple[Ints, Ints]:
+    def token_coordinates(self) -> tuple[Ints, Ints]:
         """Each token's seat and position."""
-        return self.seats.repeat(self.counts), np.arange(self.tokens) + (self.starts - self.offsets).repeat(self.counts)
+        return self.request_indices.repeat(self.counts), np.arange(self.tokens) + (self.starts - self.offsets).repeat(
+            self.counts
+        )
 
     @cached_property
     def num_decodes(self) -> int:
@@ -81,12 +84,12 @@ class AttentionMetadata:
 
     layout: KVLayout
     positions: Tensor  # [token]
-    slots: Tensor  # [token]: block * block_size + offset, or -1 for a graph's padding
+    slot_mapping: Tensor  # [token]: block * block_size + offset, or -1 for a graph's padding
     block_tables: Tensor  # [seat, block]
     plan: Any  # from the same kernels' planner
     # To call after each layer's attention and its sum over the ranks, which shows that all have written their KV.
     on_attended: Callable[[], None] = lambda: None
-    carried: Tensor | None = None  # [token]: for a drafter, the row of the hidden state that each is fed with
+    hidden_state_rows: Tensor | None = None  # [token]: for a drafter, the row of the hidden state that each is fed with
     states: StatePlan | None = None
 
 
@@ -113,7 +116,7 @@ class Routing:
     scale: float = 1.0
 
 
-class Knobs(NamedTuple):
+class SamplingTensors(NamedTuple):
     """The sampler's settings, one entry a row."""
 
     temperature: Tensor  # 0 is greedy
@@ -139,7 +142,7 @@ class Kernels(Protocol):
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Layer:
         """The product with an `[out, in]` matrix, which it keeps in whatever form it reads fastest."""
 
-    def packed_linear(self, weight: Packed, bias: Tensor | None = None) -> Layer:
+    def quantized_linear(self, weight: QuantizedMatrix, bias: Tensor | None = None) -> Layer:
         """The product with a quantised matrix, which stays packed."""
 
     def rms_norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -171,7 +174,9 @@ class Kernels(Protocol):
     ) -> Tensor:
         """MLA. `up` is `[head, key width + value width, latent]`, and turns a latent into a head's key and value."""
 
-    def recur(self, x: Tensor, gates: Tensor, rule: DeltaRule, cache: Tensor, work: Work, out: Tensor) -> None:
+    def recur(
+        self, x: Tensor, gates: Tensor, rule: DeltaRule, cache: Tensor, work: RecurrentSpans, out: Tensor
+    ) -> None:
         """The gated delta rule, from `[token, queries + keys + values]` and `[token, b + a]`, into `out`'s rows."""
 
     def gated_norm(self, x: Tensor, gate: Tensor, norm: Norm) -> Tensor:
@@ -188,7 +193,7 @@ class Kernels(Protocol):
     def copy_rows(self, source: Tensor, target: Tensor, pairs: Tensor) -> None:
         """For each `(a, b)` of `pairs`, `target[b] = source[a]`."""
 
-    def sample(self, logits: Tensor, knobs: Knobs, out: Tensor) -> None:
+    def sample(self, logits: Tensor, knobs: SamplingTensors, out: Tensor) -> None:
         """Gumbel-max over what min-p, then top-k, then top-p leave. Ties at a cut are all kept."""
 
 

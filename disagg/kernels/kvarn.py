@@ -16,13 +16,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from disagg.config.kv_formats import KVARN_PAGES, KVARN_TILE
+from disagg.config.kv_formats import KVARN_RESIDUAL_BLOCKS, KVARN_TILE
 from disagg.kernels.interface import AttentionMetadata, AttentionShape, Ints, Norm, Rotary, Spans
 from disagg.kernels.unpaged import unpaged
 from disagg.kernels.upload import InputBuffer
 
-TILE, PAGE = KVARN_TILE, KVARN_TILE // KVARN_PAGES
-BEFORE_TILES = 2 * KVARN_PAGES - 1  # a block table has the tail's pages, then the first block's, then tile 1 and on
+TILE, PAGE = KVARN_TILE, KVARN_TILE // KVARN_RESIDUAL_BLOCKS
+# A block table has the tail's pages, then the first block's, then tile 1 and on.
+BEFORE_TILES = 2 * KVARN_RESIDUAL_BLOCKS - 1
 ROUNDS = 8
 FLAT = 1e-4  # of the squared mean, added to a variance, so that a row or column that is constant is not blown up
 LEAST_SCALE, MOST_SCALE = 1 / 16, 16.0  # of a column, beside their mean
@@ -55,8 +56,11 @@ def rotations(width: int, dtype: torch.dtype, device: torch.device) -> tuple[Ten
     return (matrix / shrink).to(device, dtype), (matrix * shrink / width).to(device, dtype)
 
 
-def page_slots(tables: Ints, seats: Ints, positions: Ints) -> Ints:
-    return tables[seats, positions % TILE // PAGE + KVARN_PAGES * (positions < TILE)] * PAGE + positions % PAGE
+def page_slots(tables: Ints, request_indices: Ints, positions: Ints) -> Ints:
+    return (
+        tables[request_indices, positions % TILE // PAGE + KVARN_RESIDUAL_BLOCKS * (positions < TILE)] * PAGE
+        + positions % PAGE
+    )
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,17 +78,20 @@ class Writes:
     def __init__(self, shape: AttentionShape, max_seqs: int, max_tokens: int, device: torch.device) -> None:
         layout, packs = shape.layout, (1 + max_seqs + max_tokens // TILE, 2)
         self._buffer = InputBuffer(device, spans=(max_seqs, 2), slots=(max_tokens,), packs=packs)
-        size = max_tokens, len(layout.own_heads), 2, layout.width
+        size = max_tokens, len(layout.own_heads), 2, layout.head_dim
         self._fresh = torch.zeros(size, dtype=getattr(torch, layout.dtype), device=device)
 
     def plan(self, spans: Spans, graph_tokens: int | None, attention: Any) -> Plan:
-        host, count, (seats, positions) = self._buffer.host, spans.tokens, spans.places
-        host["slots"][:count], host["slots"][count:graph_tokens] = page_slots(spans.block_tables, seats, positions), -1
-        host["spans"].T[:, spans.seats] = spans.starts, spans.offsets
+        host, count, (request_indices, positions) = self._buffer.host, spans.tokens, spans.token_coordinates
+        host["slots"][:count], host["slots"][count:graph_tokens] = (
+            page_slots(spans.block_tables, request_indices, positions),
+            -1,
+        )
+        host["spans"].T[:, spans.request_indices] = spans.starts, spans.offsets
         (last,) = ((positions % TILE == TILE - 1) & (positions > TILE)).nonzero()
         host["packs"][0] = len(last)
         if len(last):
-            host["packs"][1 : 1 + len(last)].T[:] = seats[last], positions[last] // TILE
+            host["packs"][1 : 1 + len(last)].T[:] = request_indices[last], positions[last] // TILE
             own_tiles = ((spans.starts + spans.counts) // TILE).repeat(spans.counts)
             host["slots"][:count][(positions >= TILE) & (positions // TILE < own_tiles)] = -1
         self._buffer.flush()

@@ -12,7 +12,7 @@ LEAST_SCALE = 1e-20  # nothing is divided by less
 
 
 @dataclass(frozen=True, slots=True)
-class Packed:
+class QuantizedMatrix:
     """An `[out, in]` matrix whose weights are `(code - zero) * scale`. Experts add a leading dimension to all.
 
     The inputs are cut into groups of one of `GROUP_SIZES`, and the last is padded. A group's codes for all outputs lie
@@ -43,9 +43,9 @@ class Packed:
     def group_size(self) -> int:
         return self.codes.shape[-1] * (1 if self.is_fp8 else 2)
 
-    def __getitem__(self, expert: int) -> "Packed":
+    def __getitem__(self, expert: int) -> "QuantizedMatrix":
         order = None if self.order is None else self.order[expert]
-        return Packed(self.codes[expert], self.scales[expert], order, self.narrow_inputs)
+        return QuantizedMatrix(self.codes[expert], self.scales[expert], order, self.narrow_inputs)
 
 
-Matrix = Tensor | Packed
+Matrix = Tensor | QuantizedMatrix

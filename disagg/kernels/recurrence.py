@@ -47,8 +47,8 @@ class StateShape:
     def views(self, cache: Tensor) -> tuple[Tensor, Tensor]:
         """`[slot, head, value head, key width, value width]`, and `[slot, head, earlier token, channel]`."""
         layout, dtype = self.layout, getattr(torch, self.layout.dtype)
-        matrices = cache[..., : 4 * layout.width].view(torch.float32)
-        history = cache[..., 4 * layout.width :].view(dtype)[..., : layout.history_width]
+        matrices = cache[..., : 4 * layout.head_dim].view(torch.float32)
+        history = cache[..., 4 * layout.head_dim :].view(dtype)[..., : layout.history_width]
         return matrices.unflatten(2, (self.group, self.key_width, -1)), history.unflatten(2, (-1, sum(self.widths)))
 
 
@@ -61,7 +61,7 @@ class DeltaRule(NamedTuple):
     biases: Tensor
 
 
-class Work(NamedTuple):
+class RecurrentSpans(NamedTuple):
     """Spans, cut into tiles. A span's state is written as it is after `kept` tokens: those after them are drafts."""
 
     tile: int  # tokens
@@ -74,18 +74,24 @@ class Work(NamedTuple):
 class StatePlan(NamedTuple):
     """Drafts leave the state as it was, and their inputs in a log. The next step starts with those that held."""
 
-    short: Work | None  # streams, with their drafts
-    long: Work | None
-    accepted: Work | None  # rows of the log
+    short: RecurrentSpans | None  # streams, with their drafts
+    long: RecurrentSpans | None
+    accepted: RecurrentSpans | None  # rows of the log
     logs: Tensor  # [layer, token, channels and gates]
     logging: bool
 
 
 class StatePlanner:
     def __init__(
-        self, shape: StateShape, max_seqs: int, max_tokens: int, longest_run: int, max_rows: int, device: torch.device
+        self,
+        shape: StateShape,
+        max_seqs: int,
+        max_tokens: int,
+        max_verify_tokens: int,
+        max_rows: int,
+        device: torch.device,
     ) -> None:
-        self._run_tile, self._drafts = 1 << (longest_run - 1).bit_length(), longest_run > 1
+        self._run_tile, self._drafts = 1 << (max_verify_tokens - 1).bit_length(), max_verify_tokens > 1
         lists = {"spans": (max_seqs, 5), "tiles": (max_seqs + max_tokens // TILE, 2), "counts": (2,)}
         names = ("short", "long", "accepted")
         self._buffer = InputBuffer(device, **{name + part: size for name in names for part, size in lists.items()})
@@ -93,20 +99,20 @@ class StatePlanner:
         self._logs = torch.zeros(size, dtype=getattr(torch, shape.layout.dtype), device=device)
 
     def plan(self, spans: _Rows, short: int, accepted: _Rows, graph_tokens: int | None = None) -> StatePlan:
-        """Both are rows of `Work.spans`. The first `short` spans are streams."""
-        is_runs, streams = bool((spans[:short, 1] > 1).any()), graph_tokens and (graph_tokens, graph_tokens)
+        """Both are rows of `RecurrentSpans.spans`. The first `short` spans are streams."""
+        is_verify_step, streams = bool((spans[:short, 1] > 1).any()), graph_tokens and (graph_tokens, graph_tokens)
         prompts = graph_tokens and short < len(spans) and (1, -(-graph_tokens // TILE))
         plan = StatePlan(
-            self._work("short", spans[:short], self._run_tile if is_runs else 1, streams or None),
+            self._work("short", spans[:short], self._run_tile if is_verify_step else 1, streams or None),
             self._work("long", spans[short:], TILE, prompts or None),
             self._work("accepted", accepted, self._run_tile, (self._drafts and streams) or None),
             self._logs,
-            is_runs,
+            is_verify_step,
         )
         self._buffer.flush()
         return plan
 
-    def _work(self, name: str, spans: _Rows, tile: int, for_graph: tuple[int, int] | None) -> Work | None:
+    def _work(self, name: str, spans: _Rows, tile: int, for_graph: tuple[int, int] | None) -> RecurrentSpans | None:
         if not (len(spans) or for_graph):
             return None
         host, per_span = self._buffer.host, -(-spans[:, 1] // tile)
@@ -115,4 +121,4 @@ class StatePlanner:
         host[f"{name}spans"][: len(spans)], host[f"{name}tiles"][: len(owners)].T[:] = spans, (owners, before)
         host[f"{name}counts"][:] = counts = len(spans), len(owners)
         lists = (self._buffer.device[name + part] for part in ("spans", "tiles", "counts"))
-        return Work(tile, next(lists), next(lists), next(lists), for_graph or counts)
+        return RecurrentSpans(tile, next(lists), next(lists), next(lists), for_graph or counts)

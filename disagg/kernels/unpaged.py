@@ -19,4 +19,4 @@ def unpaged(like: Tensor, metadata: AttentionMetadata) -> tuple[Tensor, Attentio
     """The buffer, `[token, head, part, 1, width]`, and the metadata with which to write it."""
     layout, tokens = msgspec.structs.replace(metadata.layout, format="plain", block_size=1), len(like)
     slots = _counting(max(2**16, 2 ** tokens.bit_length()), like.device)[:tokens]
-    return like.new_empty(tokens, *layout.block_shape[1:]), replace(metadata, layout=layout, slots=slots)
+    return like.new_empty(tokens, *layout.block_shape[1:]), replace(metadata, layout=layout, slot_mapping=slots)

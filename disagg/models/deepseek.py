@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from disagg.config.errors import DisaggError
-from disagg.distributed.group import Dimension, Share, own_size
+from disagg.distributed.sharding import Dimension, Shard, local_size
 from disagg.kernels.interface import AttentionMetadata, AttentionShape, Layer, Rotary, Routing
-from disagg.models.layers.common import Builder
+from disagg.models.layers.builder import Builder
 from disagg.models.layers.decoder import Attention, Decoder, MtpNames
 from disagg.models.layers.experts import Experts
 from disagg.models.loader.config import Config
@@ -19,24 +19,24 @@ _LATENT_EPS = 1e-6  # the two inner norms do not follow the config
 class LatentAttention:
     """MLA: each token keeps one small latent and one rotary key, from which every head's key and value follow."""
 
-    def __init__(self, name: str, config: Config, build: Builder, heads: Share, rotary: Rotary) -> None:
+    def __init__(self, name: str, config: Config, build: Builder, heads: Shard, rotary: Rotary) -> None:
         self.kernels, self.rotary = build.kernels, rotary
         hidden, latent, value = config.hidden_size, config.kv_lora_rank, config.v_head_dim
         self.widths = [config.qk_nope_head_dim, config.qk_rope_head_dim]
-        queries, entry, bias = heads.of_width(sum(self.widths)), latent + config.qk_rope_head_dim, config.attention_bias
+        queries, entry, bias = heads.channels(sum(self.widths)), latent + config.qk_rope_head_dim, config.attention_bias
         self.q_rank = config.q_lora_rank
         if self.q_rank:
             self.q_norm = build.norm(f"{name}.q_a_layernorm", self.q_rank, _LATENT_EPS)
             self.q_up = build.linear(self.q_rank, {f"{name}.q_b_proj": queries})
         q_name, kv_name = f"{name}.q_a_proj" if self.q_rank else f"{name}.q_proj", f"{name}.kv_a_proj_with_mqa"
         outputs: dict[str, Dimension] = {q_name: self.q_rank or queries, kv_name: entry}
-        self.split = [own_size(width) for width in outputs.values()]
+        self.split = [local_size(width) for width in outputs.values()]
         biased = {q_name: bias and bool(self.q_rank), kv_name: bias}
         self.down = build.linear(hidden, outputs, biased)
         self.kv_norm = build.norm(f"{name}.kv_a_layernorm", latent, _LATENT_EPS)
-        up = build.matrix(f"{name}.kv_b_proj", heads.of_width(self.widths[0] + value), latent)
+        up = build.matrix(f"{name}.kv_b_proj", heads.channels(self.widths[0] + value), latent)
         self.up = up.view(len(heads), -1, latent)
-        self.output = build.summed(build.partial_linear(f"{name}.o_proj", heads.of_width(value), hidden, bias))
+        self.output = build.row_parallel_linear(f"{name}.o_proj", heads.channels(value), hidden, bias)
         self.scale = sum(self.widths) ** -0.5 * _yarn_gain(config) ** 2
 
     def write(self, x: Tensor, cache: Tensor, metadata: AttentionMetadata) -> tuple[Tensor, Tensor]:
@@ -64,8 +64,8 @@ class Youtu(Decoder):
         rotary = config.qk_rope_head_dim
         layout = build.layout("mla", config.num_hidden_layers, 1, config.kv_lora_rank + rotary, rotary)
         self.heads = build.query_heads(config.num_attention_heads, layout.heads)
-        self.attention = AttentionShape(layout, len(self.heads), expanded_key_width=config.qk_nope_head_dim)
-        self.rotary = build.rotary(config, layout.rotary_width, bool(getattr(config, "rope_interleave", True)))
+        self.attention = AttentionShape(layout, len(self.heads), qk_nope_head_dim=config.qk_nope_head_dim)
+        self.rotary = build.rotary(config, layout.rope_head_dim, bool(getattr(config, "rope_interleave", True)))
         super().__init__(config, build)
 
     def make_attention(self, name: str, layer: int) -> Attention:
@@ -80,12 +80,14 @@ class DeepseekV2(Youtu):
         hidden, inner = config.hidden_size, config.moe_intermediate_size
         shared: Layer = torch.zeros_like
         if width := inner * config.n_shared_experts:
-            shared = build.partial_gated_mlp(
+            shared = build.unreduced_gated_mlp(
                 f"{name}.shared_experts", hidden, width, getattr(config, "mlp_bias", False)
             )
         else:
             build.weights.ignore(r".*\.shared_experts\..*")  # transformers saves them with no elements
-        return build.summed(Experts(name, build, self.routing(config), config.n_routed_experts, hidden, inner, shared))
+        return build.all_reduced(
+            Experts(name, build, self.routing(config), config.n_routed_experts, hidden, inner, shared)
+        )
 
     def is_dense(self, layer: int) -> bool:
         return layer < self.config.first_k_dense_replace

@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 from disagg.models.deepseek import DeepseekV2, DeepseekV3, Glm4MoeLite, Youtu
 from disagg.models.gpt2 import GPT2
-from disagg.models.layers.common import Builder, Model
+from disagg.models.interface import Model
+from disagg.models.layers.builder import Builder
 from disagg.models.llama import Llama, Mistral, Qwen2, Qwen3
 from disagg.models.loader.config import Config
 from disagg.models.mixtral import Mixtral, Qwen3Moe

@@ -4,23 +4,26 @@ from collections.abc import Iterable
 
 from torch import Tensor
 
-from disagg.distributed.group import Share
+from disagg.distributed.sharding import Shard
 from disagg.kernels.interface import AttentionMetadata, AttentionShape, Layer
-from disagg.models.layers.common import Builder, GroupedAttention, Model, activation
+from disagg.models.interface import Model
+from disagg.models.layers.activations import activation
+from disagg.models.layers.attention import GroupedAttention
+from disagg.models.layers.builder import Builder
 from disagg.models.loader.config import Config
 
 
-class Block:
+class DecoderLayer:
     def __init__(self, layer: int, config: Config, build: Builder) -> None:
         name, width, eps = f"transformer.h.{layer}", config.n_embd, config.layer_norm_epsilon
-        inner, heads = build.group.share(config.n_inner or 4 * width), build.group.share(width)
+        inner, heads = build.tp_group.shard(config.n_inner or 4 * width), build.tp_group.shard(width)
 
-        def widen(part: str, outputs: Share) -> Layer:
+        def widen(part: str, outputs: Shard) -> Layer:
             matrix = build.weights.take(f"{name}.{part}.weight", width, outputs)
             return build.kernels.linear(matrix.T, build.weights.take(f"{name}.{part}.bias", outputs))
 
-        def narrow(part: str, inputs: Share) -> Layer:
-            return build.summed(build.partial_linear(f"{name}.{part}", inputs, width, bias=True, transposed=True))
+        def narrow(part: str, inputs: Shard) -> Layer:
+            return build.row_parallel_linear(f"{name}.{part}", inputs, width, bias=True, transposed=True)
 
         scale = (width // config.n_head) ** -0.5 if config.scale_attn_weights else 1.0
         self.attention_norm = build.layer_norm(f"{name}.ln_1", width, eps)
@@ -46,11 +49,11 @@ class GPT2(Model):
         self.attention = AttentionShape(layout, len(build.query_heads(heads, heads)))
         self.embed, self.head = build.vocabulary("transformer.wte.weight", config, width)
         self.positions = build.weights.take("transformer.wpe.weight", config.n_positions, width)
-        self.blocks = [Block(layer, config, build) for layer in range(config.n_layer)]
+        self.layers = [DecoderLayer(layer, config, build) for layer in range(config.n_layer)]
         self.norm = build.layer_norm("transformer.ln_f", width, config.layer_norm_epsilon)
 
     def forward(self, tokens: Tensor, metadata: AttentionMetadata, caches: Iterable[Tensor]) -> Tensor:
         x = self.embed(tokens) + self.positions.index_select(0, metadata.positions)
-        for block, cache in zip(self.blocks, caches, strict=True):
+        for block, cache in zip(self.layers, caches, strict=True):
             x = block(x, cache, metadata)
         return self.norm(x)

@@ -1,8 +1,9 @@
 """Llama, and the families that differ from it by a detail of attention."""
 
-from disagg.distributed.group import Share
+from disagg.distributed.sharding import Shard
 from disagg.kernels.interface import AttentionShape, Norm
-from disagg.models.layers.common import Builder, GroupedAttention
+from disagg.models.layers.attention import GroupedAttention
+from disagg.models.layers.builder import Builder
 from disagg.models.layers.decoder import Attention, Decoder
 from disagg.models.loader.config import Config
 
@@ -20,15 +21,18 @@ class Llama(Decoder):
 
     def make_attention(self, name: str, layer: int, inputs: int = 0) -> Attention:
         hidden, layout = self.config.hidden_size, self.attention.layout
-        queries, keys = self.heads.of_width(layout.width), Share(layout.heads, layout.own_heads).of_width(layout.width)
+        queries, keys = (
+            self.heads.channels(layout.head_dim),
+            Shard(layout.heads, layout.own_heads).channels(layout.head_dim),
+        )
         qkv_bias, output_bias = self.biases()
         return GroupedAttention(
             self.build.kernels,
             qkv=self.build.linear(
                 inputs or hidden, {f"{name}.q_proj": queries, f"{name}.k_proj": keys, f"{name}.v_proj": keys}, qkv_bias
             ),
-            output=self.build.summed(self.build.partial_linear(f"{name}.o_proj", queries, hidden, output_bias)),
-            scale=layout.width**-0.5,
+            output=self.build.row_parallel_linear(f"{name}.o_proj", queries, hidden, output_bias),
+            scale=layout.head_dim**-0.5,
             rotary=self.rotary,
             qk_norms=self.qk_norms(name),
             window=self.windows[layer],
@@ -65,5 +69,5 @@ class Qwen3(Mistral):
     biases = Llama.biases
 
     def qk_norms(self, name: str) -> tuple[Norm, Norm] | None:
-        width, eps = self.attention.layout.width, self.config.rms_norm_eps
+        width, eps = self.attention.layout.head_dim, self.config.rms_norm_eps
         return self.build.norm(f"{name}.q_norm", width, eps), self.build.norm(f"{name}.k_norm", width, eps)

@@ -11,7 +11,7 @@ class Mixtral(Mistral):
         if not build.weights.has_layer(f"{name}.gate"):  # as it is published
             name = name.removesuffix("mlp") + "block_sparse_moe"
         routing = Routing(config.num_experts_per_tok, normalize=True)
-        return build.summed(
+        return build.all_reduced(
             Experts(name, build, routing, config.num_local_experts, config.hidden_size, config.intermediate_size)
         )
 
@@ -22,6 +22,6 @@ class Qwen3Moe(Qwen3):
         if layer in config.mlp_only_layers or not config.num_experts or (layer + 1) % config.decoder_sparse_step:
             return super().make_mlp(name, layer)
         routing = Routing(config.num_experts_per_tok, normalize=config.norm_topk_prob)
-        return build.summed(
+        return build.all_reduced(
             Experts(name, build, routing, config.num_experts, config.hidden_size, config.moe_intermediate_size)
         )

@@ -5,7 +5,10 @@ from collections.abc import Iterable
 from torch import Tensor
 
 from disagg.kernels.interface import AttentionMetadata, AttentionShape, Layer
-from disagg.models.layers.common import Builder, GroupedAttention, Model, activation
+from disagg.models.interface import Model
+from disagg.models.layers.activations import activation
+from disagg.models.layers.attention import GroupedAttention
+from disagg.models.layers.builder import Builder
 from disagg.models.loader.config import Config
 
 _EPS = 1e-5
@@ -16,19 +19,19 @@ def _unchanged(x: Tensor) -> Tensor:
     return x
 
 
-class Block:
+class DecoderLayer:
     def __init__(self, name: str, config: Config, build: Builder) -> None:
         width, bias, affine = config.hidden_size, config.enable_bias, config.layer_norm_elementwise_affine
-        heads, inner = build.group.share(width), build.group.share(config.ffn_dim)
+        heads, inner = build.tp_group.shard(width), build.tp_group.shard(config.ffn_dim)
         self.attention = GroupedAttention(
             build.kernels,
             qkv=build.linear(width, {f"{name}.self_attn.{part}_proj": heads for part in "qkv"}, bias),
-            output=build.summed(build.partial_linear(f"{name}.self_attn.out_proj", heads, width, bias)),
+            output=build.row_parallel_linear(f"{name}.self_attn.out_proj", heads, width, bias),
             scale=(width // config.num_attention_heads) ** -0.5,
         )
         self.attention_norm = build.layer_norm(f"{name}.self_attn_layer_norm", width, _EPS, affine)
         self.up = build.linear(width, {f"{name}.fc1": inner}, bias)
-        self.down = build.summed(build.partial_linear(f"{name}.fc2", inner, width, bias))
+        self.down = build.row_parallel_linear(f"{name}.fc2", inner, width, bias)
         self.mlp_norm = build.layer_norm(f"{name}.final_layer_norm", width, _EPS, affine)
         self.activation = activation(config.activation_function)
         self.norm_first = config.do_layer_norm_before
@@ -50,7 +53,7 @@ class OPT(Model):
         self.embed, self.head = build.vocabulary(f"{name}.embed_tokens.weight", config, narrow)
         rows = config.max_position_embeddings + _UNUSED_POSITIONS
         self.positions = build.weights.take(f"{name}.embed_positions.weight", rows, width)[_UNUSED_POSITIONS:]
-        self.blocks = [Block(f"{name}.layers.{layer}", config, build) for layer in range(layers)]
+        self.layers = [DecoderLayer(f"{name}.layers.{layer}", config, build) for layer in range(layers)]
         self.widen: Layer = _unchanged
         self.narrow: Layer = _unchanged
         self.norm: Layer = _unchanged
@@ -64,6 +67,6 @@ class OPT(Model):
 
     def forward(self, tokens: Tensor, metadata: AttentionMetadata, caches: Iterable[Tensor]) -> Tensor:
         x = self.widen(self.embed(tokens)) + self.positions.index_select(0, metadata.positions)
-        for block, cache in zip(self.blocks, caches, strict=True):
+        for block, cache in zip(self.layers, caches, strict=True):
             x = block(x, cache, metadata)
         return self.narrow(self.norm(x))

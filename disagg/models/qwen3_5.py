@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from disagg.config.errors import DisaggError
-from disagg.distributed.group import Share
+from disagg.distributed.sharding import Shard
 from disagg.kernels.interface import AttentionMetadata, AttentionShape, Layer, Norm, Routing
-from disagg.models.layers.common import Builder, GroupedAttention
+from disagg.models.layers.attention import GroupedAttention
+from disagg.models.layers.builder import Builder
 from disagg.models.layers.decoder import Attention, Decoder, MtpNames
 from disagg.models.layers.delta_net import DeltaNet, state_shape
 from disagg.models.layers.experts import Experts, gated_shared_expert
@@ -32,7 +33,7 @@ class GatedAttention:
     def __call__(self, x: Tensor, cache: Tensor, metadata: AttentionMetadata) -> Tensor:
         inner, projected = self.inner, self.project(x)
         y = inner.kernels.attend(inner.write(projected, cache, metadata), cache, metadata, inner.scale)
-        gates = projected.view(len(x), -1, metadata.layout.width)[:, 1 : 2 * self.heads : 2]
+        gates = projected.view(len(x), -1, metadata.layout.head_dim)[:, 1 : 2 * self.heads : 2]
         out = inner.output((y * gates.sigmoid()).flatten(1))
         metadata.on_attended()
         return out
@@ -49,7 +50,7 @@ class Qwen35(Decoder):
         self.heads = build.query_heads(config.num_attention_heads, layout.heads)
         self.attention = AttentionShape(layout, len(self.heads))
         self.state = state_shape(config, build, kinds.count(_RECURRENT))
-        turned = int(layout.width * config.rope_parameters.get("partial_rotary_factor", 1.0))
+        turned = int(layout.head_dim * config.rope_parameters.get("partial_rotary_factor", 1.0))
         self.rotary = build.rotary(config, turned, partial=True)
         self._order = self._order_of_channels(turned).to(build.weights.device)
         build.weights.ignore(r"(mtp|visual)\..*")
@@ -74,23 +75,23 @@ class Qwen35(Decoder):
             assert self.state is not None
             name, index = name.removesuffix("self_attn") + "linear_attn", self.kinds[:layer].count(_RECURRENT)
             return DeltaNet(name, index, config, build, self.state)
-        width, bias = layout.width, config.attention_bias
-        keys = Share(layout.heads, layout.own_heads).of_width(width)
-        projections = {f"{name}.q_proj": self.heads.of_width(2 * width), f"{name}.k_proj": keys, f"{name}.v_proj": keys}
+        width, bias = layout.head_dim, config.attention_bias
+        keys = Shard(layout.heads, layout.own_heads).channels(width)
+        projections = {f"{name}.q_proj": self.heads.channels(2 * width), f"{name}.k_proj": keys, f"{name}.v_proj": keys}
         project = build.linear(config.hidden_size, dict(projections), bias)
-        output = build.partial_linear(f"{name}.o_proj", self.heads.of_width(width), config.hidden_size, bias)
+        output = build.row_parallel_linear(f"{name}.o_proj", self.heads.channels(width), config.hidden_size, bias)
         q_norm, k_norm = (self.make_norm(f"{name}.{part}_norm", width) for part in "qk")
         for norm in (q_norm, k_norm):
             norm.weight.copy_(norm.weight[order[:width]])
         inner = GroupedAttention(
-            build.kernels, lambda x: x.index_select(1, order), build.summed(output), width**-0.5, self.rotary,
+            build.kernels, lambda x: x.index_select(1, order), output, width**-0.5, self.rotary,
             (q_norm, k_norm),
         )  # fmt: skip
         return GatedAttention(project, inner, len(self.heads))
 
     def _order_of_channels(self, turned: int) -> Tensor:
         """Leaves the gates out, and puts the rotated channels where the kernels pair them: half a head apart."""
-        width, queries, keys = self.attention.layout.width, len(self.heads), len(self.attention.layout.own_heads)
+        width, queries, keys = self.attention.layout.head_dim, len(self.heads), len(self.attention.layout.own_heads)
         halves = zip(
             torch.arange(turned).view(2, -1), torch.arange(turned, width).view(2, (width - turned) // 2), strict=True
         )
@@ -105,6 +106,6 @@ class Qwen35Moe(Qwen35):
         config, build, hidden = self.config, self.build, self.config.hidden_size
         shared = gated_shared_expert(name, build, hidden, config.shared_expert_intermediate_size)
         routing = Routing(config.num_experts_per_tok, normalize=True)
-        return build.summed(
+        return build.all_reduced(
             Experts(name, build, routing, config.num_experts, hidden, config.moe_intermediate_size, shared)
         )

@@ -77,11 +77,11 @@ class Identity(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def _layout_differences(ours: KVLayout, theirs: KVLayout) -> Iterator[str]:
-    for field in KVLayout.__struct_fields__:
+    for field, name in zip(KVLayout.__struct_fields__, KVLayout.__struct_encode_fields__, strict=True):
         if field != "shard" and getattr(theirs, field) != getattr(ours, field):
             flag = "--speculative-config" if (ours.owner, field) == ("drafter", "format") else _LAYOUT_FLAGS.get(field)
             advice = f": give both the same {flag}" if flag else ""
-            yield f"has a KV layout with {field} {getattr(theirs, field)}, not {getattr(ours, field)}{advice}"
+            yield f"has a KV layout with {name} {getattr(theirs, field)}, not {getattr(ours, field)}{advice}"
 
 
 class WorkerInfo(msgspec.Struct, frozen=True, kw_only=True):

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from disagg.config.errors import DisaggError
-from disagg.config.kv_formats import KVARN_PAGES, KVARN_WIDTHS, Format
+from disagg.config.kv_formats import KVARN_HEAD_DIMS, KVARN_RESIDUAL_BLOCKS, Format
 from disagg.protocol.paging import Paging
 
 ELEMENT_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
@@ -16,7 +16,7 @@ Owner = Literal["target", "drafter"]
 
 
 class KVLayout(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """How a group of layers stores its KV. A block is `[layer, head, part, token, width]`, contiguous.
+    """How a group of layers stores its KV. A block is `[layer, head, part, token, head_dim]`, contiguous.
 
     GQA has two parts, key and value. MLA has one head and one part: the latent, then the rotary key.
     In a packed format, what follows the head is bytes, which that format's kernels lay out.
@@ -26,9 +26,10 @@ class KVLayout(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     kind: Kind
     layers: int
     heads: int  # of all shards
-    width: int
-    rotary_width: int = 0  # MLA only: how much of `width` is the rotary key
-    history_width: int = 0  # a state only: a row's values in `dtype`, after `width` in float32
+    head_dim: int = msgspec.field(name="width")  # encoded names are hashed into store keys, so they never change
+    # MLA only: how much of `head_dim` is the rotary key.
+    rope_head_dim: int = msgspec.field(default=0, name="rotary_width")
+    history_width: int = 0  # a state only: a row's values in `dtype`, after `head_dim` in float32
     dtype: str  # that the model computes in, and that plain KV is stored in
     format: Format = "plain"
     block_size: int
@@ -45,18 +46,18 @@ class KVLayout(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def block_shape(self) -> tuple[int, int, int, int, int]:
-        return self.layers, len(self.own_heads), 2 if self.kind == "gqa" else 1, self.block_size, self.width
+        return self.layers, len(self.own_heads), 2 if self.kind == "gqa" else 1, self.block_size, self.head_dim
 
     @property
     def row_bytes(self) -> int:
         """A *row* is one head of one layer of a block: the unit that moves between pools."""
         values = math.prod(self.block_shape[2:])
         if self.kind == "state":
-            return -(-(4 * self.width + self.history_width * ELEMENT_BYTES[self.dtype]) // 16) * 16
+            return -(-(4 * self.head_dim + self.history_width * ELEMENT_BYTES[self.dtype]) // 16) * 16
         if self.format == "fp8":
             return -(-(values + 4 * self.block_size) // 16) * 16
         if self.format == "kvarn4":
-            return values // 2 + 6 * (self.width + self.block_size)
+            return values // 2 + 6 * (self.head_dim + self.block_size)
         return values * ELEMENT_BYTES[self.dtype]
 
     @property
@@ -72,25 +73,25 @@ class KVLayout(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         return self.block_rows * self.row_bytes
 
     @property
-    def latent_width(self) -> int:
-        return self.width - self.rotary_width
+    def latent_dim(self) -> int:
+        return self.head_dim - self.rope_head_dim
 
     @property
     def halves(self) -> tuple[int, int]:
         """The widths of what a token has in a row: key and value, or latent and rotary key."""
-        return (self.width, self.width) if self.kind == "gqa" else (self.latent_width, self.rotary_width)
+        return (self.head_dim, self.head_dim) if self.kind == "gqa" else (self.latent_dim, self.rope_head_dim)
 
     @property
     def paging(self) -> Paging:
-        return Paging(self.block_size, KVARN_PAGES if self.format == "kvarn4" else 0)
+        return Paging(self.block_size, KVARN_RESIDUAL_BLOCKS if self.format == "kvarn4" else 0)
 
     def check(self) -> None:
         if self.format == "kvarn4" and self.kind == "mla":
             raise DisaggError("--kv-cache-dtype kvarn4 is for GQA, and this model has MLA: give fp8 or auto")
-        if self.format == "kvarn4" and self.kind == "gqa" and self.width not in KVARN_WIDTHS:
-            widths = ", ".join(map(str, KVARN_WIDTHS))
+        if self.format == "kvarn4" and self.kind == "gqa" and self.head_dim not in KVARN_HEAD_DIMS:
+            widths = ", ".join(map(str, KVARN_HEAD_DIMS))
             raise DisaggError(
-                f"--kv-cache-dtype kvarn4 takes heads of width {widths}, not {self.width}: give fp8 or auto"
+                f"--kv-cache-dtype kvarn4 takes heads of width {widths}, not {self.head_dim}: give fp8 or auto"
             )
 
 

@@ -6,12 +6,12 @@ import pytest
 import torch
 
 from disagg import LLM, SamplingParams
-from disagg.distributed.group import Group
+from disagg.distributed.collectives import TensorParallelGroup
 from disagg.engine.forward import Batch, Forward, Limits, Seats, Stage, cache_of
 from disagg.kernels import reference as reference_kernels
 from disagg.kvcache.storage import KVStorage
 from disagg.models.families import FAMILIES
-from disagg.models.layers.common import Builder
+from disagg.models.layers.builder import Builder
 from disagg.models.loader.config import ModelConfig, ModelFiles
 from disagg.models.loader.weights import DummyWeights
 from disagg.models.qwen3_5 import Qwen35
@@ -49,7 +49,9 @@ def reference(folder):
     limits, cache = Limits(REPLY_TOKENS, LONGEST, LONGEST, config.values.vocab_size), cache_of(model, ())
     blocks = LONGEST // BLOCK_SIZE
     storages = {layout: KVStorage(layout, blocks, DEVICE) for layout in cache.groups}
-    forward = Forward(Stage(model, reference_kernels, limits), Seats(cache.paging, limits, DEVICE), storages, Group())
+    forward = Forward(
+        Stage(model, reference_kernels, limits), Seats(cache.paging, limits, DEVICE), storages, TensorParallelGroup()
+    )
 
     def score(prompt, reply):
         count = len(tokens := prompt + reply[:-1])

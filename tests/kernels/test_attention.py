@@ -25,13 +25,13 @@ MLA_SHAPES = [(3, 48, 8, 16, 24), (16, 512, 64, 128, 128), (128, 512, 64, 128, 1
 
 
 def gqa_shape(heads, kv_heads, width, window, block_size, dtype, layers=2):
-    layout = KVLayout(kind="gqa", layers=layers, heads=kv_heads, width=width, dtype=dtype, block_size=block_size)
+    layout = KVLayout(kind="gqa", layers=layers, heads=kv_heads, head_dim=width, dtype=dtype, block_size=block_size)
     return AttentionShape(layout, heads, frozenset({window}))
 
 
 def mla_shape(heads, latent, rotary, dtype, layers=2):
     layout = KVLayout(
-        kind="mla", layers=layers, heads=1, width=latent + rotary, rotary_width=rotary, dtype=dtype, block_size=16
+        kind="mla", layers=layers, heads=1, head_dim=latent + rotary, rope_head_dim=rotary, dtype=dtype, block_size=16
     )
     return AttentionShape(layout, heads)
 
@@ -50,8 +50,8 @@ def by_definition(step, q, keys_and_values, scale, window=0):
 
 def check_gqa(step, graph_tokens=None):
     kernels, layout, (window,) = triton_kernels(), step.shape.layout, step.shape.windows
-    group, count, scale = step.shape.query_heads // layout.heads, len(step.slots), layout.width**-0.5
-    q = step.random(graph_tokens or count, step.shape.query_heads, layout.width)
+    group, count, scale = step.shape.query_heads // layout.heads, len(step.slots), layout.head_dim**-0.5
+    q = step.random(graph_tokens or count, step.shape.query_heads, layout.head_dim)
     twin = reference.attend(q[:count], step.cache, step.metadata(reference), scale, window)
     assert_near(twin, by_definition(step, q[:count], lambda e: e.repeat_interleave(group, 1).unbind(2), scale, window))
     assert_near(kernels.attend(q, step.cache, step.metadata(kernels, graph_tokens), scale, window)[:count], twin)
@@ -59,11 +59,11 @@ def check_gqa(step, graph_tokens=None):
 
 def check_mla(step, key, value):
     kernels, layout, heads = triton_kernels(), step.shape.layout, step.shape.query_heads
-    q = step.random(len(step.slots), heads, key + layout.rotary_width)
-    up = step.random(heads, key + value, layout.latent_width) * layout.latent_width**-0.5
+    q = step.random(len(step.slots), heads, key + layout.rope_head_dim)
+    up = step.random(heads, key + value, layout.latent_dim) * layout.latent_dim**-0.5
 
     def expand(entries):
-        latent, rotary = entries[:, 0, 0].split([layout.latent_width, layout.rotary_width], dim=1)
+        latent, rotary = entries[:, 0, 0].split([layout.latent_dim, layout.rope_head_dim], dim=1)
         k, v = torch.einsum("tl,hwl->thw", latent, up.double()).split([key, value], dim=2)
         return torch.cat([k, rotary[:, None].expand(-1, heads, -1)], dim=2), v
 
@@ -91,17 +91,17 @@ def check_write(step, write):
 
 def check_write_kv(step, rotated=True, normed=True):
     layout = step.shape.layout
-    qkv = step.random(len(step.slots), step.shape.query_heads + 2 * layout.heads, layout.width)
-    rotary = rotary_table(layout.width, False) if rotated else None
-    norms = (Norm(step.random(layout.width), 1e-5), Norm(step.random(layout.width), 1e-5)) if normed else None
+    qkv = step.random(len(step.slots), step.shape.query_heads + 2 * layout.heads, layout.head_dim)
+    rotary = rotary_table(layout.head_dim, False) if rotated else None
+    norms = (Norm(step.random(layout.head_dim), 1e-5), Norm(step.random(layout.head_dim), 1e-5)) if normed else None
     check_write(step, lambda kernels, metadata: kernels.write_kv(qkv, step.cache, metadata, rotary, norms))
 
 
 def check_write_latent(step, interleaved=True):
     layout, count = step.shape.layout, len(step.slots)
-    q = step.random(count, step.shape.query_heads, 16 + layout.rotary_width)[..., 16:]
-    kv = step.random(count, 32 + layout.width)[:, 32:]
-    rotary, norm = rotary_table(layout.rotary_width, interleaved), Norm(step.random(layout.latent_width), 1e-6)
+    q = step.random(count, step.shape.query_heads, 16 + layout.rope_head_dim)[..., 16:]
+    kv = step.random(count, 32 + layout.head_dim)[:, 32:]
+    rotary, norm = rotary_table(layout.rope_head_dim, interleaved), Norm(step.random(layout.latent_dim), 1e-6)
     check_write(step, lambda kernels, metadata: kernels.write_latent(q, kv, step.cache, metadata, rotary, norm))
 
 
@@ -124,14 +124,14 @@ RUNS = [(400, 5), (0, 1), (3, 9), (127, 2), (62, 5), (125, 9)]
 @pytest.mark.parametrize("causal", [True, False])
 @pytest.mark.parametrize(("shape", "dtype"), list(zip(GQA_SHAPES, DTYPES[::-1] * 3, strict=False)), ids=str)
 def test_gqa_reads_a_context_once_for_a_token_and_its_drafts(shape, dtype, causal):
-    step = PagedStep(replace(gqa_shape(*shape, dtype), longest_run=9, causal=causal), RUNS, DEVICE)
+    step = PagedStep(replace(gqa_shape(*shape, dtype), max_verify_tokens=9, causal=causal), RUNS, DEVICE)
     plan = step.metadata(triton_kernels(), 32).plan
     assert plan.tiles is None and plan.queries > 1 and (shape[3] or plan.decodes[0].merges.any())
     check_gqa(step, graph_tokens=32)
 
 
 def test_mla_takes_drafts_as_decodes():
-    step = PagedStep(replace(mla_shape(*MLA_SHAPES[-1][:3], DTYPES[1]), longest_run=9), RUNS[1:], DEVICE)
+    step = PagedStep(replace(mla_shape(*MLA_SHAPES[-1][:3], DTYPES[1]), max_verify_tokens=9), RUNS[1:], DEVICE)
     assert not step.metadata(triton_kernels()).plan.pieces
     check_mla(step, *MLA_SHAPES[-1][3:])
 
@@ -206,7 +206,7 @@ def test_lanes_cover_each_context_once_and_evenly(lengths, window):
 
 
 def test_a_batch_that_divides_nearly_evenly_leaves_nothing_to_merge():
-    shape = AttentionShape(KVLayout(kind="gqa", layers=1, heads=2, width=64, dtype="float16", block_size=16), 4)
+    shape = AttentionShape(KVLayout(kind="gqa", layers=1, heads=2, head_dim=64, dtype="float16", block_size=16), 4)
     planner, ones = triton_kernels().planner(shape, 8192, 8192, DEVICE), np.ones(8192, int)
     count = 31 * (len(planner.plan(Spans(ones, ones, ones, ones)).decodes[0].lanes) - 1) - 1
     work = planner.plan(Spans(ones[:count], 1023 * ones[:count], ones[:count], ones)).decodes[0]

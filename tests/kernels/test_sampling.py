@@ -7,7 +7,7 @@ from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from disagg.engine.sampler import noise_keys
 from disagg.kernels import reference
-from disagg.kernels.interface import Knobs
+from disagg.kernels.interface import SamplingTensors
 from disagg.protocol.sampling import NO_TOKEN
 from tests.support.devices import DEVICE, DTYPES, ON_GPU, triton_kernels
 
@@ -16,7 +16,7 @@ def draw(kernels, logits, settings):
     """`settings` has (temperature, top_k, top_p, min_p) for each row."""
     temperature, top_k, top_p, min_p = (torch.tensor(column).float() for column in zip(*settings, strict=True))
     keys = torch.from_numpy(noise_keys(np.full(len(logits), 7, np.uint64), np.arange(len(logits))))
-    knobs = Knobs(*(knob.to(logits.device) for knob in (temperature, top_k.int(), top_p, min_p, keys)))
+    knobs = SamplingTensors(*(knob.to(logits.device) for knob in (temperature, top_k.int(), top_p, min_p, keys)))
     out = torch.empty(len(logits), dtype=torch.int32, device=logits.device)
     kernels.sample(logits, knobs, out)
     return out.cpu()

@@ -55,7 +55,7 @@ def read_fp8(pool, seat, length):
 
 def read_tile(pool, seat, tile):
     """[token, head, both halves], rotated back"""
-    width, row = pool.layout.width, pool.cache[pool.tables[seat, 7 + tile]].cpu()
+    width, row = pool.layout.head_dim, pool.cache[pool.tables[seat, 7 + tile]].cpu()
     codes = row[:, : 128 * width].unflatten(1, (2, 64, width))
     k, v = torch.cat([codes % 16, codes // 16], dim=2).double().unbind(1)
     numbers = row[:, 128 * width :].view(torch.float16).double().split([width] * 3 + [128] * 3, dim=1)
@@ -78,7 +78,9 @@ def run_gqa(kernels, kv_format, shape, dtype):
     """Gives the pool, and after each step each span's seat, start, queries and results, and its entries so far."""
     heads, kv_heads, width, window = shape
     size = 128 if kv_format == "kvarn4" else 16
-    layout = KVLayout(kind="gqa", layers=2, heads=kv_heads, width=width, dtype=dtype, format=kv_format, block_size=size)
+    layout = KVLayout(
+        kind="gqa", layers=2, heads=kv_heads, head_dim=width, dtype=dtype, format=kv_format, block_size=size
+    )
     own, history = in_format(kernels, kv_format), [torch.empty(0, kv_heads, 2 * width).double()] * 2
     pool = Sequences(
         AttentionShape(layout, heads, frozenset({window}), 6), own, np.sum(STEPS[kv_format], axis=0), DEVICE
@@ -91,7 +93,7 @@ def run_gqa(kernels, kv_format, shape, dtype):
         out = own.attend(own.write_kv(qkv, pool.cache, metadata), pool.cache, metadata, 0.1, window).cpu()
         q, k, v = qkv.double().cpu().split([heads, kv_heads, kv_heads], dim=1)
         for seat, start, count, first in zip(
-            pool.spans.seats, pool.spans.starts, pool.spans.counts, pool.spans.offsets, strict=True
+            pool.spans.request_indices, pool.spans.starts, pool.spans.counts, pool.spans.offsets, strict=True
         ):
             rows = slice(first, first + count)
             history[seat] = torch.cat([history[seat], torch.cat([k[rows], v[rows]], dim=-1)])
@@ -128,8 +130,8 @@ def test_fp8_latents(kernels, dtype):
         kind="mla",
         layers=2,
         heads=1,
-        width=latent + rotary,
-        rotary_width=rotary,
+        head_dim=latent + rotary,
+        rope_head_dim=rotary,
         dtype=dtype,
         format="fp8",
         block_size=5,
@@ -149,7 +151,7 @@ def test_fp8_latents(kernels, dtype):
         turned = own.write_latent(q[..., 16:], kv, pool.cache, metadata, unturned, norm)
         out = own.attend_latent(q[..., :16], turned, up, pool.cache, metadata, 0.1).cpu()
         for seat, start, count, first in zip(
-            pool.spans.seats, pool.spans.starts, pool.spans.counts, pool.spans.offsets, strict=True
+            pool.spans.request_indices, pool.spans.starts, pool.spans.counts, pool.spans.offsets, strict=True
         ):
             latents, keys = read_fp8(pool, seat, start + count).split([latent, rotary], dim=-1)
             given = kv[first : first + count].double().cpu()
@@ -176,7 +178,7 @@ def test_balancing_copes_with_uneven_columns_and_with_tiles_that_do_not_vary():
 
 
 def test_kvarn4_takes_the_stated_bytes():
-    layout = KVLayout(kind="gqa", layers=1, heads=1, width=128, dtype="bfloat16", format="kvarn4", block_size=128)
+    layout = KVLayout(kind="gqa", layers=1, heads=1, head_dim=128, dtype="bfloat16", format="kvarn4", block_size=128)
     assert round(layout.block_bytes / (2 * 128 * 128), 3) == 0.547
 
 

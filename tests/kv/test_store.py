@@ -17,7 +17,7 @@ from tests.support.cluster import SMALL, Process, read_metrics, serve, wait_for
 from tests.support.devices import DEVICE
 from tests.support.redis import redis_server
 
-LAYOUT = KVLayout(kind="gqa", layers=2, heads=2, width=64, dtype="bfloat16", block_size=16)
+LAYOUT = KVLayout(kind="gqa", layers=2, heads=2, head_dim=64, dtype="bfloat16", block_size=16)
 PROMPTS = [random_prompt(70 + seed % 5 * 9, seed) for seed in range(96)]
 
 

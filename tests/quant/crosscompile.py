@@ -25,7 +25,7 @@ ALL = [
 def launch(name, narrow, tokens, dtype):
     x = torch.empty(tokens, 1024, dtype=dtype)
     gate_up, down = (random_stack(name, 2, *shape, dtype, narrow)[0] for shape in ((1024, 1024), (1024, 512)))
-    gpu.packed_linear(gate_up[0], x[0])(x)
+    gpu.quantized_linear(gate_up[0], x[0])(x)
     gpu.experts(x, gate_up, down, torch.empty(tokens, 1), torch.empty(tokens, 1, dtype=torch.int32), x)
 
 

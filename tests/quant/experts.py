@@ -20,6 +20,6 @@ def beside_twins(gpu, x, gate_up, down, weights, chosen):
     for expert in chosen.unique().tolist():
         (picks,) = (chosen.flatten() == expert).nonzero(as_tuple=True)
         tokens = picks // chosen.shape[1]
-        their_inner[picks] = reference.gated_silu(reference.packed_linear(gate_up[expert])(x[tokens]))
-        their_out[tokens] += reference.packed_linear(down[expert])(inner[picks]) * weights.flatten()[picks, None]
+        their_inner[picks] = reference.gated_silu(reference.quantized_linear(gate_up[expert])(x[tokens]))
+        their_out[tokens] += reference.quantized_linear(down[expert])(inner[picks]) * weights.flatten()[picks, None]
     return (inner, their_inner), (out, their_out.to(out.dtype))

@@ -7,11 +7,12 @@ import torch
 
 from disagg import LLM, SamplingParams
 from disagg.config.settings import EngineSettings
-from disagg.distributed.group import Group, own_size
+from disagg.distributed.collectives import TensorParallelGroup
+from disagg.distributed.sharding import local_size
 from disagg.kernels import reference as reference_kernels
-from disagg.kernels.quantized import Packed
+from disagg.kernels.quantized import QuantizedMatrix
 from disagg.models.families import FAMILIES
-from disagg.models.layers.common import Builder
+from disagg.models.layers.builder import Builder
 from disagg.models.layers.experts import Experts
 from disagg.models.loader.config import ModelConfig, ModelFiles
 from disagg.models.loader.source import open_weights
@@ -61,12 +62,12 @@ def held(folder, rank=0, ranks=1, **settings):
     config, matrices = ModelConfig(ModelFiles(str(folder)), list(FAMILIES)), []
     settings = EngineSettings(**{"quantize_activations": "never"} | settings)
     weights, make_experts = open_weights(config, settings, torch.float32, torch.device("cpu")), Experts.__init__
-    weights.group = Group(rank, ranks)
+    weights.tp_group = TensorParallelGroup(rank, ranks)
 
     class Watching(Builder):
         def _product(self, inputs, *arguments):
             product = super()._product(inputs, *arguments)
-            matrices.append(product(torch.eye(own_size(inputs))))
+            matrices.append(product(torch.eye(local_size(inputs))))
             return product
 
         def matrix(self, *arguments):
@@ -77,7 +78,9 @@ def held(folder, rank=0, ranks=1, **settings):
         make_experts(self, *arguments, **options)
         inputs = self.gate.shape[1]
         for stack in (self.gate_up, self.down):
-            product = reference_kernels.packed_linear if isinstance(stack, Packed) else reference_kernels.linear
+            product = (
+                reference_kernels.quantized_linear if isinstance(stack, QuantizedMatrix) else reference_kernels.linear
+            )
             matrices.extend(product(stack[expert])(torch.eye(inputs)) for expert in range(len(self.gate)))
             inputs = matrices[-1].shape[1] // 2
 

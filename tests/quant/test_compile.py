@@ -26,7 +26,7 @@ def test_the_rehearsals_sizes_compile_what_any_step_needs(monkeypatch, name, nar
         launched.add((kernel.fn, *(getattr(value, "dtype", value) for value in named.values())))
 
     monkeypatch.setattr("triton.runtime.interpreter.InterpretedFunction.run", record)
-    dense = gpu.packed_linear(random_stack(name, 1, 64, 2048, torch.float16, narrow)[0][0])
+    dense = gpu.quantized_linear(random_stack(name, 1, 64, 2048, torch.float16, narrow)[0][0])
     stacks = [random_stack(name, experts, outputs, 32, torch.float16, narrow)[0] for outputs in (64, 32)]
 
     def step(tokens):

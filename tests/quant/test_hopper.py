@@ -40,7 +40,7 @@ def test_a_dense_product_matches_its_twin(gpu, name, narrow, tokens, dtype):
     outputs, inputs = 20_048, 2304
     x, bias = random(tokens, inputs, dtype=dtype), random(outputs, dtype=dtype)
     weight = random_stack(name, 1, outputs, inputs, dtype, narrow)[0][0]
-    assert_near(*(kernels.packed_linear(weight, bias)(x).bfloat16() for kernels in (gpu, reference)))
+    assert_near(*(kernels.quantized_linear(weight, bias)(x).bfloat16() for kernels in (gpu, reference)))
 
 
 @pytest.mark.parametrize("sign", [1, -1])
@@ -51,27 +51,27 @@ def test_the_largest_sums_hold(gpu, sign):
     )
     weight.codes.zero_()
     weight.scales[..., 1] = 16  # which GPTQ can give
-    assert_near(*(kernels.packed_linear(weight)(x) for kernels in (gpu, reference)))
+    assert_near(*(kernels.quantized_linear(weight)(x) for kernels in (gpu, reference)))
 
 
 def test_a_long_fp8_sum_of_one_sign_holds(gpu):
     weight = random_stack("fp8-block", 1, 128, 4096, torch.bfloat16, True)[0][0]
     weight.codes.copy_(weight.codes.float().abs())
     x = random(1024, 4096).abs()
-    assert_near(*(kernels.packed_linear(weight)(x) for kernels in (gpu, reference)))
+    assert_near(*(kernels.quantized_linear(weight)(x) for kernels in (gpu, reference)))
 
 
 @pytest.mark.parametrize("narrow", [False, True], ids=["wide", "narrow"])
 def test_every_code_less_every_zero_is_exact(gpu, narrow):
     weight, expected = every_code(torch.bfloat16, narrow)
     x = torch.eye(128, device=DEVICE, dtype=torch.bfloat16).repeat(8, 1)
-    assert torch.equal(gpu.packed_linear(weight)(x), expected.repeat(8, 1))
+    assert torch.equal(gpu.quantized_linear(weight)(x), expected.repeat(8, 1))
 
 
 @pytest.mark.parametrize("name", ["fp8-block", "int4"])
 def test_a_scale_may_be_zero_or_negative(gpu, name):
     x, weight = random(1024, 512), with_odd_scales(random_stack(name, 1, 128, 512, torch.bfloat16, True)[0][0])
-    assert_near(*(kernels.packed_linear(weight)(x) for kernels in (gpu, reference)))
+    assert_near(*(kernels.quantized_linear(weight)(x) for kernels in (gpu, reference)))
 
 
 @pytest.mark.parametrize(
@@ -108,7 +108,7 @@ def test_it_gives_the_same_bits_while_another_process_takes_turns_on_the_card(gp
         random(256, 2304),
         [random_stack(name, 1, 20_048, 2304, torch.bfloat16, narrow) for name, narrow in CASES],
     )
-    layers = [gpu.packed_linear(stack[0]) for stack, _ in stacks]
+    layers = [gpu.quantized_linear(stack[0]) for stack, _ in stacks]
     expected = [layer(x) for layer in layers]
     with subprocess.Popen([sys.executable, "-c", RIVAL], stdout=subprocess.PIPE) as rival:
         try:

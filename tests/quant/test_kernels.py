@@ -42,7 +42,7 @@ def test_a_twin_multiplies_by_the_weights_that_the_codes_stand_for(name, narrow)
     torch.manual_seed(0)
     (stack, (weight,)), x = random_stack(name, 1, 70, 360, torch.float32, narrow), random("float32", 3, 360)
     bias, rows = random("float32", 70), round_tokens(x) if narrow else x
-    assert_near(reference.packed_linear(stack[0], bias)(x), rows.double() @ weight.double().T + bias)
+    assert_near(reference.quantized_linear(stack[0], bias)(x), rows.double() @ weight.double().T + bias)
 
 
 def test_each_token_is_rounded_to_8_bits_on_a_scale_of_its_own():
@@ -64,7 +64,7 @@ def test_a_dense_product_matches_its_twin(gpu, name, narrow, tokens, dtype):
     inputs = 1120 if tokens == 3 else 360
     x, bias = random(dtype, tokens, inputs + 8)[:, 8:], random(dtype, 70)
     weight = random_stack(name, 1, 70, inputs, x.dtype, narrow)[0][0]
-    assert_same([kernels.packed_linear(weight, bias)(x) for kernels in (gpu, reference)], narrow)
+    assert_same([kernels.quantized_linear(weight, bias)(x) for kernels in (gpu, reference)], narrow)
 
 
 @pytest.mark.parametrize("narrow", [False, True], ids=["wide", "narrow"])
@@ -72,7 +72,7 @@ def test_a_dense_product_matches_its_twin(gpu, name, narrow, tokens, dtype):
 def test_a_step_of_many_tokens_matches_its_twin(gpu, name, narrow):
     x = random(DTYPES[1], 520, 256)
     weight = random_stack(name, 1, 70, 256, x.dtype, narrow)[0][0]
-    assert_same([kernels.packed_linear(weight)(x) for kernels in (gpu, reference)], narrow)
+    assert_same([kernels.quantized_linear(weight)(x) for kernels in (gpu, reference)], narrow)
 
 
 @pytest.mark.parametrize("narrow", [False, True], ids=["wide", "narrow"])
@@ -80,7 +80,7 @@ def test_a_step_of_many_tokens_matches_its_twin(gpu, name, narrow):
 def test_a_scale_may_be_zero_or_negative(gpu, name, narrow):
     x = random(DTYPES[1], 2, 512)
     weight = with_odd_scales(random_stack(name, 1, 64, 512, x.dtype, narrow)[0][0])
-    assert_same([kernels.packed_linear(weight)(x) for kernels in (gpu, reference)], narrow)
+    assert_same([kernels.quantized_linear(weight)(x) for kernels in (gpu, reference)], narrow)
 
 
 @pytest.mark.parametrize("tokens", [3, 520])
@@ -90,12 +90,12 @@ def test_a_card_without_fp8_widens_every_code_as_one_with_it_does(gpu, monkeypat
     weight = random_stack(name, 1, 64, 256, x.dtype, narrow=False)[0][0]
     codes = weight.codes.view(torch.uint8)
     codes.copy_(torch.randperm(codes.numel()).view_as(codes) % 256).masked_fill_(codes & 127 == 127, 0)  # but NaN
-    native = gpu.packed_linear(weight)(x)
+    native = gpu.quantized_linear(weight)(x)
     ampere = replace(gpu.hardware.hardware(DEVICE), capability=(8, 0))
     monkeypatch.setattr(gpu.unpack, "hardware", lambda device: ampere)
     assert gpu.unpack.describe(weight)["codes"].dtype == torch.int8
-    assert torch.equal(gpu.packed_linear(weight)(x), native)
-    assert_near(native, reference.packed_linear(weight)(x))
+    assert torch.equal(gpu.quantized_linear(weight)(x), native)
+    assert_near(native, reference.quantized_linear(weight)(x))
 
 
 @pytest.mark.parametrize("dtype", BOTH_TYPES)
@@ -103,7 +103,7 @@ def test_a_card_without_fp8_widens_every_code_as_one_with_it_does(gpu, monkeypat
 def test_every_code_less_every_zero_is_exact(gpu, narrow, dtype):
     x = torch.eye(128, device=DEVICE, dtype=getattr(torch, dtype))[::8]
     weight, expected = every_code(x.dtype, narrow)
-    torch.testing.assert_close(gpu.packed_linear(weight)(x), expected[::8], atol=1e-5, rtol=0)
+    torch.testing.assert_close(gpu.quantized_linear(weight)(x), expected[::8], atol=1e-5, rtol=0)
 
 
 @pytest.mark.parametrize("dtype", BOTH_TYPES)

@@ -9,11 +9,11 @@ from torch.utils._pytree import tree_leaves
 from xxhash import xxh3_64_intdigest as digest
 
 from disagg.config.settings import EngineSettings
-from disagg.distributed.group import Group
+from disagg.distributed.collectives import TensorParallelGroup
 from disagg.kernels import reference
-from disagg.kernels.quantized import Packed
+from disagg.kernels.quantized import QuantizedMatrix
 from disagg.models.families import FAMILIES
-from disagg.models.layers.common import Builder
+from disagg.models.layers.builder import Builder
 from disagg.models.loader import unpacking
 from disagg.models.loader.config import ModelConfig, ModelFiles
 from disagg.models.loader.matrices import load_merged
@@ -31,7 +31,7 @@ KINDS = ["awq", "gptq-act-order", "w4a16-asymmetric", "w4a8", "deepseek-fp8-fuse
 def opened(folder, device, rank=0, ranks=1):
     config = ModelConfig(ModelFiles(str(folder)), list(FAMILIES))
     weights = open_weights(config, EngineSettings(quantize_activations="never"), torch.bfloat16, device)
-    weights.group, weights.has_values = Group(rank, ranks), True
+    weights.tp_group, weights.has_values = TensorParallelGroup(rank, ranks), True
     return config, weights
 
 
@@ -127,6 +127,6 @@ def test_temporaries_leave_no_memory_reserved_on_a_gpu(tmp_path):
     kept = [matrix for name, outputs in sizes.items() for matrix in load_merged(weights, {name: outputs}, inputs)]
     torch.cuda.synchronize()
     torch.cuda.empty_cache()
-    assert [type(matrix) for matrix in kept] == [Packed] * len(sizes)
+    assert [type(matrix) for matrix in kept] == [QuantizedMatrix] * len(sizes)
     # The allocator's own segments for small tensors are of 2 and 20 MiB.
     assert torch.cuda.memory_reserved() - before <= weights.taken_bytes + 24 * 2**20

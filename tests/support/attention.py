@@ -46,7 +46,9 @@ class PagedStep:
         return self.cache[slots // size, :, :, slots % size]
 
     def metadata(self, kernels, graph_tokens=None):
-        planner = kernels.planner(self.shape, len(self.spans.seats), graph_tokens or len(self.slots), self.device)
+        planner = kernels.planner(
+            self.shape, len(self.spans.request_indices), graph_tokens or len(self.slots), self.device
+        )
         tables = torch.from_numpy(self.spans.block_tables).to(self.device)
         plan = planner.plan(self.spans, graph_tokens)
         return AttentionMetadata(self.shape.layout, self.positions, self.slots, tables, plan)

@@ -11,15 +11,15 @@ from pathlib import Path
 
 import torch
 
-from disagg.distributed.group import Group
+from disagg.distributed.collectives import TensorParallelGroup
 from disagg.engine.forward import Batch, Forward, Limits, Seats, Stage, cache_of
 from disagg.kernels.gpu import ops as gpu
 from disagg.kernels.gpu import tiles
 from disagg.kernels.gpu.hardware import hardware
-from disagg.kernels.interface import Knobs, in_format
+from disagg.kernels.interface import SamplingTensors, in_format
 from disagg.kvcache.storage import KVStorage
 from disagg.models.families import FAMILIES
-from disagg.models.layers.common import Builder
+from disagg.models.layers.builder import Builder
 from disagg.models.loader.config import ModelConfig, ModelFiles
 from disagg.models.loader.weights import DummyWeights
 from tests.support.absent_gpu import compile_only
@@ -53,13 +53,13 @@ def launch_steps(name, kv_format="plain", dtype="bfloat16", narrow=False, quanti
     limits, cache = Limits(64, 4096, 1024, config.values.vocab_size, LONGEST_RUN), cache_of(model, ())
     storages = {layout: KVStorage(layout, 1, META) for layout in cache.groups}
     stage = Stage(model, kernels, limits, LONGEST_RUN)
-    forward = Forward(stage, Seats(cache.paging, limits, META), storages, Group())
+    forward = Forward(stage, Seats(cache.paging, limits, META), storages, TensorParallelGroup())
     for counts in STEPS:
         spans = [(index, 0, count) for index, count in enumerate(counts)]
         states = [(sum(counts[:index]), count, count, -1, 0) for index, count in enumerate(counts)]
         logits = forward.run(Batch(spans, [0] * sum(counts), sampled=[0], states=states))
     floats, ints = torch.empty(1), torch.empty(2, dtype=torch.int32)
-    kernels.sample(logits, Knobs(floats, ints, floats, floats, ints), ints)
+    kernels.sample(logits, SamplingTensors(floats, ints, floats, floats, ints), ints)
     rows = storages[cache.groups[0]].rows
     kernels.copy_rows(rows, rows, torch.empty(1, 2, dtype=torch.int64))
 

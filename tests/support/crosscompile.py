@@ -7,7 +7,7 @@ import torch
 
 from disagg.kernels.gpu import hardware
 from disagg.kernels.gpu import ops as gpu
-from disagg.kernels.interface import AttentionShape, Knobs, Norm, Rotary, Routing, in_format
+from disagg.kernels.interface import AttentionShape, Norm, Rotary, Routing, SamplingTensors, in_format
 from disagg.protocol.layout import KVLayout
 from tests.support.absent_gpu import compile_only
 from tests.support.attention import Sequences
@@ -17,12 +17,16 @@ from tests.support.states import RecurrentLayer
 def launch_attention(dtype, heads, /, **layout):
     layout = KVLayout(layers=2, dtype=dtype, block_size=128 if layout.get("format") == "kvarn4" else 16, **layout)
     kernels = in_format(gpu, layout.format)
-    step = Sequences(AttentionShape(layout, heads, longest_run=5), kernels, [41, 23], "cpu")
-    metadata, norm, rotary = step.advance([1, 20]), Norm(step.random(layout.width), 1e-5), Rotary(torch.zeros(64, 256))
+    step = Sequences(AttentionShape(layout, heads, max_verify_tokens=5), kernels, [41, 23], "cpu")
+    metadata, norm, rotary = (
+        step.advance([1, 20]),
+        Norm(step.random(layout.head_dim), 1e-5),
+        Rotary(torch.zeros(64, 256)),
+    )
     if layout.kind == "gqa":
-        qkv = step.random(21, heads + 2 * layout.heads, layout.width)
+        qkv = step.random(21, heads + 2 * layout.heads, layout.head_dim)
         kernels.attend(kernels.write_kv(qkv, step.cache, metadata, rotary, (norm, norm)), step.cache, metadata, 1.0)
-        if (dtype, layout.width) == ("bfloat16", 128):
+        if (dtype, layout.head_dim) == ("bfloat16", 128):
             kernels.attend(qkv[:7, :heads].contiguous(), step.cache, step.advance([5, 2]), 1.0)
     else:
         q = step.random(21, heads, 192)
@@ -42,23 +46,23 @@ def launch_the_rest(dtype):
         gpu.experts(x, empty(16, 2816, 2048), empty(16, 2048, 1408), weights, chosen, x)
     gpu.copy_rows(*[torch.empty(2, 1024, dtype=torch.int64)] * 3)
     floats, ints = torch.empty(4), torch.empty(4, dtype=torch.int32)
-    gpu.sample(empty(2, 128256), Knobs(floats, ints, floats, floats, ints), ints)
+    gpu.sample(empty(2, 128256), SamplingTensors(floats, ints, floats, floats, ints), ints)
 
 
 def launch_plain():
     for dtype in ("bfloat16", "float32"):
         for width in (128, 256):
-            launch_attention(dtype, 32, kind="gqa", heads=8, width=width)
+            launch_attention(dtype, 32, kind="gqa", heads=8, head_dim=width)
         for heads in (16, 128):
-            launch_attention(dtype, heads, kind="mla", heads=1, width=576, rotary_width=64)
+            launch_attention(dtype, heads, kind="mla", heads=1, head_dim=576, rope_head_dim=64)
     launch_the_rest(torch.bfloat16)
 
 
 def launch_packed():
     for width in (128, 256):
         for packed in ("fp8", "kvarn4"):
-            launch_attention("bfloat16", 32, kind="gqa", heads=8, width=width, format=packed)
-    launch_attention("bfloat16", 16, kind="mla", heads=1, width=576, rotary_width=64, format="fp8")
+            launch_attention("bfloat16", 32, kind="gqa", heads=8, head_dim=width, format=packed)
+    launch_attention("bfloat16", 16, kind="mla", heads=1, head_dim=576, rope_head_dim=64, format="fp8")
 
 
 def launch_recurrent():

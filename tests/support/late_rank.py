@@ -15,7 +15,7 @@ def late(write):
 
 if __name__ == "__main__":
     from disagg.models.deepseek import LatentAttention
-    from disagg.models.layers.common import GroupedAttention
+    from disagg.models.layers.attention import GroupedAttention
 
     for attention in (GroupedAttention, LatentAttention):
         attention.write = late(attention.write)

@@ -15,13 +15,15 @@ from tests.support.devices import DEVICE
 BLOCKS = 12
 GRANTED = [9, 2, 11, 0, 5, 6, 7, 3, 10]
 LAYOUTS = {
-    "fp8": KVLayout(kind="gqa", layers=3, heads=2, width=10, dtype="bfloat16", format="fp8", block_size=5),
-    "kvarn4": KVLayout(kind="gqa", layers=3, heads=1, width=64, dtype="bfloat16", format="kvarn4", block_size=128),
-    "gqa": KVLayout(kind="gqa", layers=32, heads=8, width=128, dtype="bfloat16", block_size=16),
-    "mla": KVLayout(kind="mla", layers=3, heads=1, width=576, rotary_width=64, dtype="float32", block_size=16),
-    "state": KVLayout(kind="state", layers=3, heads=2, width=49152, history_width=1920, dtype="bfloat16", block_size=1),
+    "fp8": KVLayout(kind="gqa", layers=3, heads=2, head_dim=10, dtype="bfloat16", format="fp8", block_size=5),
+    "kvarn4": KVLayout(kind="gqa", layers=3, heads=1, head_dim=64, dtype="bfloat16", format="kvarn4", block_size=128),
+    "gqa": KVLayout(kind="gqa", layers=32, heads=8, head_dim=128, dtype="bfloat16", block_size=16),
+    "mla": KVLayout(kind="mla", layers=3, heads=1, head_dim=576, rope_head_dim=64, dtype="float32", block_size=16),
+    "state": KVLayout(
+        kind="state", layers=3, heads=2, head_dim=49152, history_width=1920, dtype="bfloat16", block_size=1
+    ),
     # Its rows are 20 bytes, so any padding or wide access would show.
-    "unaligned": KVLayout(kind="mla", layers=3, heads=1, width=10, rotary_width=2, dtype="float16", block_size=1),
+    "unaligned": KVLayout(kind="mla", layers=3, heads=1, head_dim=10, rope_head_dim=2, dtype="float16", block_size=1),
 }
 
 

@@ -10,7 +10,7 @@ from disagg.protocol.layout import KVLayout
 
 class RecurrentLayer:
     def __init__(self, heads, group, key, value, taps, dtype, device):
-        sizes = {"width": group * key * value, "history_width": (taps - 1) * (2 * key + group * value)}
+        sizes = {"head_dim": group * key * value, "history_width": (taps - 1) * (2 * key + group * value)}
         layout = KVLayout(kind="state", layers=2, heads=heads, dtype=dtype, block_size=1, **sizes)
         self.shape, self.dtype, self.device = StateShape(layout, group, key, value), getattr(torch, dtype), device
         self.storage = KVStorage(layout, 8, torch.device(device))

@@ -12,7 +12,7 @@ from disagg.router.cluster.views import WorkerView
 from disagg.router.scheduling.dispatch import Dispatcher, RoutedRequest
 
 CARD = ModelCard(source="m", revision=None, vocab_size=9, max_model_len=56, eos_token_ids=(), sampling_defaults={})
-LAYOUT = KVLayout(kind="gqa", layers=2, heads=2, width=16, dtype="float32", block_size=16)
+LAYOUT = KVLayout(kind="gqa", layers=2, heads=2, head_dim=16, dtype="float32", block_size=16)
 # A full step, of 100 tokens, takes 0.11 s.
 STEP_TIME = StepTime(base_s=0.01, early_token_s=0.001, token_s=0.001, context_s=0, pair_s=0, knee_tokens=8)
 

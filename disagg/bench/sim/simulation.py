@@ -66,7 +66,9 @@ class Simulation:
         self._block_size = min(max(2 ** int(math.log2(mean_prompt / 16)), 16), PREFIX_BLOCK)
         # Of the profile's layouts, only their bytes a token matter here.
         width = Identity(model="", weights="", layouts=setting.profile.layouts).token_bytes // 2
-        layouts = (KVLayout(kind="mla", layers=1, heads=1, width=width, dtype="float16", block_size=self._block_size),)
+        layouts = (
+            KVLayout(kind="mla", layers=1, heads=1, head_dim=width, dtype="float16", block_size=self._block_size),
+        )
         self._identity = Identity(model="", weights="", layouts=layouts)
         self._hashes: dict[str, list[bytes]] = {}  # by request
         self._prefixes: dict[tuple[int, int], int] = {}  # a number for each, by its parent's and its last id

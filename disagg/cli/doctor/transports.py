@@ -14,7 +14,7 @@ from disagg.protocol.layout import KVLayout
 from disagg.transfer.dock import TRANSPORTS
 from disagg.transfer.nixl import has_rdma
 
-LLAMA_8B = KVLayout(kind="gqa", layers=32, heads=8, width=128, dtype="bfloat16", block_size=16)
+LLAMA_8B = KVLayout(kind="gqa", layers=32, heads=8, head_dim=128, dtype="bfloat16", block_size=16)
 
 _TIMEOUT_S = 120.0
 _SLOW_BYTES_A_SECOND = 0.25e9

@@ -11,7 +11,7 @@ from disagg.engine.sequence import Chunk, Step
 from disagg.engine.speculation.eagle_style import ABSORBING, DRAFTING, FedModel, absorbing_stage, as_decoder, tap
 from disagg.engine.speculation.proposer import Proposer, Ranks, Target
 from disagg.kernels.interface import AttentionMetadata, Layer
-from disagg.models.layers.common import Builder
+from disagg.models.layers.builder import Builder
 from disagg.models.llama import Qwen3
 from disagg.models.loader.config import Config
 
@@ -31,7 +31,7 @@ class DFlashModel(Qwen3, FedModel):
         ):
             raise DisaggError(f"a dflash drafter with {', '.join(refused)} is not supported")
         self.attention = replace(self.attention, causal=bool(options.get("causal")))
-        layers = options.get("target_layer_ids") or _spread(len(self._target.blocks), len(self.blocks))
+        layers = options.get("target_layer_ids") or _spread(len(self._target.layers), len(self.layers))
         self._features = tap(target, [layer + 1 for layer in layers])
         self._blend = build.linear(self._features.shape[1], {"fc": config.hidden_size})
         self._context_norm = self.make_norm("hidden_norm")
@@ -41,7 +41,7 @@ class DFlashModel(Qwen3, FedModel):
 
     def absorb(self, tokens: Tensor, metadata: AttentionMetadata, caches: Iterable[Tensor]) -> Tensor:
         context = self.build.kernels.rms_norm(self._blend(self._features[: len(tokens)]), self._context_norm)[0]
-        for block, cache in zip(self.blocks, caches, strict=True):
+        for block, cache in zip(self.layers, caches, strict=True):
             block.attention.write(context, cache, metadata)
         return context
 

@@ -9,8 +9,8 @@ from disagg.config.errors import DisaggError
 from disagg.engine.speculation.eagle_style import Autoregressive, FedModel, as_decoder, tap
 from disagg.engine.speculation.proposer import Proposer, Target
 from disagg.kernels.interface import AttentionMetadata, Layer, Norm
-from disagg.models.layers.common import Builder
-from disagg.models.layers.decoder import Attention, Block
+from disagg.models.layers.builder import Builder
+from disagg.models.layers.decoder import Attention, DecoderLayer
 from disagg.models.llama import Llama, Qwen3
 from disagg.models.loader.config import Config
 
@@ -29,7 +29,7 @@ class Eagle3(Llama, FedModel):
         if getattr(config, "target_hidden_size", None) not in (None, self._target.config.hidden_size):
             raise DisaggError("the drafter's target_hidden_size is not the target's: give one that was trained for it")
         super().__init__(config, build)
-        key, depth = "eagle_aux_hidden_state_layer_ids", len(self._target.blocks)
+        key, depth = "eagle_aux_hidden_state_layer_ids", len(self._target.layers)
         self._features = tap(target, getattr(config, key, None) or options.get(key) or [2, depth // 2, depth - 3])
         self._blend = build.linear(self._features.shape[1], {"fc": config.hidden_size})
         self._states = self._features.new_zeros(len(self._features), config.hidden_size)
@@ -38,10 +38,10 @@ class Eagle3(Llama, FedModel):
     def make_vocabulary(self) -> tuple[Layer, Layer]:
         """The head may know only the commonest tokens. `d2t` has how far each is from its id in the target."""
         build, width, vocab = self.build, self.config.hidden_size, self.config.vocab_size
-        embed, rows = self._target.embed, build.group.share(vocab)
+        embed, rows = self._target.embed, build.tp_group.shard(vocab)
         if build.weights.has("embed_tokens.weight") or width != self._target.config.hidden_size:
             embed = build.embedding(build.weights.take("embed_tokens.weight", rows, width), rows)
-        rows = build.group.share(known := getattr(self.config, "draft_vocab_size", None) or vocab)
+        rows = build.tp_group.shard(known := getattr(self.config, "draft_vocab_size", None) or vocab)
         head = build.head(build.weights.take("lm_head.weight", rows, width), rows)
         ids = torch.arange(known, device=build.weights.device)
         if known < vocab or build.weights.has("d2t"):
@@ -51,10 +51,10 @@ class Eagle3(Llama, FedModel):
         build.weights.ignore("t2d")
         return embed, lambda x: x.new_full((len(x), vocab), -torch.inf).index_copy_(1, ids, head(x))
 
-    def make_block(self, name: str, layer: int) -> Block:
+    def make_layer(self, name: str, layer: int) -> DecoderLayer:
         name = name if self.build.weights.has(f"{name}.hidden_norm.weight") else "midlayer"
         self._hidden_norm = self.make_norm(f"{name}.hidden_norm")
-        return super().make_block(name, layer)
+        return super().make_layer(name, layer)
 
     def make_attention(self, name: str, layer: int, inputs: int = 0) -> Attention:
         return super().make_attention(name, layer, 2 * self.config.hidden_size)
@@ -63,14 +63,14 @@ class Eagle3(Llama, FedModel):
         return Qwen3.qk_norms(self, name) if self.build.weights.has(f"{name}.q_norm.weight") else None  # type: ignore[arg-type]
 
     def absorb(self, tokens: Tensor, metadata: AttentionMetadata, caches: Iterable[Tensor]) -> Tensor:
-        (block,), (cache,) = self.blocks, caches
+        (block,), (cache,) = self.layers, caches
         self._states[: len(tokens)] = hidden = self._blend(self._features[: len(tokens)])
         block.attention.write(self._join(tokens, hidden)[0], cache, metadata)
         return hidden
 
     def forward(self, tokens: Tensor, metadata: AttentionMetadata, caches: Iterable[Tensor]) -> Tensor:
-        (block,), (cache,), rms_norm = self.blocks, caches, self.build.kernels.rms_norm
-        x, residual = self._join(tokens, self._states[metadata.carried])
+        (block,), (cache,), rms_norm = self.layers, caches, self.build.kernels.rms_norm
+        x, residual = self._join(tokens, self._states[metadata.hidden_state_rows])
         x, residual = rms_norm(block.attention(x, cache, metadata), block.mlp_norm, residual)
         x, self._states[: len(x)] = rms_norm(block.mlp(x), self.norm, residual)
         return x
@@ -79,7 +79,7 @@ class Eagle3(Llama, FedModel):
         """The attention's input, and the residual."""
         rms_norm = self.build.kernels.rms_norm
         normed = rms_norm(hidden, self._hidden_norm)[0]
-        x = torch.cat([rms_norm(self.embed(tokens), self.blocks[0].attention_norm)[0], normed], dim=1)
+        x = torch.cat([rms_norm(self.embed(tokens), self.layers[0].attention_norm)[0], normed], dim=1)
         return x, normed if self._norm_first else hidden
 
 

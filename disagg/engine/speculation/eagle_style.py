@@ -16,7 +16,7 @@ from disagg.engine.forward import Batch, Stage
 from disagg.engine.sequence import Chunk, Sequence, Step
 from disagg.engine.speculation.proposer import Proposer, Ranks, Target, draft_in_turn
 from disagg.kernels.interface import AttentionMetadata, Kernels
-from disagg.models.layers.common import Model
+from disagg.models.interface import Model
 from disagg.models.layers.decoder import Decoder
 
 ABSORBING, DRAFTING = 1, 2  # stages
@@ -52,10 +52,10 @@ def as_decoder(target: Target) -> Decoder:
 def tap(target: Target, layers: list[int]) -> Tensor:
     """Where each of the target's steps will leave the hidden states that enter these layers, side by side."""
     model, weights = as_decoder(target), target.build.weights
-    if not layers or not all(isinstance(layer, int) and 0 <= layer <= len(model.blocks) for layer in layers):
+    if not layers or not all(isinstance(layer, int) and 0 <= layer <= len(model.layers) for layer in layers):
         raise DisaggError(
             f"the drafter reads the hidden states {layers}, but {target.config.files.source} has "
-            f"{len(model.blocks)} layers: give --speculative-config a drafter that was trained for it"
+            f"{len(model.layers)} layers: give --speculative-config a drafter that was trained for it"
         )
     size = target.limits.max_tokens, len(layers), model.config.hidden_size
     features = torch.zeros(size, dtype=weights.dtype, device=weights.device)

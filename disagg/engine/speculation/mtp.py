@@ -12,7 +12,7 @@ from disagg.config.errors import DisaggError
 from disagg.engine.speculation.eagle_style import Autoregressive, FedModel, as_decoder, tap
 from disagg.engine.speculation.proposer import Proposer, Target
 from disagg.kernels.interface import AttentionMetadata
-from disagg.models.layers.common import Builder
+from disagg.models.layers.builder import Builder
 
 
 class Mtp(FedModel):
@@ -22,22 +22,22 @@ class Mtp(FedModel):
         model = as_decoder(target)
         if (names := model.mtp) is None:
             raise DisaggError(f"{target.config.files.source} has no multi-token head: give another method than mtp")
-        self._states = tap(target, [len(model.blocks)])
+        self._states = tap(target, [len(model.layers)])
         own = self._decoder = copy(model)
         own.build, own.taps, width = build, {}, model.config.hidden_size
-        own.blocks, own.norm = [own.make_block(names.block, len(model.blocks))], own.make_norm(names.norm)
+        own.layers, own.norm = [own.make_layer(names.block, len(model.layers))], own.make_norm(names.norm)
         self._norms = own.make_norm(names.token_norm), own.make_norm(names.hidden_norm)
         self._projection = build.linear(2 * width, {names.projection: width})
         layout = msgspec.structs.replace(model.attention.layout, layers=1, format=build.kv_format, owner=build.owner)
         self.attention, self.head = replace(model.attention, layout=layout), model.head
 
     def absorb(self, tokens: Tensor, metadata: AttentionMetadata, caches: Iterable[Tensor]) -> Tensor:
-        (block,), (cache,), x = self._decoder.blocks, caches, self._join(tokens, self._states[: len(tokens)])
+        (block,), (cache,), x = self._decoder.layers, caches, self._join(tokens, self._states[: len(tokens)])
         block.attention.write(self._decoder.build.kernels.rms_norm(x, block.attention_norm)[0], cache, metadata)
         return x
 
     def forward(self, tokens: Tensor, metadata: AttentionMetadata, caches: Iterable[Tensor]) -> Tensor:
-        x = self._decoder.run_blocks(self._join(tokens, self._states[metadata.carried]), metadata, caches)
+        x = self._decoder.run_layers(self._join(tokens, self._states[metadata.hidden_state_rows]), metadata, caches)
         self._states[: len(x)] = x
         return x
 

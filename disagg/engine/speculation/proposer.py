@@ -13,7 +13,8 @@ from disagg.engine.forward import Batch, Limits, Stage
 from disagg.engine.sequence import Chunk, Step
 from disagg.kernels.interface import kernels_for
 from disagg.models.families import FAMILIES
-from disagg.models.layers.common import Builder, Model
+from disagg.models.interface import Model
+from disagg.models.layers.builder import Builder
 from disagg.models.loader.config import ModelConfig, ModelFiles
 from disagg.models.loader.weights import Weights
 

@@ -12,7 +12,7 @@ import torch
 
 from disagg.config.errors import DisaggError
 from disagg.config.settings import EngineSettings
-from disagg.distributed.group import Group
+from disagg.distributed.collectives import TensorParallelGroup
 from disagg.engine.engine import Engine
 from disagg.engine.forward import Limits, Stage
 from disagg.engine.ranks.followers import Followers
@@ -38,7 +38,7 @@ from disagg.engine.startup.warm_up import rehearse
 from disagg.kernels.interface import kernel_set, kernels_for
 from disagg.kvcache.storage import SPARE_BLOCKS
 from disagg.models.families import FAMILIES
-from disagg.models.layers.common import Builder
+from disagg.models.layers.builder import Builder
 from disagg.models.loader.config import ModelConfig, ModelFiles
 from disagg.models.loader.source import open_weights
 from disagg.models.loader.weights import Weights
@@ -89,8 +89,8 @@ def start_rank(
     if rank == 0:
         _log_kernels(device)
     with measuring_alone(devices if rank == 0 else []):
-        join = partial(Group.join, rendezvous, rank, devices) if rendezvous else Group
-        group = cast(Group, followers.unless_lost(join)) if followers else join()
+        join = partial(TensorParallelGroup.join, rendezvous, rank, devices) if rendezvous else TensorParallelGroup
+        group = cast(TensorParallelGroup, followers.unless_lost(join)) if followers else join()
         meter: Meter
         if on_gpu:
             meter = GpuMeter(device, settings.gpu_memory_utilization / sharers, len(devices))
@@ -103,9 +103,11 @@ def start_rank(
             staging = 0 if on_gpu else host.staging_bytes * len(layout.groups)
             spare = SPARE_BLOCKS * (layout.block_bytes + layout.slot_bytes)
             footprint = replace(footprint, buffers=footprint.buffers + staging + spare)
-            num_slots = min(group.exchange(count_slots(settings, layout, limits.max_seqs, footprint, meter), device))
+            num_slots = min(
+                group.all_gather_int(count_slots(settings, layout, limits.max_seqs, footprint, meter), device)
+            )
             footprint = replace(footprint, states=num_slots * layout.slot_bytes)
-            num_blocks = min(group.exchange(count_blocks(settings, layout, footprint, meter), device))
+            num_blocks = min(group.all_gather_int(count_blocks(settings, layout, footprint, meter), device))
             max_len = fit_length(settings.max_model_len, limits.max_len, layout.paging.capacity(num_blocks))
             asked = host.tier_bytes if settings.enable_prefix_caching else 0
             host_blocks = count_host_blocks(asked, layout, num_blocks, device, sharers)
@@ -179,7 +181,7 @@ def _measure(
 ) -> tuple[Runner, Identity, Footprint, float]:
     def open_more(drafter: ModelConfig) -> Weights:
         more = open_weights(drafter, settings, weights.dtype, weights.device)
-        more.prepare(weights.group, _room(meter, weights.device))
+        more.prepare(weights.tp_group, _room(meter, weights.device))
         return more
 
     kernels, proposer = kernels_for(weights.device, settings.kv_storage[0]), None
@@ -190,7 +192,7 @@ def _measure(
         proposer = METHODS[drafting.method](Target(model, config, build, limits, drafting, open_more))
     gc.collect()
     loaded = meter.used()
-    runner = Runner(Stage(model, kernels, limits, limits.longest_run), proposer, weights.group, weights.device)
+    runner = Runner(Stage(model, kernels, limits, limits.longest_run), proposer, weights.tp_group, weights.device)
     drafter = proposer.digest if proposer else ""
     identity = Identity(model=config.digest, weights=digest, layouts=runner.cache.groups, drafter=drafter)
     built, began = meter.used(), time.monotonic()

@@ -15,7 +15,7 @@ from disagg.engine.speculation.methods import METHODS
 from disagg.engine.speculation.proposer import Target
 from disagg.kernels.interface import kernels_for
 from disagg.models.families import FAMILIES
-from disagg.models.layers.common import Builder
+from disagg.models.layers.builder import Builder
 from disagg.models.loader.config import ModelConfig
 from disagg.models.loader.weights import ShapeWeights, Weights, check_activations
 from disagg.protocol.layout import Cache

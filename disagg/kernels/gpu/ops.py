@@ -7,7 +7,7 @@ from disagg.kernels.gpu.attention.gqa import attend
 from disagg.kernels.gpu.attention.mla import attend_latent
 from disagg.kernels.gpu.attention.plan import Planner as planner
 from disagg.kernels.gpu.attention.write import write_kv, write_latent
-from disagg.kernels.gpu.gemm.quantized import packed_linear
+from disagg.kernels.gpu.gemm.quantized import quantized_linear
 from disagg.kernels.gpu.linear_attention.convolve import gated_norm
 from disagg.kernels.gpu.linear_attention.recurrence import recur
 from disagg.kernels.gpu.moe.experts import experts
@@ -25,8 +25,8 @@ __all__ = [
     "gated_norm",
     "gated_silu",
     "linear",
-    "packed_linear",
     "planner",
+    "quantized_linear",
     "recur",
     "rms_norm",
     "route",

@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from disagg.kernels import noise
-from disagg.kernels.interface import Knobs
+from disagg.kernels.interface import SamplingTensors
 from disagg.protocol import sampling
 
 _FIRST, _SECOND = (tl.constexpr(multiplier) for multiplier in noise.MULTIPLIERS)
@@ -149,7 +149,7 @@ def _sample(
     tl.store(out + index, token)
 
 
-def sample(logits: Tensor, knobs: Knobs, out: Tensor) -> None:
+def sample(logits: Tensor, knobs: SamplingTensors, out: Tensor) -> None:
     rows, vocab = logits.shape
     tile = min(8192, triton.next_power_of_2(vocab))
     _sample[(rows,)](logits, *knobs, out, vocab, tile, num_warps=max(4, tile // 256))

@@ -94,11 +94,11 @@ def decode_tiling(shape: AttentionShape, device: torch.device) -> Tiling:
             return Tiling(64, 64, 4, 2, specialised=True)
         return for_element(Tiling(16, 32, 4, 3, resident=2), element_bytes)
     if layout.format == "kvarn4":  # whose contexts are cut between its tiles. A program of one warp waits for no other
-        warps = 1 if layout.width <= 128 else 2
+        warps = 1 if layout.head_dim <= 128 else 2
         tiling = Tiling(group, KVARN_TILE, warps, 2, depth=64, resident=8 // warps)
         return replace(for_element(tiling, element_bytes, group), columns=KVARN_TILE)
     # Half of the stages go to looking blocks up, which leaves two tiles of keys in flight.
-    tiling = Tiling(group, 64 if layout.width <= 128 else 32, 4, 5, resident=3 if layout.format == "fp8" else 2)
+    tiling = Tiling(group, 64 if layout.head_dim <= 128 else 32, 4, 5, resident=3 if layout.format == "fp8" else 2)
     return for_element(tiling, element_bytes, group)
 
 
@@ -107,8 +107,8 @@ def run_tiling(shape: AttentionShape, decode: Tiling) -> tuple[int, Tiling]:
     layout = shape.layout
     if layout.kind == "mla":  # whose heads fill a tile already
         return 1, decode
-    most_rows = 64 if layout.width <= 128 and ELEMENT_BYTES[layout.dtype] == 2 else 32
-    queries = min(shape.longest_run, max(most_rows // shape.group, 1))
+    most_rows = 64 if layout.head_dim <= 128 and ELEMENT_BYTES[layout.dtype] == 2 else 32
+    queries = min(shape.max_verify_tokens, max(most_rows // shape.group, 1))
     rows = padded(queries * shape.group)
     if rows == decode.rows or layout.format == "plain" or ELEMENT_BYTES[layout.dtype] > 2:
         return queries, replace(decode, rows=rows)
@@ -120,20 +120,20 @@ def run_tiling(shape: AttentionShape, decode: Tiling) -> tuple[int, Tiling]:
 def prefill_tiling(shape: AttentionShape, device: torch.device) -> Tiling:
     """Rows are tokens times the query heads that share a key head."""
     layout, element_bytes = shape.layout, ELEMENT_BYTES[shape.layout.dtype]
-    fewest_rows, query_width = padded(shape.group), padded(layout.width)
-    plain_heads = layout.width in (64, 128) and shape.windows == {0} and shape.group <= 128
+    fewest_rows, query_width = padded(shape.group), padded(layout.head_dim)
+    plain_heads = layout.head_dim in (64, 128) and shape.windows == {0} and shape.group <= 128
     if layout.kind == "mla":
         tiling, fewest_rows = Tiling(128, 64, 8, 3), 16
-        query_width = padded(shape.expanded_key_width) + padded(layout.rotary_width)
+        query_width = padded(shape.qk_nope_head_dim) + padded(layout.rope_head_dim)
     elif layout.format != "plain":  # widening a tile takes registers. 64 rows on 8 warps crash in Triton 3.6
-        if layout.width > 128:
+        if layout.head_dim > 128:
             tiling = Tiling(128, 64, 8, 2, depth=64)
         else:
             tiling = Tiling(128, 64, 4, 3) if layout.format == "fp8" else Tiling(128, KVARN_TILE, 8, 3, depth=128)
     elif plain_heads and element_bytes == 2 and hardware(device).runs_gluon:
         return Tiling(128, 128, 4, 2, specialised=True)
     else:
-        tiling = Tiling(128, 128, 8, 3) if layout.width <= 128 else Tiling(128, 64, 8, 2)
+        tiling = Tiling(128, 128, 8, 3) if layout.head_dim <= 128 else Tiling(128, 64, 8, 2)
     # The planner cuts prompts by the rows, so they are settled here, and must leave room for the keys.
     if tiling.rows * query_width * element_bytes > _MOST_FOR_QUERIES * hardware(device).shared_bytes:
         tiling = replace(tiling, rows=tiling.rows // 2, warps=4)

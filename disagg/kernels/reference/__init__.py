@@ -3,7 +3,7 @@
 from disagg.kernels.reference.attention import Planner as planner
 from disagg.kernels.reference.attention import attend, attend_latent
 from disagg.kernels.reference.experts import experts, route
-from disagg.kernels.reference.quantized import packed_linear
+from disagg.kernels.reference.quantized import quantized_linear
 from disagg.kernels.reference.recurrence import gated_norm, recur
 from disagg.kernels.reference.rows import copy_rows, gated_silu, linear, rms_norm
 from disagg.kernels.reference.sampling import sample
@@ -19,8 +19,8 @@ __all__ = [
     "gated_norm",
     "gated_silu",
     "linear",
-    "packed_linear",
     "planner",
+    "quantized_linear",
     "recur",
     "rms_norm",
     "route",

@@ -56,7 +56,7 @@ class Planner:
         keys = np.arange((starts + counts).max())
         # Padding reads a written slot: an unwritten one may hold NaN, which no mask would hide.
         written = np.minimum(keys, starts + counts - 1)
-        blocks = spans.block_tables[spans.seats[members, None], written // size].astype(np.int64)
+        blocks = spans.block_tables[spans.request_indices[members, None], written // size].astype(np.int64)
         first = blocks * (layers * heads * parts * size) + written % size
         within = (np.arange(heads) * parts + np.arange(parts)[:, None]) * size
         rows = first[None, :, None, :] + within[:, None, :, None]
@@ -113,5 +113,5 @@ def attend_latent(
     # With the up-projections absorbed, MLA is attention over one head whose entry is both key and value.
     key_up, value_up = up[:, : q.shape[-1]], up[:, q.shape[-1] :]
     absorbed = torch.cat([torch.einsum("thk,hkl->thl", q, key_up), q_rotary], dim=-1)
-    latents = attend(absorbed, cache, metadata, scale, 0, gather)[..., : metadata.layout.latent_width]
+    latents = attend(absorbed, cache, metadata, scale, 0, gather)[..., : metadata.layout.latent_dim]
     return torch.einsum("thl,hvl->thv", latents, value_up)

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from disagg.kernels.interface import Routing
-from disagg.kernels.quantized import Matrix, Packed
+from disagg.kernels.quantized import Matrix, QuantizedMatrix
 from disagg.kernels.reference.quantized import packed_product
 from disagg.kernels.reference.rows import gated_silu
 
@@ -36,4 +36,4 @@ def experts(x: Tensor, gate_up: Matrix, down: Matrix, weights: Tensor, chosen: T
 
 
 def _product(x: Tensor, weight: Matrix) -> Tensor:
-    return packed_product(x, weight) if isinstance(weight, Packed) else F.linear(x, weight)
+    return packed_product(x, weight) if isinstance(weight, QuantizedMatrix) else F.linear(x, weight)

@@ -36,7 +36,7 @@ def store(entries: Tensor, cache: Tensor, metadata: AttentionMetadata) -> None:
     halves = entries.flatten(2).float().split(layout.halves, dim=-1)
     own = [(x.abs().amax(dim=-1, keepdim=True) / LARGEST_CODE).clamp(LEAST_SCALE, MOST_SCALE).half() for x in halves]
     scaled = torch.cat([x / scale for x, scale in zip(halves, own, strict=True)], dim=-1)
-    blocks, tokens = metadata.slots // layout.block_size, metadata.slots % layout.block_size
+    blocks, tokens = metadata.slot_mapping // layout.block_size, metadata.slot_mapping % layout.block_size
     codes[blocks, :, tokens] = scaled.clamp(-LARGEST_CODE, LARGEST_CODE).to(torch.float8_e4m3fn).view(torch.uint8)
     scales[blocks, :, tokens] = torch.cat(own, dim=-1)
 
@@ -66,7 +66,7 @@ def write_latent(
 def _gather(cache: Tensor, group: attention.Group, layout: KVLayout) -> Tensor:
     blocks, tokens = group.slots // layout.block_size, group.slots % layout.block_size
     codes, scales = (view[blocks, :, tokens] for view in views(cache, layout))
-    return dequantise(codes, scales, layout).unflatten(-1, (-1, layout.width)).permute(3, 0, 2, 1, 4)
+    return dequantise(codes, scales, layout).unflatten(-1, (-1, layout.head_dim)).permute(3, 0, 2, 1, 4)
 
 
 attend = partial(attention.attend, gather=_gather)

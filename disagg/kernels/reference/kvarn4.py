@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from disagg.config.kv_formats import KVARN_PAGES
+from disagg.config.kv_formats import KVARN_RESIDUAL_BLOCKS
 from disagg.kernels import kvarn
 from disagg.kernels.interface import AttentionMetadata, AttentionShape, Ints, Spans
 from disagg.kernels.kvarn import BEFORE_TILES, PAGE, TILE, Plan, Views, page_slots
@@ -89,8 +89,8 @@ class planner(attention.Planner):
         return self._writes.plan(spans, graph_tokens, groups)
 
     def _tiled_group(self, spans: Spans, members: Ints) -> Group:
-        seats, starts, counts, offsets = (
-            x[members, None] for x in (spans.seats, spans.starts, spans.counts, spans.offsets)
+        request_indices, starts, counts, offsets = (
+            x[members, None] for x in (spans.request_indices, spans.starts, spans.counts, spans.offsets)
         )
         queries, last = np.minimum(np.arange(counts.max()), counts - 1), starts + counts - 1
         first = np.arange(min(TILE, last.max() + 1)) + 0 * starts
@@ -100,8 +100,8 @@ class planner(attention.Planner):
         # Padding reads something that is written, but for tiles, where `attend` clears it.
         written = np.minimum(np.hstack([first, own]), last)
         rows = np.where(written < starts, -1, offsets + written - starts)
-        unpacked = Unpacked(self._tensor(page_slots(spans.block_tables, seats, written)), self._tensor(rows))
-        blocks = np.where(tiles < last // TILE, spans.block_tables[seats, BEFORE_TILES + tiles], -1)
+        unpacked = Unpacked(self._tensor(page_slots(spans.block_tables, request_indices, written)), self._tensor(rows))
+        blocks = np.where(tiles < last // TILE, spans.block_tables[request_indices, BEFORE_TILES + tiles], -1)
         positions = self._tensor(starts + queries)[:, None, :, None]
         in_tiles = TILE + np.arange(tiles.shape[1] * TILE) + 0 * starts
         first_keys, own_keys, tile_keys = (self._tensor(keys)[:, None, None] for keys in (first, own, in_tiles))
@@ -128,10 +128,10 @@ def attend(q: Tensor, cache: Tensor, metadata: AttentionMetadata, scale: float, 
     return out @ kvarn.rotations(q.shape[-1], q.dtype, q.device)[1]
 
 
-def _pack_finished(plan: Plan, stored: Views, tables: Tensor, seats: Tensor, tiles: Tensor) -> None:
-    within = torch.arange(TILE, device=seats.device)
-    starts, offsets = plan.spans[seats].T[..., None]
+def _pack_finished(plan: Plan, stored: Views, tables: Tensor, request_indices: Tensor, tiles: Tensor) -> None:
+    within = torch.arange(TILE, device=request_indices.device)
+    starts, offsets = plan.spans[request_indices].T[..., None]
     ages = tiles[:, None] * TILE + within - starts
-    slots = tables[seats, :KVARN_PAGES][:, within // PAGE] * PAGE + within % PAGE
+    slots = tables[request_indices, :KVARN_RESIDUAL_BLOCKS][:, within // PAGE] * PAGE + within % PAGE
     entries = Unpacked(slots, torch.where(ages < 0, -1, offsets + ages)).read(stored, plan.fresh)
-    pack(entries, stored, tables[seats, BEFORE_TILES + tiles])
+    pack(entries, stored, tables[request_indices, BEFORE_TILES + tiles])

@@ -5,16 +5,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from disagg.kernels.interface import Layer
-from disagg.kernels.quantized import FP8, LARGEST_CODE, LEAST_SCALE, Packed
+from disagg.kernels.quantized import FP8, LARGEST_CODE, LEAST_SCALE, QuantizedMatrix
 
 _WEIGHTS_AT_ONCE = 2**18  # which stay in a core's cache between the passes over them
 
 
-def packed_linear(weight: Packed, bias: Tensor | None = None) -> Layer:
+def quantized_linear(weight: QuantizedMatrix, bias: Tensor | None = None) -> Layer:
     return lambda x: packed_product(x, weight) if bias is None else packed_product(x, weight).add_(bias)
 
 
-def packed_product(x: Tensor, weight: Packed) -> Tensor:
+def packed_product(x: Tensor, weight: QuantizedMatrix) -> Tensor:
     width = weight.groups * weight.group_size
     # The place -1 finds a column of the padding.
     rows = F.pad(x, (0, width - x.shape[1])) if weight.order is None else F.pad(x, (0, 1))[:, weight.order]
@@ -31,7 +31,7 @@ def round_tokens(x: Tensor) -> Tensor:
     return (x * scales.reciprocal()).to(FP8).float() * scales
 
 
-def widen(weight: Packed, outputs: slice = slice(None)) -> Tensor:
+def widen(weight: QuantizedMatrix, outputs: slice = slice(None)) -> Tensor:
     """float32 `[out, place]`."""
     codes, scales = weight.codes[:, outputs].transpose(0, 1), weight.scales[:, outputs].transpose(0, 1).float()
     if weight.is_fp8:

@@ -5,13 +5,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from disagg.kernels.interface import Norm
-from disagg.kernels.recurrence import TILE, UNIT_EPS, DeltaRule, Work
+from disagg.kernels.recurrence import TILE, UNIT_EPS, DeltaRule, RecurrentSpans
 from disagg.kernels.reference.rows import rms_norm
 
 _SPANS_AT_ONCE = 16  # bounds the gathered states
 
 
-def recur(x: Tensor, gates: Tensor, rule: DeltaRule, cache: Tensor, work: Work, out: Tensor) -> None:
+def recur(x: Tensor, gates: Tensor, rule: DeltaRule, cache: Tensor, work: RecurrentSpans, out: Tensor) -> None:
     spans, at_once = work.spans[: int(work.counts[0])].long(), 1 if work.tile == TILE else _SPANS_AT_ONCE
     for index in range(0, len(spans), at_once):
         first, count, kept, read, write = spans[index : index + at_once].T

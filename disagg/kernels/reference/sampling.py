@@ -3,21 +3,21 @@
 import torch
 from torch import Tensor
 
-from disagg.kernels.interface import Knobs
+from disagg.kernels.interface import SamplingTensors
 from disagg.kernels.noise import uniform
 from disagg.protocol.sampling import NO_TOKEN
 
 
-def sample(logits: Tensor, knobs: Knobs, out: Tensor) -> None:
+def sample(logits: Tensor, knobs: SamplingTensors, out: Tensor) -> None:
     best, tokens = logits.max(dim=-1)
     finite = best.isfinite()
     rows = (finite & (knobs.temperature > 0)).nonzero()[:, 0]
     if len(rows):
-        tokens[rows] = _draw(logits[rows].float() - best[rows, None], Knobs(*(knob[rows] for knob in knobs)))
+        tokens[rows] = _draw(logits[rows].float() - best[rows, None], SamplingTensors(*(knob[rows] for knob in knobs)))
     out.copy_(torch.where(finite, tokens, NO_TOKEN))
 
 
-def _draw(logits: Tensor, knobs: Knobs) -> Tensor:
+def _draw(logits: Tensor, knobs: SamplingTensors) -> Tensor:
     """Each row's largest logit is 0."""
     vocab = logits.shape[1]
     scores = logits / knobs.temperature[:, None]

@@ -28,7 +28,7 @@ def write_kv(
 def write_latent(
     q_rotary: Tensor, kv: Tensor, cache: Tensor, metadata: AttentionMetadata, rotary: Rotary, norm: Norm
 ) -> Tensor:
-    latent, key = kv[:, None].split([metadata.layout.latent_width, metadata.layout.rotary_width], dim=-1)
+    latent, key = kv[:, None].split([metadata.layout.latent_dim, metadata.layout.rope_head_dim], dim=-1)
     entry = torch.cat([rms_norm(latent, norm)[0], _rotate(key, rotary, metadata.positions)], dim=-1)
     _store(entry[:, :, None], cache, metadata)
     return _rotate(q_rotary, rotary, metadata.positions)
@@ -46,4 +46,4 @@ def _rotate(x: Tensor, rotary: Rotary, positions: Tensor) -> Tensor:
 def _store(entries: Tensor, cache: Tensor, metadata: AttentionMetadata) -> None:
     """`entries` is `[token, head, part, width]`."""
     size = metadata.layout.block_size
-    cache[metadata.slots // size, :, :, metadata.slots % size] = entries
+    cache[metadata.slot_mapping // size, :, :, metadata.slot_mapping % size] = entries

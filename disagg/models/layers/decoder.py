@@ -8,7 +8,8 @@ from torch import Tensor
 
 from disagg.config.errors import DisaggError
 from disagg.kernels.interface import AttentionMetadata, Layer, Norm
-from disagg.models.layers.common import Builder, Model
+from disagg.models.interface import Model
+from disagg.models.layers.builder import Builder
 from disagg.models.loader.config import Config
 
 
@@ -19,7 +20,7 @@ class Attention(Protocol):
     def __call__(self, x: Tensor, cache: Tensor, metadata: AttentionMetadata) -> Tensor: ...
 
 
-class Block(NamedTuple):
+class DecoderLayer(NamedTuple):
     attention_norm: Norm
     attention: Attention
     mlp_norm: Norm
@@ -46,7 +47,7 @@ class Decoder(Model):
         # For a drafter: where to copy the hidden states that enter a block. One past the last block is the output.
         self.taps: dict[int, list[Tensor]] = {}
         self.embed, self.head = self.make_vocabulary()
-        self.blocks = [self.make_block(f"model.layers.{layer}", layer) for layer in range(config.num_hidden_layers)]
+        self.layers = [self.make_layer(f"model.layers.{layer}", layer) for layer in range(config.num_hidden_layers)]
         self.norm = self.make_norm("model.norm")
 
     def make_vocabulary(self) -> tuple[Layer, Layer]:
@@ -55,8 +56,8 @@ class Decoder(Model):
     def make_norm(self, name: str) -> Norm:
         return self.build.norm(name, self.config.hidden_size, self.config.rms_norm_eps)
 
-    def make_block(self, name: str, layer: int) -> Block:
-        return Block(
+    def make_layer(self, name: str, layer: int) -> DecoderLayer:
+        return DecoderLayer(
             self.make_norm(f"{name}.input_layernorm"),
             self.make_attention(f"{name}.self_attn", layer),
             self.make_norm(f"{name}.post_attention_layernorm"),
@@ -69,21 +70,23 @@ class Decoder(Model):
     def make_mlp(self, name: str, layer: int) -> Layer:
         config = self.config
         bias = getattr(config, "mlp_bias", False)
-        return self.build.summed(self.build.partial_gated_mlp(name, config.hidden_size, config.intermediate_size, bias))
+        return self.build.all_reduced(
+            self.build.unreduced_gated_mlp(name, config.hidden_size, config.intermediate_size, bias)
+        )
 
     def forward(self, tokens: Tensor, metadata: AttentionMetadata, caches: Iterable[Tensor]) -> Tensor:
-        return self.run_blocks(self.embed(tokens), metadata, caches)
+        return self.run_layers(self.embed(tokens), metadata, caches)
 
-    def run_blocks(self, x: Tensor, metadata: AttentionMetadata, caches: Iterable[Tensor]) -> Tensor:
+    def run_layers(self, x: Tensor, metadata: AttentionMetadata, caches: Iterable[Tensor]) -> Tensor:
         # Each branch's output is added to the residual by the next norm, which reads both anyway.
         rms_norm, residual = self.build.kernels.rms_norm, None
-        for index, (block, cache) in enumerate(zip(self.blocks, caches, strict=True)):
+        for index, (block, cache) in enumerate(zip(self.layers, caches, strict=True)):
             x, residual = rms_norm(x, block.attention_norm, residual)
             self._tap(index, residual)
             x = block.attention(x, cache, metadata)
             x, residual = rms_norm(x, block.mlp_norm, residual)
             x = block.mlp(x)
-        self._tap(len(self.blocks), x := rms_norm(x, self.norm, residual)[0])
+        self._tap(len(self.layers), x := rms_norm(x, self.norm, residual)[0])
         return x
 
     def _tap(self, index: int, hidden: Tensor) -> None:

@@ -7,7 +7,7 @@ from torch import Tensor
 from disagg.config.errors import DisaggError
 from disagg.kernels.interface import AttentionMetadata
 from disagg.kernels.recurrence import TILE, DeltaRule, StateShape
-from disagg.models.layers.common import Builder
+from disagg.models.layers.builder import Builder
 from disagg.models.loader.config import Config
 
 
@@ -16,10 +16,10 @@ def state_shape(config: Config, build: Builder, layers: int) -> StateShape:
     group, earlier = config.linear_num_value_heads // heads, config.linear_conv_kernel_dim - 1
     if build.owner != "target":
         raise DisaggError("a hybrid model cannot be a drafter: give --speculative-config another, or the method mtp")
-    if heads % build.group.size:
+    if heads % build.tp_group.size:
         raise DisaggError(
-            f"{heads} recurrent heads do not split over {build.group.size} ranks: give a --tensor-parallel-size that "
-            "divides them"
+            f"{heads} recurrent heads do not split over {build.tp_group.size} ranks: "
+            "give a --tensor-parallel-size that divides them"
         )
     if config.linear_num_value_heads % heads or not 0 < earlier < TILE:
         raise DisaggError(
@@ -33,8 +33,8 @@ def state_shape(config: Config, build: Builder, layers: int) -> StateShape:
 class DeltaNet:
     def __init__(self, name: str, index: int, config: Config, build: Builder, shape: StateShape) -> None:
         self._kernels, self._index, take, hidden = build.kernels, index, build.weights.take, config.hidden_size
-        heads = build.group.share(shape.layout.heads)
-        channels, value_heads = tuple(map(heads.of_width, shape.widths)), heads.of_width(shape.group)
+        heads = build.tp_group.shard(shape.layout.heads)
+        channels, value_heads = tuple(map(heads.channels, shape.widths)), heads.channels(shape.group)
         self._project = build.linear(hidden, {f"{name}.in_proj_qkv": channels, f"{name}.in_proj_z": channels[2]})
         self._gates = build.linear(hidden, {f"{name}.in_proj_b": value_heads, f"{name}.in_proj_a": value_heads})
         self._rule = DeltaRule(
@@ -44,7 +44,7 @@ class DeltaNet:
             biases=take(f"{name}.dt_bias", value_heads, dtype=torch.float32),
         )
         self._norm = build.norm(f"{name}.norm", shape.value_width, config.rms_norm_eps)
-        self._output = build.summed(build.partial_linear(f"{name}.out_proj", channels[2], hidden, bias=False))
+        self._output = build.row_parallel_linear(f"{name}.out_proj", channels[2], hidden, bias=False)
 
     def write(self, x: Tensor, cache: Tensor, metadata: AttentionMetadata) -> tuple[Tensor, Tensor]:
         """The heads' outputs, and their gates."""

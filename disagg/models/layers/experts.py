@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from disagg.kernels.interface import Layer, Routing
-from disagg.models.layers.common import Builder
+from disagg.models.layers.builder import Builder
 from disagg.models.loader.matrices import load_fused, load_stacked
 
 _PROJECTIONS, _MIXTRALS_PROJECTIONS = ("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")
@@ -27,7 +27,7 @@ class Experts:
         shared: Layer = torch.zeros_like,
     ) -> None:
         self.kernels, self.routing, self.shared = build.kernels, routing, shared
-        weights, own = build.weights, build.group.share(inner)
+        weights, own = build.weights, build.tp_group.shard(inner)
         self.gate = build.matrix(f"{name}.gate", count, hidden)
         bias = f"{name}.gate.e_score_correction_bias"
         self.bias = weights.take(bias, count, dtype=torch.float32) if routing.sigmoid else None
@@ -47,6 +47,6 @@ class Experts:
 
 def gated_shared_expert(name: str, build: Builder, hidden: int, inner: int) -> Layer:
     """Qwen's one shared expert, which each token weighs for itself."""
-    expert = build.partial_gated_mlp(f"{name}.shared_expert", hidden, inner)
+    expert = build.unreduced_gated_mlp(f"{name}.shared_expert", hidden, inner)
     gate = build.kernels.linear(build.matrix(f"{name}.shared_expert_gate", 1, hidden))
     return lambda x: expert(x).mul_(gate(x).sigmoid())

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from disagg.config.errors import DisaggError
-from disagg.distributed.group import Dimension, own_part, own_ranges, own_size, whole_size
+from disagg.distributed.sharding import Dimension, full_size, local_part, local_ranges, local_size
 from disagg.kernels.quantized import FP8
 from disagg.models.loader.schemes import Scheme
 from disagg.models.loader.unpacking import by_row, count_words, pieces, send, unpack
@@ -67,8 +67,8 @@ def read_groups(tensors: Tensors, name: str, scheme: Scheme, inputs: int) -> Ten
 
 
 def read_codes(tensors: Tensors, name: str, scheme: Scheme, outputs: Dimension, inputs: Dimension) -> Iterator[Codes]:
-    layer = _READERS[scheme.container](tensors, name, scheme, whole_size(outputs), inputs)
-    return map(layer, pieces(outputs, own_size(inputs)))
+    layer = _READERS[scheme.container](tensors, name, scheme, full_size(outputs), inputs)
+    return map(layer, pieces(outputs, local_size(inputs)))
 
 
 def read_fused(
@@ -77,14 +77,14 @@ def read_fused(
     """Experts in one tensor, which only FP8 has a form for."""
     if scheme.container != "fp8":
         raise DisaggError(f"{tensors.source} has {name} fused and in 4 bits: use a checkpoint with tensors an expert")
-    shape, stretches = (whole_size(outputs), whole_size(inputs)), pieces(outputs, own_size(inputs))
+    shape, stretches = (full_size(outputs), full_size(inputs)), pieces(outputs, local_size(inputs))
     values = tensors.read(name, (count, *shape), (FP8,))
     scales = _read_scales(tensors, name, "_scale_inv", (count, *scheme.scales_shape(*shape)), _FP8_SCALES)
     return lambda index: map(_fp8_rows(values[index], scales[index], scheme, inputs, tensors.device), stretches)
 
 
 def _fp8(tensors: Tensors, name: str, scheme: Scheme, outputs: int, inputs: Dimension) -> _Rows:
-    shape = outputs, whole_size(inputs)
+    shape = outputs, full_size(inputs)
     values, scales_shape = tensors.read(f"{name}.weight", shape, (FP8,)), scheme.scales_shape(*shape)
     # In spite of its name, the inverse is what the codes are multiplied by.
     suffix = ".weight_scale" if tensors.has(f"{name}.weight_scale") else ".weight_scale_inv"
@@ -95,7 +95,7 @@ def _fp8(tensors: Tensors, name: str, scheme: Scheme, outputs: int, inputs: Dime
 
 def _fp8_rows(values: Tensor, scales: Tensor, scheme: Scheme, inputs: Dimension, device: torch.device) -> _Rows:
     def piece(rows: range) -> Codes:
-        own = own_part(values[rows.start : rows.stop], inputs)
+        own = local_part(values[rows.start : rows.stop], inputs)
         return Codes(send(own, device), by_row(scales, scheme.rows or len(values), rows, device), None)
 
     return piece
@@ -103,7 +103,7 @@ def _fp8_rows(values: Tensor, scales: Tensor, scheme: Scheme, inputs: Dimension,
 
 def _awq_or_gptq(tensors: Tensors, name: str, scheme: Scheme, outputs: int, inputs: Dimension) -> _Rows:
     """Both are saved `[in, out]`. AWQ packs a word with neighbouring outputs, and GPTQ with neighbouring inputs."""
-    columns, awq, device = whole_size(inputs), scheme.container == "awq", tensors.device
+    columns, awq, device = full_size(inputs), scheme.container == "awq", tensors.device
     groups, shape = scheme.scales_shape(outputs, columns)[1], (columns, count_words(outputs))
     words = tensors.read(f"{name}.qweight", shape if awq else (count_words(columns), outputs), _WORDS)
     scales, zero_words = _read_scales(tensors, name, ".scales", (groups, outputs), FLOATS).T, None
@@ -127,7 +127,7 @@ def _awq_or_gptq(tensors: Tensors, name: str, scheme: Scheme, outputs: int, inpu
             if scheme.container == "gptq":  # its first format saves one less, in four bits
                 zeros = (zeros + 1) & 15
         if awq:
-            return Codes(unpack(own_part(words.T, inputs).T, rows, device, awq_order=True).T, own_scales, zeros)
+            return Codes(unpack(local_part(words.T, inputs).T, rows, device, awq_order=True).T, own_scales, zeros)
         return Codes(_unpack_inputs(words.T, rows, inputs, device), own_scales, zeros)
 
     return piece
@@ -135,7 +135,7 @@ def _awq_or_gptq(tensors: Tensors, name: str, scheme: Scheme, outputs: int, inpu
 
 def _compressed(tensors: Tensors, name: str, scheme: Scheme, outputs: int, inputs: Dimension) -> _Rows:
     """Codes and zeros are each either eight to a word, or signed and a byte each."""
-    columns, height, device = whole_size(inputs), scheme.rows or outputs, tensors.device
+    columns, height, device = full_size(inputs), scheme.rows or outputs, tensors.device
     shape, zeros_name, saved_zeros = scheme.scales_shape(outputs, columns), f"{name}.weight_zero_point", None
     if tensors.has(f"{name}.weight_packed"):
         saved = tensors.read(f"{name}.weight_packed", (outputs, count_words(columns)), _WORDS)
@@ -162,7 +162,7 @@ def _compressed(tensors: Tensors, name: str, scheme: Scheme, outputs: int, input
             zeros = by_row(saved_zeros, height, rows, device) + MIDDLE_CODE
         if saved.dtype == torch.int32:
             return Codes(_unpack_inputs(saved, rows, inputs, device), own_scales, zeros)
-        signed = send(own_part(saved[rows.start : rows.stop], inputs), device)
+        signed = send(local_part(saved[rows.start : rows.stop], inputs), device)
         return Codes((signed + MIDDLE_CODE).view(torch.uint8), own_scales, zeros)
 
     return piece
@@ -170,7 +170,7 @@ def _compressed(tensors: Tensors, name: str, scheme: Scheme, outputs: int, input
 
 def _unpack_inputs(words: Tensor, rows: range, inputs: Dimension, device: torch.device) -> Tensor:
     """This rank's inputs in these rows, of an `[out, word]` matrix."""
-    parts = [unpack(words[rows.start : rows.stop], own, device) for own in own_ranges(inputs)]
+    parts = [unpack(words[rows.start : rows.stop], own, device) for own in local_ranges(inputs)]
     return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from disagg.config.errors import DisaggError
-from disagg.distributed.group import Dimension, own_size
+from disagg.distributed.sharding import Dimension, local_size
 from disagg.kernels.quantized import Matrix
 from disagg.models.loader.formats import Codes
 from disagg.models.loader.packing import pack
@@ -25,7 +25,7 @@ def load_merged(weights: Weights, parts: Projections, inputs: Dimension, transpo
     orders = {name: each.numpy().tobytes() for name, each in groups.items()}
     for (scheme, _), names in groupby(parts, lambda name: (schemes[name], orders.get(name))):
         alike = {name: parts[name] for name in names}
-        outputs = sum(map(own_size, alike.values()))
+        outputs = sum(map(local_size, alike.values()))
         if scheme is None:
             _fill(weights, matrix := weights.empty(outputs, inputs), alike, inputs, transposed)
             yield matrix
@@ -50,7 +50,7 @@ def load_widened(weights: Weights, name: str, outputs: Dimension, inputs: Dimens
 def load_stacked(weights: Weights, experts: list[Projections], inputs: Dimension) -> Matrix:
     """A matrix for each expert. One kernel serves them all, so they must be of one kind."""
     first, *others = (name for parts in experts for name in parts)
-    scheme, outputs = weights.scheme(first), sum(map(own_size, experts[0].values()))
+    scheme, outputs = weights.scheme(first), sum(map(local_size, experts[0].values()))
     if odd := next((name for name in others if weights.scheme(name) != scheme), None):
         raise DisaggError(f"{first} and {odd} are not quantised alike: use a checkpoint in which a layer's experts are")
     if scheme is None:
@@ -72,7 +72,7 @@ def load_fused(weights: Weights, name: str, count: int, outputs: Dimension, inpu
     if (scheme := weights.scheme(name)) is None:
         return weights.take(name, count, outputs, inputs)
     expert, groups = weights.fused_codes(name, scheme, count, outputs, inputs), weights.groups(name, scheme, inputs)
-    return pack(weights, scheme, own_size(outputs), [groups] * count, map(expert, range(count)))
+    return pack(weights, scheme, local_size(outputs), [groups] * count, map(expert, range(count)))
 
 
 def _codes(weights: Weights, scheme: Scheme, parts: Projections, inputs: Dimension) -> Iterator[Codes]:
@@ -80,7 +80,7 @@ def _codes(weights: Weights, scheme: Scheme, parts: Projections, inputs: Dimensi
 
 
 def _fill(weights: Weights, matrix: Tensor, parts: Projections, inputs: Dimension, transposed: bool = False) -> None:
-    for (name, outputs), rows in zip(parts.items(), matrix.split(list(map(own_size, parts.values()))), strict=True):
+    for (name, outputs), rows in zip(parts.items(), matrix.split(list(map(local_size, parts.values()))), strict=True):
         if transposed:
             weights.fill(rows.T, f"{name}.weight", inputs, outputs)
         else:

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from disagg.kernels.quantized import FP8, GROUP_SIZES, Packed
+from disagg.kernels.quantized import FP8, GROUP_SIZES, QuantizedMatrix
 from disagg.models.loader.formats import Codes
 from disagg.models.loader.schemes import Scheme
 from disagg.models.loader.scratch import scratch
@@ -29,7 +29,7 @@ class _Places(NamedTuple):
 
 def pack(
     weights: Weights, scheme: Scheme, outputs: int, groups: list[Tensor], parts: Iterable[Iterable[Codes]]
-) -> Packed:
+) -> QuantizedMatrix:
     """A stack of matrices. Each has its inputs' `groups`, and `parts` that follow each other along its outputs.
 
     The groups are on the host and the parts on the weights' device. Parts should be made as they are asked for.
@@ -41,7 +41,7 @@ def pack(
     count, length = len(groups), max(len(each.groups) for each in places.values())
     scales_shape = count, length if scheme.group else 1, outputs, 1 if fp8 else 2
     in_order = all(each.in_order for each in places.values())
-    packed = Packed(
+    packed = QuantizedMatrix(
         codes=weights.empty(count, length, outputs, size if fp8 else size // 2, dtype=FP8 if fp8 else torch.uint8),
         scales=weights.empty(*scales_shape, dtype=torch.float32 if fp8 else None),
         order=None if in_order else weights.empty(count, length * size, dtype=torch.int32),
@@ -72,7 +72,7 @@ def _arrange(groups: Tensor, size: int) -> _Places:
     return _Places(order, groups[order[::size]], torch.equal(order[: len(groups)], unmoved))
 
 
-def _gathers(stack: Packed, places: _Places) -> tuple[Tensor | None, Tensor]:
+def _gathers(stack: QuantizedMatrix, places: _Places) -> tuple[Tensor | None, Tensor]:
     """On the device and padded to the stack's size: each place's input if the stack lists those, and each group."""
     device, missing = stack.codes.device, stack.groups - len(places.groups)
     groups = F.pad(places.groups, (0, missing), value=int(places.groups[-1]))[: stack.scales.shape[1]].to(device)
@@ -81,7 +81,7 @@ def _gathers(stack: Packed, places: _Places) -> tuple[Tensor | None, Tensor]:
     return F.pad(places.order, (0, missing * stack.group_size), value=-1).to(device), groups
 
 
-def _fill(out: Packed, order: Tensor | None, groups: Tensor, parts: Iterable[Codes]) -> None:
+def _fill(out: QuantizedMatrix, order: Tensor | None, groups: Tensor, parts: Iterable[Codes]) -> None:
     width, first = out.groups * out.group_size, 0
     if out.order is not None and order is not None:
         out.order.copy_(order)

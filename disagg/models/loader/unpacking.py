@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from disagg.distributed.group import Dimension, own_ranges
+from disagg.distributed.sharding import Dimension, local_ranges
 
 _PIECE_WEIGHTS = 2**26  # the most that are unpacked at once. Their temporaries take about four bytes each.
 _AWQ_PLACES = (0, 4, 1, 5, 2, 6, 3, 7)  # where in a word each of its eight codes is
@@ -14,7 +14,7 @@ _AWQ_PLACES = (0, 4, 1, 5, 2, 6, 3, 7)  # where in a word each of its eight code
 def pieces(outputs: Dimension, inputs: int) -> list[range]:
     """This rank's outputs, in stretches that are small enough to unpack at once."""
     step = max(_PIECE_WEIGHTS // inputs, 1)
-    return [own[first : first + step] for own in own_ranges(outputs) for first in range(0, len(own), step)]
+    return [own[first : first + step] for own in local_ranges(outputs) for first in range(0, len(own), step)]
 
 
 def count_words(codes: int) -> int:

@@ -12,7 +12,8 @@ import xxhash
 from torch import Tensor
 
 from disagg.config.errors import DisaggError
-from disagg.distributed.group import Dimension, Group, own_part, own_size, whole_size
+from disagg.distributed.collectives import TensorParallelGroup
+from disagg.distributed.sharding import Dimension, full_size, local_part, local_size
 from disagg.kernels.noise import uniform
 from disagg.kernels.quantized import FP8, LARGEST_CODE
 from disagg.models.loader import formats as containers
@@ -28,10 +29,10 @@ _KNOWN_EXTRAS = (r".*\.rotary_emb\.inv_freq", r"h\.\d+\.attn\.(masked_)?bias", r
 
 
 class Weights(ABC):
-    """A shape may have `Share`s in it, and only that part of the tensor is then loaded."""
+    """A shape may have `Shard`s in it, and only that part of the tensor is then loaded."""
 
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
-        self.dtype, self.device, self.group = dtype, device, Group()
+        self.dtype, self.device, self.tp_group = dtype, device, TensorParallelGroup()
         self.has_values = device.type != "meta"
         self._allowed_bytes = math.inf
         self.taken_bytes = 0
@@ -39,12 +40,12 @@ class Weights(ABC):
         self.activations = "auto"  # as --quantize-activations
         self._narrowed: set[Scheme] = set()
 
-    def prepare(self, group: Group, allowed_bytes: int) -> None:
+    def prepare(self, group: TensorParallelGroup, allowed_bytes: int) -> None:
         """Loading stops with an error past `allowed_bytes`. A CPU would go on until the process was killed."""
-        self.group, self._allowed_bytes = group, allowed_bytes
+        self.tp_group, self._allowed_bytes = group, allowed_bytes
 
     def empty(self, *shape: Dimension, dtype: torch.dtype | None = None) -> Tensor:
-        sizes = [own_size(dimension) for dimension in shape]
+        sizes = [local_size(dimension) for dimension in shape]
         self.taken_bytes += math.prod(sizes) * (dtype or self.dtype).itemsize
         if self.taken_bytes > self._allowed_bytes:
             raise DisaggError(
@@ -59,7 +60,7 @@ class Weights(ABC):
 
     def fill(self, out: Tensor, name: str, *shape: Dimension) -> None:
         """Read a tensor straight into its place: temporaries on a GPU would leave holes that the pool cannot use."""
-        out.copy_(own_part(self._read(name, tuple(map(whole_size, shape)), out), *shape))
+        out.copy_(local_part(self._read(name, tuple(map(full_size, shape)), out), *shape))
 
     @abstractmethod
     def _read(self, name: str, shape: tuple[int, ...], out: Tensor) -> Tensor:
@@ -122,10 +123,10 @@ def _multiplies_fp8(device: torch.device) -> bool:
 @cache
 def _own_groups(size: int, inputs: Dimension, shuffled: bool) -> Tensor:
     """The shuffle stands in for a checkpoint's act-order."""
-    places = torch.arange(whole_size(inputs))
+    places = torch.arange(full_size(inputs))
     if shuffled:
         places = uniform(places.int(), 0, 0).argsort(stable=True)
-    return own_part(places, inputs) // (size or len(places))
+    return local_part(places, inputs) // (size or len(places))
 
 
 class ShapeWeights(Weights):
@@ -133,7 +134,7 @@ class ShapeWeights(Weights):
 
     def __init__(self, dtype: torch.dtype, ranks: int) -> None:
         super().__init__(dtype, torch.device("meta"))
-        self.group = Group(0, ranks)
+        self.tp_group = TensorParallelGroup(0, ranks)
 
     def fill(self, out: Tensor, name: str, *shape: Dimension) -> None:
         """There is nothing to read."""
@@ -157,17 +158,17 @@ class DummyWeights(Weights):
         return self._draw(name, tensor, centre, self._SPREAD)
 
     def codes(self, name: str, scheme: Scheme, outputs: Dimension, inputs: Dimension) -> Iterator[Codes]:
-        fp8, shape = scheme.container == "fp8", (whole_size(outputs), whole_size(inputs))
+        fp8, shape = scheme.container == "fp8", (full_size(outputs), full_size(inputs))
         # At 4 bits they are cut down to whole numbers, from 1 to 15.
         centre, span = (0.0, 2 * LARGEST_CODE) if fp8 else (MIDDLE_CODE + 0.5, 14.99)
         values = torch.empty(shape, dtype=FP8 if fp8 else torch.uint8, device=self.device)
         scales, step = values.new_empty(scheme.scales_shape(*shape), dtype=torch.float32), self._SPREAD / span
         self._draw(f"{name}.scales", scales, step, step / 2)
         self._draw(name, values, centre, span)
-        for rows in pieces(outputs, own_size(inputs)):
+        for rows in pieces(outputs, local_size(inputs)):
             own_scales = by_row(scales, scheme.rows or shape[0], rows, self.device)
             zeros = None if fp8 else torch.full_like(own_scales, MIDDLE_CODE)
-            yield Codes(own_part(values[rows.start : rows.stop], inputs), own_scales, zeros)
+            yield Codes(local_part(values[rows.start : rows.stop], inputs), own_scales, zeros)
 
     def _draw(self, name: str, out: Tensor, centre: float, span: float) -> Tensor:
         keys = struct.unpack("<2i", xxhash.xxh3_64_digest(name.encode()))
@@ -208,10 +209,10 @@ class CheckpointWeights(Weights):
         return any(self.has(name + mark) for mark in containers.MARKS)
 
     def groups(self, name: str, scheme: Scheme, inputs: Dimension) -> Tensor:
-        listed = containers.read_groups(self, name, scheme, whole_size(inputs))
+        listed = containers.read_groups(self, name, scheme, full_size(inputs))
         usual = super().groups(name, scheme, inputs)
         # GPTQ lists the groups even when they are the usual ones. Experts that share one tensor are arranged once.
-        return usual if listed is None or torch.equal(own := own_part(listed, inputs), usual) else own
+        return usual if listed is None or torch.equal(own := local_part(listed, inputs), usual) else own
 
     def codes(self, name: str, scheme: Scheme, outputs: Dimension, inputs: Dimension) -> Iterator[Codes]:
         return containers.read_codes(self, name, scheme, outputs, inputs)
@@ -243,7 +244,7 @@ class CheckpointWeights(Weights):
             raise DisaggError(f"{self.source} has {name} in {tensor.dtype}, but its config calls for {wanted}")
         # Ranks take turns to digest whole tensors, so the sum is the same for any number of ranks.
         self._count += 1
-        if self._count % self.group.size == self.group.rank:
+        if self._count % self.tp_group.size == self.tp_group.rank:
             content = tensor.contiguous().view(-1).view(torch.uint8).numpy().data
             self._digest += xxhash.xxh3_64_intdigest(content, xxhash.xxh3_64_intdigest(short(name).encode()))
         return tensor.view(shape)
@@ -255,4 +256,6 @@ class CheckpointWeights(Weights):
             more = f" and {len(left) - 5} more" if len(left) > 5 else ""
             raise DisaggError(f"{self.source} holds unexpected tensors: {', '.join(left[:5])}{more}")
         self._unread.clear()  # which unmaps the files
-        return self._with_activations(f"{sum(self.group.exchange(self._digest % 2**63, self.device)) % 2**63:016x}")
+        return self._with_activations(
+            f"{sum(self.tp_group.all_gather_int(self._digest % 2**63, self.device)) % 2**63:016x}"
+        )

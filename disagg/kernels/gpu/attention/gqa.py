@@ -90,11 +90,11 @@ def _decode(
         gdc_wait()
         gdc_launch_dependents()
     for segment in range(first_segment, end_segment):
-        token, seat, first, end, partial = read_segment(segments, segment)
+        token, request_index, first, end, partial = read_segment(segments, segment)
         heads, real_heads = segment_rows(run_lengths, token, kv_head, HEADS, GROUP, ROWS, QUERIES)
         if QUERIES > 1:
             own = (tl.load(positions + token) + tl.arange(0, ROWS) // GROUP)[:, None]
-        table = tables + seat * table_stride
+        table = tables + request_index * table_stride
         query = tl.load(
             q + (token * HEADS + heads[:, None]) * WIDTH + columns, real_heads[:, None] & (columns < WIDTH), 0.0
         )
@@ -139,11 +139,11 @@ def _prefill(
     WINDOW: tl.constexpr,
 ) -> None:
     kv_head, tile = tl.program_id(0), tiles + tl.program_id(1) * 4
-    token, count, position, seat = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2), tl.load(tile + 3)
+    token, count, position, request_index = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2), tl.load(tile + 3)
     if count == 0:
         return
     cache += kv_head * head_stride
-    table = tables + seat * table_stride
+    table = tables + request_index * table_stride
     rows, columns = tl.arange(0, ROWS)[:, None], tl.arange(0, PADDED)[None, :]
     origin = (token.to(tl.int64) * HEADS + kv_head * GROUP) * WIDTH
     offsets = (rows // GROUP * HEADS + rows % GROUP) * WIDTH + columns

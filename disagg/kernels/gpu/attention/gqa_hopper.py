@@ -132,7 +132,7 @@ def prefill(
     STAGES: gl.constexpr,
 ) -> None:
     kv_head, tile = gl.program_id(0), tiles + gl.program_id(1) * 4
-    token, count, position, seat = gl.load(tile), gl.load(tile + 1), gl.load(tile + 2), gl.load(tile + 3)
+    token, count, position, request_index = gl.load(tile), gl.load(tile + 1), gl.load(tile + 2), gl.load(tile + 3)
     if count == 0:
         return
     dtype: gl.constexpr = q.dtype.element_ty
@@ -141,7 +141,7 @@ def prefill(
     shared = Shared(keys, values, hopper.make_ring(STAGES), hopper.make_ring(STAGES))
     origin = (token.to(gl.int64) * HEADS + kv_head * GROUP) * WIDTH
     q, out = q + origin, out + origin
-    cache, table = cache + kv_head * 2 * BLOCK_SIZE * WIDTH, tables + seat * table_stride
+    cache, table = cache + kv_head * 2 * BLOCK_SIZE * WIDTH, tables + request_index * table_stride
     gl.warp_specialize(
         [
             (_attend, (shared, upper, q, out, count, position, scale, HEADS, GROUP, gl.constexpr(0))),

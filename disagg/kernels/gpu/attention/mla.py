@@ -79,8 +79,8 @@ def _decode(
     heads, lane = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1)
     real_heads = heads < HEADS
     for segment in range(tl.load(lanes + lane), tl.load(lanes + lane + 1)):
-        token, seat, first, end, partial = read_segment(segments, segment)
-        table = tables + seat * table_stride
+        token, request_index, first, end, partial = read_segment(segments, segment)
+        table = tables + request_index * table_stride
         query = tl.trans(_load_rows(q + (token * HEADS + heads) * LATENT, real_heads, LATENT, PADDED_LATENT))
         turned = tl.trans(_load_rows(q_rotary + (token * HEADS + heads) * ROTARY, real_heads, ROTARY, PADDED_ROTARY))
         peak, mass = tl.full([ROWS], LOWEST, tl.float32), tl.zeros([KEYS, ROWS], tl.float32)
@@ -132,7 +132,7 @@ def decode_latent(
 
             mla_hopper.decode[grid](*common, layout.block_size)
         else:
-            widths = latent, padded(latent), layout.rotary_width, padded(layout.rotary_width)
+            widths = latent, padded(latent), layout.rope_head_dim, padded(layout.rope_head_dim)
             _decode[grid](*common, *widths, layout.block_size, tiling.rows, tiling.columns, load, **tiling.launch)
 
     launch_largest(decode, plan.decode_tiling, (absorbed.device, layout, heads))
@@ -203,7 +203,7 @@ def attend_latent(
     """`load` reads a tile of entries in a kernel, and `gather` whole blocks. A packed format has its own."""
     plan: Plan = metadata.plan
     tokens, heads, key = q.shape
-    latent, rotary, value = metadata.layout.latent_width, metadata.layout.rotary_width, up.shape[1] - key
+    latent, rotary, value = metadata.layout.latent_dim, metadata.layout.rope_head_dim, up.shape[1] - key
     out = q.new_empty(tokens, heads, value)
     if count := plan.num_decodes:
         absorbed = q.new_empty(count, heads, latent)

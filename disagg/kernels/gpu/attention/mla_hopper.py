@@ -58,10 +58,10 @@ def _fetch(
     heads = gl.program_id(0) * ROWS + rows
     turn = 0
     for segment in range(count):
-        token, seat, first, end, _ = read_segment(segments, segment)
+        token, request_index, first, end, _ = read_segment(segments, segment)
         for start in range(first, end, _KEYS):
             keys = start + rows
-            blocks = gl.load(tables + seat * table_stride + keys // BLOCK_SIZE, keys < end, 0).to(gl.int64)
+            blocks = gl.load(tables + request_index * table_stride + keys // BLOCK_SIZE, keys < end, 0).to(gl.int64)
             sources = cache + blocks * block_stride + keys % BLOCK_SIZE * (2 * _HALF + _ROTARY)
             _fill(entries, turn, sources, sources + 2 * _HALF, keys < end)
             turn += 1

@@ -92,7 +92,7 @@ class Planner:
             max(1, each.resident * multiprocessors // programs_a_lane) for each in (self._decode, self._runs)
         ]
         lanes, merges = max(self._lanes), max(self._lanes[0], self._lanes[1] * self._queries)
-        longest = min(max_seqs * shape.longest_run, max_tokens)
+        longest = min(max_seqs * shape.max_verify_tokens, max_tokens)
         lists = {"lanes": (lanes + 1,), "segments": (lanes + longest, 5), "merges": (merges, 3)}
         self._buffer = InputBuffer(
             device,
@@ -101,11 +101,11 @@ class Planner:
             **{f"{name}{window}": size for window in shape.windows for name, size in lists.items()},
         )
         self._divided: dict[int, tuple[list[object], Ints]] = {}  # by window: what the lists were last made from
-        self._partials = torch.empty(2 * merges, shape.query_heads, layout.latent_width, device=device)
+        self._partials = torch.empty(2 * merges, shape.query_heads, layout.latent_dim, device=device)
         self._partial_weights = torch.empty(self._partials.shape[:2], device=device)
 
     def graph_tokens(self, spans: Spans) -> int | None:
-        if spans.longest <= self._shape.longest_run:
+        if spans.max_query_len <= self._shape.max_verify_tokens:
             return spans.tokens
         if self._mla:
             return None  # the number of pieces, and their sizes, follow the contexts
@@ -114,14 +114,17 @@ class Planner:
 
     def plan(self, spans: Spans, graph_tokens: int | None = None) -> Plan:
         device = self._buffer.device
-        is_runs = self._shape.is_runs(spans)
-        has_prompts, queries = not is_runs and spans.num_decodes < len(spans.counts), self._queries if is_runs else 1
-        num_decodes = graph_tokens or (spans.tokens if is_runs else spans.num_decodes)
+        is_verify_step = self._shape.is_verify_step(spans)
+        has_prompts, queries = (
+            not is_verify_step and spans.num_decodes < len(spans.counts),
+            self._queries if is_verify_step else 1,
+        )
+        num_decodes = graph_tokens or (spans.tokens if is_verify_step else spans.num_decodes)
         decodes = {}
         for window in self._shape.windows if num_decodes else ():
-            self._plan_decodes(spans, window, is_runs)
+            self._plan_decodes(spans, window, is_verify_step)
             lanes, merges = device[f"lanes{window}"], device[f"merges{window}"]
-            lanes = lanes[: self._lanes[is_runs] + 1]
+            lanes = lanes[: self._lanes[is_verify_step] + 1]
             decodes[window] = DecodeWork(lanes, device[f"segments{window}"], merges[:num_decodes])
         tiles = None
         if has_prompts and not self._mla:
@@ -130,37 +133,37 @@ class Planner:
         self._buffer.flush()
         pieces = self._plan_pieces(spans) if has_prompts and self._mla else []
         return Plan(
-            self._runs if is_runs else self._decode, self._prefill, num_decodes, decodes, self._partials,
+            self._runs if is_verify_step else self._decode, self._prefill, num_decodes, decodes, self._partials,
             self._partial_weights, tiles, pieces, queries, device["run_lengths"], self._shape.causal,
         )  # fmt: skip
 
-    def _plan_decodes(self, spans: Spans, window: int, is_runs: bool) -> None:
-        count = len(spans.counts) if is_runs else spans.num_decodes
-        if spans.longest > self._queries and is_runs:
+    def _plan_decodes(self, spans: Spans, window: int, is_verify_step: bool) -> None:
+        count = len(spans.counts) if is_verify_step else spans.num_decodes
+        if spans.max_query_len > self._queries and is_verify_step:
             tokens, counts, positions, span = _cut(spans, 0, self._queries)
-            seats, run_ends = spans.seats[span], (spans.starts + spans.counts)[span]
+            request_indices, run_ends = spans.request_indices[span], (spans.starts + spans.counts)[span]
         else:
-            tokens, counts, positions, seats = (
-                x[:count] for x in (spans.offsets, spans.counts, spans.starts, spans.seats)
+            tokens, counts, positions, request_indices = (
+                x[:count] for x in (spans.offsets, spans.counts, spans.starts, spans.request_indices)
             )
             run_ends = positions + counts
         end_keys = positions + counts if self._shape.causal or window else run_ends
-        unit = (self._runs if is_runs else self._decode).columns
+        unit = (self._runs if is_verify_step else self._decode).columns
         first_keys = np.maximum(positions + (1 - window), 0) if window else 0 * positions
-        contexts = tokens, seats, counts, first_keys, (end_keys - first_keys + (unit - 1)) // unit
+        contexts = tokens, request_indices, counts, first_keys, (end_keys - first_keys + (unit - 1)) // unit
         # The device waits for this in a step with drafts. Mostly the contexts have only grown within their last units.
-        key: list[object] = [is_runs, *(each.tolist() for each in contexts)]
+        key: list[object] = [is_verify_step, *(each.tolist() for each in contexts)]
         if window not in self._divided or self._divided[window][0] != key:
-            self._divided[window] = key, self._divide(window, is_runs, unit, *contexts)
+            self._divided[window] = key, self._divide(window, is_verify_step, unit, *contexts)
         self._buffer.host[f"segments{window}"][self._divided[window][1], 3] = end_keys
 
     def _divide(
         self,
         window: int,
-        is_runs: bool,
+        is_verify_step: bool,
         unit: int,
         tokens: Ints,
-        seats: Ints,
+        request_indices: Ints,
         counts: Ints,
         first_keys: Ints,
         units: Ints,
@@ -170,10 +173,10 @@ class Planner:
         lanes[:] = merges[:] = 0
         if not len(units):
             return units
-        if (queries := self._queries if is_runs else 1) > 1:
+        if (queries := self._queries if is_verify_step else 1) > 1:
             self._buffer.host["run_lengths"][tokens] = counts
         ends = units.cumsum()
-        lane_starts = _lane_starts(ends, self._lanes[is_runs])
+        lane_starts = _lane_starts(ends, self._lanes[is_verify_step])
         cuts = np.union1d(ends, lane_starts[lane_starts < ends[-1]])
         owner = ends.searchsorted(cuts[:-1], side="right")
         origin, shares = (first_keys - (ends - units) * unit)[owner], np.bincount(owner)
@@ -182,7 +185,7 @@ class Planner:
         partials = np.where(split, (split.cumsum() - 1) * queries, -1)
         segments[: len(owner)].T[:] = (
             tokens[owner],
-            seats[owner],
+            request_indices[owner],
             origin + cuts[:-1] * unit,
             origin + cuts[1:] * unit,
             partials,
@@ -202,7 +205,7 @@ class Planner:
     def _plan_tiles(self, spans: Spans) -> int:
         tiles, span = self._query_tiles(spans)
         host = self._buffer.host["tiles"]
-        host[: len(tiles)] = np.column_stack([tiles, spans.seats[span]])
+        host[: len(tiles)] = np.column_stack([tiles, spans.request_indices[span]])
         host[len(tiles) :] = 0
         return len(tiles)
 
@@ -211,7 +214,8 @@ class Planner:
         tiles, span = self._query_tiles(spans)
         prompts = range(spans.num_decodes, len(spans.counts))
         tables = [
-            spans.block_tables[spans.seats[i], : blocks_for(spans.starts[i] + spans.counts[i], size)] for i in prompts
+            spans.block_tables[spans.request_indices[i], : blocks_for(spans.starts[i] + spans.counts[i], size)]
+            for i in prompts
         ]
         blocks = np.concatenate(tables)
         # Where each tile's context starts, with all the contexts laid end to end.

@@ -95,7 +95,7 @@ def write_kv(
     gains = (qk_norms[0].weight, qk_norms[1].weight, qk_norms[0].eps) if qk_norms else (None, None, 0.0)
     table, interleaved = rotary or (None, False)
     _write_kv[(tokens, triton.cdiv(all_heads, _HEADS_A_PROGRAM))](
-        qkv, q, cache, metadata.positions, metadata.slots, table, *gains, cache.stride(0),
+        qkv, q, cache, metadata.positions, metadata.slot_mapping, table, *gains, cache.stride(0),
         query_heads, cache.shape[1], width // 2, triton.next_power_of_2(width // 2), layout.block_size,
         _HEADS_A_PROGRAM, interleaved, min(rotary.table.shape[1], width) // 2 if rotary else 0,
     )  # fmt: skip
@@ -160,9 +160,9 @@ def write_latent(
     tokens, heads, width = q_rotary.shape
     out = q_rotary.new_empty(tokens, heads, width)
     _write_latent[(tokens, triton.cdiv(heads, _HEADS_A_PROGRAM) + 1)](
-        q_rotary, kv, out, cache, metadata.positions, metadata.slots, rotary.table, norm.weight, norm.eps,
+        q_rotary, kv, out, cache, metadata.positions, metadata.slot_mapping, rotary.table, norm.weight, norm.eps,
         q_rotary.stride(0), q_rotary.stride(1), kv.stride(0), cache.stride(0),
-        heads, layout.latent_width, triton.next_power_of_2(layout.latent_width),
+        heads, layout.latent_dim, triton.next_power_of_2(layout.latent_dim),
         width // 2, triton.next_power_of_2(width // 2), layout.block_size, _HEADS_A_PROGRAM, rotary.interleaved,
     )  # fmt: skip
     return out

@@ -7,7 +7,7 @@ from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from disagg.kernels.gpu.hardware import launch_early
-from disagg.kernels.quantized import FP8, LARGEST_CODE, LEAST_SCALE, Packed
+from disagg.kernels.quantized import FP8, LARGEST_CODE, LEAST_SCALE, QuantizedMatrix
 
 _VALUES_A_PROGRAM = 4096
 LARGEST, _LEAST_SCALE = tl.constexpr(LARGEST_CODE), tl.constexpr(LEAST_SCALE)
@@ -51,7 +51,7 @@ def _prepare(
     tl.store(out + row * WIDTH + places, values.to(out.dtype.element_ty), places < WIDTH)
 
 
-def prepare(x: Tensor, weight: Packed, chosen: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+def prepare(x: Tensor, weight: QuantizedMatrix, chosen: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
     """The rows, and their scales if they are now codes. Experts that each have an order get a row for each pick."""
     x = x.contiguous()
     if weight.order is None and not weight.narrow_inputs:

@@ -14,7 +14,7 @@ import triton.language as tl
 
 from disagg.kernels.gpu.attention.softmax import product
 from disagg.kernels.gpu.hardware import hardware
-from disagg.kernels.quantized import Packed
+from disagg.kernels.quantized import QuantizedMatrix
 
 # Triton would work on one byte at a time, and convert each on a slow unit. These take two or four at once.
 # A code in the low bits of 128 in bfloat16, or of 1024 in float16, is that number plus the code. 0xEA is `a & b | c`.
@@ -45,7 +45,7 @@ lop3.b32 $1, high_sign, 0x80808080, high, 0xEA;
 _SPREAD_LOW_BYTE = tl.constexpr("mov.b32 $0, {$1, $1}; prmt.b32 $0, $0, 0, 0;")
 
 
-def describe(weight: Packed) -> dict[str, Any]:
+def describe(weight: QuantizedMatrix) -> dict[str, Any]:
     """The arguments by which a kernel is given a matrix."""
     # Triton refuses FP8 tensors on a GPU that has no such type, so there `widen_fp8` is given their bytes.
     as_bytes = weight.is_fp8 and not hardware(weight.codes.device).has_fp8
@@ -60,12 +60,12 @@ def describe(weight: Packed) -> dict[str, Any]:
     }
 
 
-def variant_of(weight: Packed) -> Hashable:
+def variant_of(weight: QuantizedMatrix) -> Hashable:
     """All that a kernel's use of shared memory may depend on, of a matrix."""
     return weight.codes.device, weight.codes.dtype, weight.codes.shape, weight.scales.shape, weight.narrow_inputs
 
 
-def groups_a_step(weight: Packed, dtype: torch.dtype) -> int:
+def groups_a_step(weight: QuantizedMatrix, dtype: torch.dtype) -> int:
     """Small groups are taken several at a time, so that they do not each pay for a turn of the pipeline."""
     return math.gcd(128 // weight.group_size, weight.groups) if dtype.itemsize <= 2 else 1
 

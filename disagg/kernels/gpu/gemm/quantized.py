@@ -25,7 +25,7 @@ from disagg.kernels.gpu.gemm.tiles import MANY_TOKENS, large_tiling, locate, pac
 from disagg.kernels.gpu.hardware import launch_early
 from disagg.kernels.gpu.tiles import Tiling, launch_largest
 from disagg.kernels.interface import Layer
-from disagg.kernels.quantized import Packed
+from disagg.kernels.quantized import QuantizedMatrix
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -117,11 +117,11 @@ def _widen(
         tl.store(target + SIZE // 2, high * scale, real & (inputs + SIZE // 2 < INPUTS))
 
 
-def packed_linear(weight: Packed, bias: Tensor | None = None) -> Layer:
+def quantized_linear(weight: QuantizedMatrix, bias: Tensor | None = None) -> Layer:
     return partial(_product, weight=weight, bias=bias)
 
 
-def _product(x: Tensor, weight: Packed, bias: Tensor | None) -> Tensor:
+def _product(x: Tensor, weight: QuantizedMatrix, bias: Tensor | None) -> Tensor:
     rows, scales = prepare(x, weight)
     (tokens, inputs), outputs, size = rows.shape, weight.outputs, size_class(len(x))
     if large := large_tiling(weight, x, size):

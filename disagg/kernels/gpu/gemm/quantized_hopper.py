@@ -18,7 +18,7 @@ from disagg.kernels.gpu.gemm.tiles import locate
 from disagg.kernels.gpu.hardware import hardware
 from disagg.kernels.gpu.hopper import ROWS
 from disagg.kernels.gpu.tiles import Tiling
-from disagg.kernels.quantized import Packed
+from disagg.kernels.quantized import QuantizedMatrix
 
 
 @gluon.jit
@@ -178,7 +178,7 @@ def _described(tensor: Tensor, block: list[int], swizzled: bool = True) -> Tenso
 def large_product(
     x: Tensor,
     x_scales: Tensor | None,
-    weight: Packed,
+    weight: QuantizedMatrix,
     out: Tensor,
     tiling: Tiling,
     bias: Tensor | None = None,

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from disagg.kernels.gpu.hardware import hardware
 from disagg.kernels.gpu.tiles import Tiling, for_element
-from disagg.kernels.quantized import Packed
+from disagg.kernels.quantized import QuantizedMatrix
 
 # From here on a product is bound by arithmetic, and has tiles enough for every multiprocessor.
 MANY_TOKENS = 1024
@@ -32,7 +32,7 @@ def size_class(tokens: float) -> int:
     return min(max(16, triton.next_power_of_2(math.ceil(tokens))), MANY_TOKENS)
 
 
-def packed_tiling(weight: Packed, size: int, dtype: torch.dtype) -> Tiling:
+def packed_tiling(weight: QuantizedMatrix, size: int, dtype: torch.dtype) -> Tiling:
     """Rows are tokens, and columns are output channels."""
     if size <= 64 and weight.is_fp8:
         tiling = Tiling(size, 64, 4, 5 if size == 16 else 4, resident=4 if size <= 32 else 2)
@@ -45,7 +45,7 @@ def packed_tiling(weight: Packed, size: int, dtype: torch.dtype) -> Tiling:
     return for_element(tiling, dtype.itemsize)
 
 
-def large_tiling(weight: Packed, x: Tensor, size: int, experts: int = 0) -> Tiling | None:
+def large_tiling(weight: QuantizedMatrix, x: Tensor, size: int, experts: int = 0) -> Tiling | None:
     """For the Hopper kernel, if that takes these inputs and would have tiles for most of the card."""
     card = hardware(x.device)
     aligned = weight.group_size == 128 and x.shape[1] % 128 == weight.outputs % 16 == 0
@@ -60,7 +60,7 @@ def large_tiling(weight: Packed, x: Tensor, size: int, experts: int = 0) -> Tili
     return None
 
 
-def splits(weight: Packed, size: int, tiling: Tiling, device: torch.device) -> int:
+def splits(weight: QuantizedMatrix, size: int, tiling: Tiling, device: torch.device) -> int:
     """Into how many parts to cut the inputs, so that a small product still occupies the whole card."""
     programs = triton.cdiv(weight.outputs, tiling.columns) * triton.cdiv(size, tiling.rows)
     room = tiling.resident * hardware(device).multiprocessors // programs

@@ -60,7 +60,7 @@ def _store(
 def store(entries: Tensor, cache: Tensor, metadata: AttentionMetadata) -> None:
     widths = [size for half in metadata.layout.halves for size in (half, triton.next_power_of_2(half))]
     _store[entries.shape[:2]](
-        entries, cache, metadata.slots, *cache.stride()[:2], *widths, metadata.layout.block_size, num_warps=1
+        entries, cache, metadata.slot_mapping, *cache.stride()[:2], *widths, metadata.layout.block_size, num_warps=1
     )
 
 

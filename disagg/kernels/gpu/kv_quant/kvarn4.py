@@ -63,9 +63,9 @@ def _decode(
         gdc_wait()
         gdc_launch_dependents()
     for segment in range(first_segment, end_segment):
-        token, seat, first, end, partial = read_segment(segments, segment)
+        token, request_index, first, end, partial = read_segment(segments, segment)
         heads, real_heads = segment_rows(run_lengths, token, kv_head, HEADS, GROUP, ROWS, QUERIES)
-        least = tl.load(spans + 2 * seat) + token - tl.load(spans + 2 * seat + 1)
+        least = tl.load(spans + 2 * request_index) + token - tl.load(spans + 2 * request_index + 1)
         if QUERIES == 1:
             own, most = least, least
         else:
@@ -73,7 +73,7 @@ def _decode(
         queries = q + (token * HEADS + heads[:, None]) * WIDTH + tl.arange(0, WIDTH)
         peak, mass, total = attend_keys(
             queries, real_heads[:, None], own, first, end, least, most, cache + kv_head * head_stride,
-            tables + seat * table_stride, fresh + kv_head * 2 * WIDTH, spans + 2 * seat, scale,
+            tables + request_index * table_stride, fresh + kv_head * 2 * WIDTH, spans + 2 * request_index, scale,
             block_stride, HEADS // GROUP * 2 * WIDTH, WINDOW, STEPS,
         )  # fmt: skip
         mass = tl.maximum(mass, LEAST_MASS)
@@ -104,7 +104,7 @@ def _prefill(
     STEPS: tl.constexpr,
 ) -> None:
     kv_head, tile = tl.program_id(0), tiles + tl.program_id(1) * 4
-    token, count, position, seat = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2), tl.load(tile + 3)
+    token, count, position, request_index = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2), tl.load(tile + 3)
     if count == 0:
         return
     rows = tl.arange(0, ROWS)[:, None]
@@ -112,9 +112,9 @@ def _prefill(
     offsets, real = (rows // GROUP * HEADS + rows % GROUP) * WIDTH + tl.arange(0, WIDTH), rows // GROUP < count
     first = tl.maximum(position - WINDOW + 1, 0) if WINDOW else 0 * position
     _, mass, total = attend_keys(
-        q + origin + offsets, real, position + rows // GROUP, first, position + count,
-        position, position + count - 1, cache + kv_head * head_stride, tables + seat * table_stride,
-        fresh + kv_head * 2 * WIDTH, spans + 2 * seat, scale, block_stride, HEADS // GROUP * 2 * WIDTH, WINDOW, STEPS,
+        q + origin + offsets, real, position + rows // GROUP, first, position + count, position, position + count - 1,
+        cache + kv_head * head_stride, tables + request_index * table_stride, fresh + kv_head * 2 * WIDTH,
+        spans + 2 * request_index, scale, block_stride, HEADS // GROUP * 2 * WIDTH, WINDOW, STEPS,
     )  # fmt: skip
     tl.store(out + origin + offsets, total / mass[:, None], real)
 

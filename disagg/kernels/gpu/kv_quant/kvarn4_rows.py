@@ -102,10 +102,10 @@ def _pack(
     head, part = tl.program_id(0) // 2, tl.program_id(0) % 2
     cache += head * head_stride
     for index in range(tl.program_id(1), tl.load(packs), tl.num_programs(1)):
-        seat, tile = tl.load(packs + 2 * index + 2), tl.load(packs + 2 * index + 3)
-        table, positions = tables + seat * table_stride, tile * TILE + tl.arange(0, TILE)
+        request_index, tile = tl.load(packs + 2 * index + 2), tl.load(packs + 2 * index + 3)
+        table, positions = tables + request_index * table_stride, tile * TILE + tl.arange(0, TILE)
         x = load_unpacked(
-            cache, table, fresh + head * 2 * WIDTH, spans + 2 * seat, positions, (tile + 1) * TILE, part,
+            cache, table, fresh + head * 2 * WIDTH, spans + 2 * request_index, positions, (tile + 1) * TILE, part,
             block_stride, fresh_stride, WIDTH,
         ).to(tl.float32)  # fmt: skip
         row, by_channel, by_token = tile_row(cache, table, tile, block_stride, WIDTH)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from disagg.kernels import recurrence
 from disagg.kernels.interface import Norm
-from disagg.kernels.recurrence import DeltaRule, Work
+from disagg.kernels.recurrence import DeltaRule, RecurrentSpans
 
 UNIT_EPS = tl.constexpr(recurrence.UNIT_EPS)
 MOST_LANES = 128  # programs along a list of work. Each takes every so-manyth entry, so one graph serves any step
@@ -85,7 +85,7 @@ def _convolve(
             tl.store(ends + write * slot_stride + back * ROW, last, inside & (back < 0))
 
 
-def convolve(x: Tensor, rule: DeltaRule, history: Tensor, work: Work) -> Tensor:
+def convolve(x: Tensor, rule: DeltaRule, history: Tensor, work: RecurrentSpans) -> Tensor:
     """With queries and keys scaled as the rule takes them.
 
     In float16 for a bfloat16 model too, since a query's product with a key can nearly cancel.

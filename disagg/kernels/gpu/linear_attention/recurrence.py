@@ -8,7 +8,7 @@ from disagg.kernels import recurrence
 from disagg.kernels.gpu.attention.softmax import product
 from disagg.kernels.gpu.linear_attention.convolve import MOST_LANES, convolve, read_span
 from disagg.kernels.gpu.tiles import padded
-from disagg.kernels.recurrence import DeltaRule, Work
+from disagg.kernels.recurrence import DeltaRule, RecurrentSpans
 
 TILE, LEVELS = tl.constexpr(recurrence.TILE), tl.constexpr(recurrence.TILE.bit_length() - 1)
 
@@ -179,7 +179,7 @@ def _scan(
         tl.store(own + write * slot_stride, state, inside)
 
 
-def recur(x: Tensor, gates: Tensor, rule: DeltaRule, cache: Tensor, work: Work, out: Tensor) -> None:
+def recur(x: Tensor, gates: Tensor, rule: DeltaRule, cache: Tensor, work: RecurrentSpans, out: Tensor) -> None:
     shape, (matrices, history) = rule.shape, rule.shape.views(cache)
     x, heads = convolve(x, rule, history, work), shape.heads * shape.group
     inputs = x, gates, rule.rates, rule.biases, work.spans, work.counts, gates.stride(0)

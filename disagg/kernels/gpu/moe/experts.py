@@ -11,7 +11,7 @@ from disagg.kernels.gpu.gemm.mainloop import accumulate, describe, groups_a_step
 from disagg.kernels.gpu.gemm.tiles import large_tiling, packed_tiling, size_class
 from disagg.kernels.gpu.moe.sorting import Picks, find_expert, find_rows
 from disagg.kernels.gpu.tiles import Tiling, expert_tiling, launch_largest
-from disagg.kernels.quantized import Matrix, Packed
+from disagg.kernels.quantized import Matrix, QuantizedMatrix
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -131,7 +131,7 @@ def _weighted_sum(
 
 def experts(x: Tensor, gate_up: Matrix, down: Matrix, weights: Tensor, chosen: Tensor, base: Tensor) -> Tensor:
     (tokens, top_k), width = chosen.shape, x.shape[1]
-    picks = Picks(chosen, len(down.codes if isinstance(down, Packed) else down))
+    picks = Picks(chosen, len(down.codes if isinstance(down, QuantizedMatrix) else down))
     results, scales = products(x, gate_up, down, picks)
     out = torch.empty_like(base)
     _weighted_sum[(tokens, triton.cdiv(width, 1024))](results, scales, weights, base, out, width, top_k, 1024)
@@ -141,7 +141,7 @@ def experts(x: Tensor, gate_up: Matrix, down: Matrix, weights: Tensor, chosen: T
 def products(x: Tensor, gate_up: Matrix, down: Matrix, picks: Picks) -> tuple[Tensor, Tensor | None]:
     """A row for each pick. If scales come too, a row is that for inputs of at most 1, which the sum makes up for."""
     for matrices, gated in ((gate_up, True), (down, False)):
-        if isinstance(matrices, Packed):
+        if isinstance(matrices, QuantizedMatrix):
             x, scales = _packed_results(x, matrices, gated, picks)
         else:
             x, scales = _plain_results(x, matrices, gated, picks), None
@@ -164,7 +164,7 @@ def _plain_results(x: Tensor, matrices: Tensor, gated: bool, picks: Picks) -> Te
     return results
 
 
-def _packed_results(x: Tensor, matrices: Packed, gated: bool, picks: Picks) -> tuple[Tensor, Tensor | None]:
+def _packed_results(x: Tensor, matrices: QuantizedMatrix, gated: bool, picks: Picks) -> tuple[Tensor, Tensor | None]:
     rows, scales = prepare(x, matrices, picks.chosen)
     # Half of the experts have more picks than the mean, and a second tile would read their weights again.
     size = size_class(1.25 * picks.total / picks.experts)

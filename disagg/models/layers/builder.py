@@ -1,7 +1,5 @@
 """What the families share: the model's interface, and its small layers."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 
@@ -12,10 +10,10 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from disagg.config.errors import DisaggError
 from disagg.config.kv_formats import Format
-from disagg.distributed.group import Dimension, Group, Share, own_size
-from disagg.kernels.interface import AttentionMetadata, AttentionShape, Kernels, Layer, Norm, Rotary
-from disagg.kernels.quantized import Packed
-from disagg.kernels.recurrence import StateShape
+from disagg.distributed.collectives import TensorParallelGroup
+from disagg.distributed.sharding import Dimension, Shard, local_size
+from disagg.kernels.interface import Kernels, Layer, Norm, Rotary
+from disagg.kernels.quantized import QuantizedMatrix
 from disagg.models.loader.config import Config
 from disagg.models.loader.matrices import Projections, load_merged, load_widened
 from disagg.models.loader.weights import Weights
@@ -24,23 +22,6 @@ from disagg.protocol.layout import Kind, KVLayout, Owner
 MAX_HEAD_WIDTH = 256
 
 _ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "llama3", "longrope")
-_ACTIVATIONS: dict[str, Layer] = {
-    "relu": F.relu,
-    "silu": F.silu,
-    "swish": F.silu,
-    "gelu": F.gelu,
-    **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), partial(F.gelu, approximate="tanh")),
-}
-
-
-class Model(ABC):
-    attention: AttentionShape
-    head: Layer  # hidden states to logits
-    state: StateShape | None = None  # of its recurrent layers, whose caches follow the others
-
-    @abstractmethod
-    def forward(self, tokens: Tensor, metadata: AttentionMetadata, caches: Iterable[Tensor]) -> Tensor:
-        """The last hidden state of each of a step's tokens. It takes each layer's cache when it gets to that layer."""
 
 
 @dataclass(frozen=True)
@@ -55,8 +36,8 @@ class Builder:
     owner: Owner = "target"
 
     @property
-    def group(self) -> Group:
-        return self.weights.group
+    def tp_group(self) -> TensorParallelGroup:
+        return self.weights.tp_group
 
     def layout(self, kind: Kind, layers: int, heads: int, width: int, rotary: int = 0) -> KVLayout:
         if kind == "gqa" and (width > MAX_HEAD_WIDTH or width % 2):
@@ -65,25 +46,25 @@ class Builder:
             kind=kind,
             layers=layers,
             heads=heads,
-            width=width,
-            rotary_width=rotary,
+            head_dim=width,
+            rope_head_dim=rotary,
             dtype=str(self.weights.dtype).removeprefix("torch."),
             format=self.kv_format,
             block_size=self.block_size,
-            shard=(self.group.rank, self.group.size),
+            shard=(self.tp_group.rank, self.tp_group.size),
             owner=self.owner,
         )
         layout.check()
         return layout
 
-    def query_heads(self, heads: int, key_heads: int) -> Share:
+    def query_heads(self, heads: int, key_heads: int) -> Shard:
         usable = [n for n in range(1, heads + 1) if heads % n == 0 and (key_heads % n == 0 or n % key_heads == 0)]
-        if self.group.size not in usable:
+        if self.tp_group.size not in usable:
             raise DisaggError(
-                f"{heads} query heads and {key_heads} KV heads do not split over {self.group.size} ranks: "
+                f"{heads} query heads and {key_heads} KV heads do not split over {self.tp_group.size} ranks: "
                 f"give a --tensor-parallel-size of {', '.join(map(str, usable))}"
             )
-        return self.group.share(heads)
+        return self.tp_group.shard(heads)
 
     def linear(
         self, inputs: int, outputs: Projections, bias: bool | dict[str, bool] = False, transposed: bool = False
@@ -91,27 +72,35 @@ class Builder:
         """Projections of one input, by name and width, merged into one product. `bias` is for all, or for each."""
         biased, biases = bias if isinstance(bias, dict) else dict.fromkeys(outputs, bias), None
         if any(biased.values()):
-            sizes = [own_size(width) for width in outputs.values()]
+            sizes = [local_size(width) for width in outputs.values()]
             biases = self.weights.empty(sum(sizes)).zero_()
             for (name, width), offsets in zip(outputs.items(), biases.split(sizes), strict=True):
                 if biased[name]:
                     self.weights.fill(offsets, f"{name}.bias", width)
         return self._product(inputs, outputs, biases, transposed)
 
-    def partial_linear(self, name: str, inputs: Share, outputs: int, bias: bool, transposed: bool = False) -> Layer:
+    def row_parallel_linear(
+        self, name: str, inputs: Shard, outputs: int, bias: bool, transposed: bool = False
+    ) -> Layer:
+        """A linear layer whose inputs are sharded over the ranks, followed by an all-reduce."""
+        return self.all_reduced(self._unreduced_linear(name, inputs, outputs, bias, transposed))
+
+    def _unreduced_linear(self, name: str, inputs: Shard, outputs: int, bias: bool, transposed: bool = False) -> Layer:
         """This rank's term of a product whose inputs are spread over the ranks."""
         offsets = self.weights.take(f"{name}.bias", outputs) if bias else None
-        return self._product(inputs, {name: outputs}, offsets if self.group.rank == 0 else None, transposed)
+        return self._product(inputs, {name: outputs}, offsets if self.tp_group.rank == 0 else None, transposed)
 
     def _product(self, inputs: Dimension, outputs: Projections, biases: Tensor | None, transposed: bool) -> Layer:
         """Neighbours that are quantised differently cannot share a matrix, and their results are joined."""
         products, first = [], 0
         for matrix in load_merged(self.weights, outputs, inputs, transposed):
-            rows = slice(first, first := first + (matrix.outputs if isinstance(matrix, Packed) else len(matrix)))
+            rows = slice(
+                first, first := first + (matrix.outputs if isinstance(matrix, QuantizedMatrix) else len(matrix))
+            )
             bias = None if biases is None else biases[rows]
             products.append(
-                self.kernels.packed_linear(matrix, bias)
-                if isinstance(matrix, Packed)
+                self.kernels.quantized_linear(matrix, bias)
+                if isinstance(matrix, QuantizedMatrix)
                 else self.kernels.linear(matrix, bias)
             )
         return products[0] if len(products) == 1 else lambda x: torch.cat([each(x) for each in products], dim=1)
@@ -120,9 +109,9 @@ class Builder:
         """A layer's weights themselves, dequantised if need be."""
         return load_widened(self.weights, name, outputs, inputs)
 
-    def summed(self, term: Layer) -> Layer:
-        total = self.group.sum
-        return term if self.group.size == 1 else lambda x: total(term(x))
+    def all_reduced(self, term: Layer) -> Layer:
+        total = self.tp_group.all_reduce
+        return term if self.tp_group.size == 1 else lambda x: total(term(x))
 
     def norm(self, name: str, width: int, eps: float) -> Norm:
         return Norm(self.weights.take(f"{name}.weight", width), eps)
@@ -131,16 +120,16 @@ class Builder:
         weight, bias = (self.weights.take(f"{name}.{part}", width) if affine else None for part in ("weight", "bias"))
         return partial(F.layer_norm, normalized_shape=(width,), weight=weight, bias=bias, eps=eps)
 
-    def partial_gated_mlp(self, name: str, width: int, inner: int, bias: bool = False) -> Layer:
-        own = self.group.share(inner)
+    def unreduced_gated_mlp(self, name: str, width: int, inner: int, bias: bool = False) -> Layer:
+        own = self.tp_group.shard(inner)
         gate_up = self.linear(width, {f"{name}.gate_proj": own, f"{name}.up_proj": own}, bias)
-        down = self.partial_linear(f"{name}.down_proj", own, width, bias)
+        down = self._unreduced_linear(f"{name}.down_proj", own, width, bias)
         gated_silu = self.kernels.gated_silu
         return lambda x: down(gated_silu(gate_up(x)))
 
     def vocabulary(self, name: str, config: Config, width: int) -> tuple[Layer, Layer]:
         """The embedding and the head. When they are tied, a checkpoint may hold either or both."""
-        rows, head_name = self.group.share(config.vocab_size), "lm_head.weight"
+        rows, head_name = self.tp_group.shard(config.vocab_size), "lm_head.weight"
         tied, has_head = config.tie_word_embeddings, self.weights.has(head_name)
         if (not tied or self.weights.has_layer("lm_head")) and self.weights.scheme("lm_head"):
             product = self.linear(width, {"lm_head": rows})
@@ -154,22 +143,22 @@ class Builder:
             matrix = table
         return self.embedding(table, rows), self.head(matrix, rows)
 
-    def embedding(self, table: Tensor, rows: Share) -> Layer:
-        total = self.group.sum
+    def embedding(self, table: Tensor, rows: Shard) -> Layer:
+        total = self.tp_group.all_reduce
 
         def embed(tokens: Tensor) -> Tensor:
-            wanted = tokens - rows.own.start
+            wanted = tokens - rows.local.start
             nearest = wanted.clamp(0, len(table) - 1)
             return total(table.index_select(0, nearest).masked_fill_((nearest != wanted)[:, None], 0))
 
-        return partial(table.index_select, 0) if self.group.size == 1 else embed
+        return partial(table.index_select, 0) if self.tp_group.size == 1 else embed
 
-    def head(self, matrix: Tensor, rows: Share) -> Layer:
+    def head(self, matrix: Tensor, rows: Shard) -> Layer:
         return self._gathered(self.kernels.linear(matrix), rows)
 
-    def _gathered(self, product: Layer, rows: Share) -> Layer:
-        group = self.group
-        return product if group.size == 1 else lambda x: group.gather_columns(product(x), rows.total)
+    def _gathered(self, product: Layer, rows: Shard) -> Layer:
+        group = self.tp_group
+        return product if group.size == 1 else lambda x: group.all_gather_columns(product(x), rows.total)
 
     def rotary(self, config: Config, width: int, interleaved: bool = False, partial: bool = False) -> Rotary:
         rope = config.rope_parameters
@@ -183,30 +172,3 @@ class Builder:
             frequencies, gain = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
         angles = torch.outer(torch.arange(self.max_positions, dtype=torch.float32), frequencies)
         return Rotary((torch.cat([angles.cos(), angles.sin()], dim=1) * gain).to(self.weights.device), interleaved)
-
-
-def activation(name: str) -> Layer:
-    if name not in _ACTIVATIONS:
-        raise DisaggError(f"the activation {name!r} is not supported, only {', '.join(_ACTIVATIONS)}")
-    return _ACTIVATIONS[name]
-
-
-@dataclass(frozen=True)
-class GroupedAttention:
-    kernels: Kernels
-    qkv: Layer
-    output: Layer
-    scale: float
-    rotary: Rotary | None = None
-    qk_norms: tuple[Norm, Norm] | None = None
-    window: int = 0
-
-    def write(self, x: Tensor, cache: Tensor, metadata: AttentionMetadata) -> Tensor:
-        qkv = self.qkv(x).view(len(x), -1, metadata.layout.width)
-        return self.kernels.write_kv(qkv, cache, metadata, self.rotary, self.qk_norms)
-
-    def __call__(self, x: Tensor, cache: Tensor, metadata: AttentionMetadata) -> Tensor:
-        q = self.write(x, cache, metadata)
-        out = self.output(self.kernels.attend(q, cache, metadata, self.scale, self.window).flatten(1))
-        metadata.on_attended()
-        return out
