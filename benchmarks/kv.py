@@ -22,8 +22,11 @@ def formats(profile: bool) -> None:
     plain: list[float] = []
     for name in ("auto", "fp8", "kvarn4"):
         engine = start("llama-8b", kv_cache_dtype=name)
-        (layout,), loads = engine.identity.layouts, (Load(32, 8192), Load(chunk=8192))
-        figures = [engine.scheduler.capacity_tokens, layout.paging.count_written(8192) * layout.block_bytes / 2**20]
+        (layout,), loads = engine.executor.identity.layouts, (Load(32, 8192), Load(chunk=8192))
+        figures = [
+            engine.scheduler.cache.capacity_tokens,
+            len(engine.scheduler.cache.policies[0].shipped(8192, 0)) * layout.block_bytes / 2**20,
+        ]
         figures += [1e3 * step_seconds(engine, load, profile) for load in loads]
         plain = plain or figures
         print_row(name, *(f"{own:,.1f} ({own / base:.2f})" for own, base in zip(figures, plain, strict=True)))

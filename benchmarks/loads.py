@@ -50,9 +50,9 @@ def sequence(engine: Engine, length: int, max_tokens: int, top_p: float | None =
 @contextmanager
 def running(engine: Engine, load: Load) -> Iterator[None]:
     scheduler, budget = engine.scheduler, engine.scheduler.token_budget
-    for storage in engine.runner.storages.values():
+    for storage in engine.runner.storages:
         storage.scramble()  # each time, since a packed tile that an earlier load left would read as a page of NaN
-    engine.runner.checkpoint()()
+    engine.runner.record_event()()
     for _ in range(load.streams):
         stream = sequence(engine, load.context - WARM_STEPS - load.steps // 2, load.steps + 64, load.top_p)
         assert scheduler.reserve(stream), "the pool is too small for this load"

@@ -13,9 +13,8 @@ from benchmarks.loads import Load, running, start, step_seconds
 from benchmarks.measure import print_header, print_row
 from disagg import LLM, SamplingParams
 from disagg.engine.engine import Engine
-from disagg.engine.sequence import Chunk
+from disagg.engine.launch import Span
 from disagg.engine.speculation.ngram import Ngram
-from disagg.engine.startup.calibration import calibrate
 
 TARGET, SMALL = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
 EDITING = (
@@ -50,18 +49,18 @@ def cpu() -> None:
             raise SystemExit("the tokens differ, so their times mean nothing")
         rounds = [[seconds(lambda each=each: reply(each)) for each in (llm, plain)] for _ in range(3)]
         ours, theirs = (len(tokens) / statistics.median(times) for times in zip(*rounds, strict=True))
-        drafts = llm._engine.scheduler.governor.drafts
+        drafts = llm._engine.scheduler.draft_length.drafts
         accepted = f"{drafts['accepted']} of {drafts.total()}"
         print_row(name, accepted, f"{ours:.1f}", f"{theirs:.1f}", f"{ours / theirs:.2f}")
 
 
-def propose_wrongly(proposer: Ngram, chunks: list[Chunk], ranks: object) -> None:
-    for chunk in chunks:
-        chunk.drafts = [0] * chunk.room
+def propose_wrongly(proposer: Ngram, spans: list[Span], device: object) -> None:
+    for span in spans:
+        span.drafts = [0] * span.num_speculative_tokens
 
 
 def mean_step_seconds(engine: Engine, load: Load) -> float:
-    """With the governor's probes, which a median would hide."""
+    """With the controller's probes, which a median would hide."""
     with running(engine, load):
         began = time.perf_counter()
         tokens = sum(len(engine.step()) for _ in range(load.steps))
@@ -73,15 +72,14 @@ def gpu(shape: str) -> None:
     cases = {
         "Verifying 4, 1 x 1k": (Load(1, 1024), step_seconds, False),
         "Verifying 4, 1 x 32k": (Load(1, 32768), step_seconds, False),
-        "Left to the governor, 64 x 1k": (Load(64, 1024, decodes=400), mean_step_seconds, True),
+        "Adaptive length, 64 x 1k": (Load(64, 1024, decodes=400), mean_step_seconds, True),
     }
     for kv_format in ("auto", "fp8", "kvarn4"):
         engine = start(shape, kv_cache_dtype=kv_format, speculative_config={"method": "ngram"})
-        calibrate(engine)
-        for name, (load, measure, engine.scheduler.governor.adaptive) in cases.items():
+        for name, (load, measure, engine.scheduler.draft_length.adaptive) in cases.items():
             with patch.object(Ngram, "propose", propose_wrongly):
                 ours = measure(engine, load)
-            with patch.object(engine.scheduler, "governor", None):
+            with patch.object(engine.scheduler, "draft_length", None):
                 plain = measure(engine, load)
             print_row(name, kv_format, f"{ours * 1e3:.2f}", f"{plain * 1e3:.2f}", f"{ours / plain:.3f}")
         del engine

@@ -60,7 +60,7 @@ def deepseek(profile: bool) -> None:
         used = [len(call.args[4].unique()) for call in experts.call_args_list]
     idle_weights = sum(config["n_routed_experts"] - count for count in used) * 3 * config["moe_intermediate_size"]
     untouched = 2 * config["hidden_size"] * (idle_weights + config["vocab_size"])  # with the embedding table
-    layout = engine.runner.forward.storage.layout
+    layout = engine.runner.storages[0].layout
     touched = weight_bytes - untouched + load.streams * load.context // layout.block_size * layout.block_bytes
     print(f"{statistics.mean(used):.1f} of 64 experts a layer; {touched / 1e9:.1f} GB at {bandwidth / 1e12:.2f} TB/s")
     print_header("DeepSeek-V2-Lite's shape", "Ours, ms", "Reading it, ms", "Time ratio")

@@ -17,7 +17,7 @@ from disagg.kernels.interface import kernels_for
 from disagg.kvcache.storage import KVStorage
 from disagg.protocol.layout import KVLayout
 from disagg.protocol.messages import Export
-from disagg.transfer.dock import Connect, Dock, Grant, Open, Order, Pull
+from disagg.transfer.agent import Connect, Grant, Open, Pull, TransferAgent, TransferCommand
 from disagg.transfer.interface import PIECE_BYTES
 from disagg.transfer.tcp import SOCKETS
 
@@ -34,11 +34,11 @@ class Pool:
         torch.set_num_threads(1)
         self.storage = KVStorage(LAYOUT, BLOCKS, DEVICE)
         self.storage.rows.random_()
-        self._dock = Dock(self.storage, kernels_for(DEVICE))
+        self._agent = TransferAgent(self.storage, kernels_for(DEVICE))
         self.export = self.order(Open(transport, "127.0.0.1", 0, readable))
 
-    def order(self, order: Order) -> bytes:
-        return self._dock.handle(msgspec.msgpack.encode(order)).result()
+    def order(self, order: TransferCommand) -> bytes:
+        return self._agent.handle(order).result()
 
     def sums(self) -> list[int]:
         return self.storage.rows.view(-1, LAYOUT.block_bytes // 8)[:BLOCKS].sum(dim=1).tolist()

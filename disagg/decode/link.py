@@ -8,32 +8,32 @@ from collections.abc import Callable
 
 from disagg.net.channel import Caller
 from disagg.protocol.messages import SILENCE_LIMIT_S, Heartbeat, Hello, Message, Peer, Welcome
-from disagg.transfer.dock import Choice
-from disagg.worker.worker import Facilities
+from disagg.transfer.agent import Choice
+from disagg.worker.worker import WorkerContext
 
 logger = logging.getLogger(__name__)
 
 
 class PrefillLink:
-    """`on_lost(reason, explanation)` is the link's end. Nothing is asked of the peer until a transport works."""
+    """It asks nothing of the peer until a transport works, and ends by calling `on_lost(reason, explanation)`."""
 
     def __init__(
         self,
         peer: Peer,
-        facilities: Facilities,
+        context: WorkerContext,
         on_message: Callable[[Message], bool],
         on_lost: Callable[[str, str], None],
     ) -> None:
         self.name = secrets.token_hex(8)
         self.least_bytes = 0
-        self._peer, self._identity, self._transfers = peer, facilities.info.identity, facilities.transfers
+        self._peer, self._identity, self._ranks = peer, context.info.identity, context.ranks
         self._on_message, self._on_lost = on_message, on_lost
         self._held: list[Message] | None = []  # None once it is connected
         self._connecting: asyncio.Task[list[list[Choice]]] | None = None
         self._closed = False
         self._heard_at = time.monotonic()
         self._caller = Caller(
-            facilities.wire,
+            context.wire,
             peer.host,
             peer.control_port,
             self._receive,
@@ -56,7 +56,7 @@ class PrefillLink:
     def close(self) -> None:
         self._closed = True
         self._caller.close()
-        self._transfers.disconnect(self.name)
+        self._ranks.disconnect(self.name)
 
     def _receive(self, message: Message) -> bool:
         self._heard_at = time.monotonic()
@@ -67,7 +67,7 @@ class PrefillLink:
         elif mismatch := self._identity.mismatch(message.identity):
             self._on_lost("incompatible", mismatch)
         elif self._connecting is None:
-            self._connecting = self._transfers.connect(self.name, self._peer.host, message.exports)
+            self._connecting = self._ranks.connect(self.name, self._peer.host, message.exports)
             self._connecting.add_done_callback(self._on_connected)
         return True
 

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
@@ -12,20 +13,21 @@ import torch
 from torch import Tensor
 
 from disagg.distributed.collectives import TensorParallelGroup
-from disagg.engine.graphs import Graphs, Kind, graph_sizes
-from disagg.kernels.interface import AttentionMetadata, Kernels, Spans
+from disagg.engine.graphs import Graphs, StepKind, graph_sizes
+from disagg.engine.recurrent import RecurrentInputs
+from disagg.kernels.interface import AttentionMetadata, AttentionShape, Kernels, Spans
 from disagg.kernels.recurrence import StatePlan, StatePlanner
 from disagg.kernels.upload import InputBuffer, upload
+from disagg.kvcache.layout import CacheGroup, CacheLayout
+from disagg.kvcache.sequence import NO_BLOCK, TableUpdate
 from disagg.kvcache.storage import KVStorage
 from disagg.models.interface import Model
-from disagg.protocol.layout import Cache, KVLayout
-from disagg.protocol.paging import Paging
 
-OnLayers = Callable[[int], None]  # told for how many layers the KV's writes have been launched
-OnScores = Callable[[Tensor], None]  # given the logits of a batch's `scored`, some rows at a time
+OnLayers = Callable[[int], None]  # is told for how many layers the KV writes have been launched
+OnScores = Callable[[Tensor], None]  # is given the logits of a batch's `scored` tokens, some rows at a time
 
 _MOST_ROWS_WITH_DRAFTS = 256
-_FEW_TOKENS = 1024  # a step of so few has its own input buffer, which is quick to send
+_FEW_TOKENS = 1024  # a step with at most so many has a small input buffer of its own, which is quick to send
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,148 +36,162 @@ class Limits:
     max_tokens: int  # in a step
     max_len: int
     vocab_size: int
-    longest_run: int = 1  # a token and its drafts
+    max_verify_tokens: int = 1  # a token and its drafts
 
     @property
     def max_rows(self) -> int:
-        """That a step samples. Past a few hundred a step is bound by arithmetic, and drafts gain nothing."""
-        return min(max(self.max_seqs, min(self.max_seqs * self.longest_run, _MOST_ROWS_WITH_DRAFTS)), self.max_tokens)
+        """The most tokens that a step samples. Past a few hundred, drafts gain nothing."""
+        with_drafts = min(self.max_seqs * self.max_verify_tokens, _MOST_ROWS_WITH_DRAFTS)
+        return min(max(self.max_seqs, with_drafts), self.max_tokens)
 
 
 @dataclass(frozen=True)
-class Stage:
-    """A model, and the steps that it is given."""
+class ModelPass:
+    """A model, and the kinds of batch that it is run on. Each pass has graphs of its own."""
 
     model: Model
     kernels: Kernels
     limits: Limits
-    longest_run: int = 1
-    prompts: bool = True
+    max_verify_tokens: int = 1
+    takes_prompts: bool = True
     attends: bool = True  # or else it only writes KV
 
 
-def cache_of(target: Model, drafting: Sequence[Stage]) -> Cache:
-    paged = dict.fromkeys(model.attention.layout for model in (target, *(stage.model for stage in drafting)))
-    return Cache((*paged, target.state.layout) if target.state else (*paged,))
+def cache_layout(target: Model, drafter_passes: Sequence[ModelPass] = ()) -> CacheLayout:
+    others = [each.model.attention.layout for each in drafter_passes[:1]]  # a drafter's passes share one KV
+    others += [target.state.layout] if target.state else []
+    return CacheLayout.of(target.attention.layout, *others, windows=target.windows)
 
 
 class Batch(msgspec.Struct, tag=True):
-    """A step as plain numbers, which is all that other ranks learn of it."""
+    """One model pass as plain numbers, which is all that the other ranks learn of a step."""
 
-    spans: list[tuple[int, int, int]] = []  # seat, start, count
+    spans: list[tuple[int, int, int]] = []  # request index, start, count
     tokens: list[int] = []
-    unread: dict[int, int] = {}  # a token that the host has not seen: its row in the latest sampling
-    sampled: list[int] = []  # the tokens whose logits are wanted
-    scored: list[int] = []  # those whose logits judge the prompt's next token
-    new_blocks: list[tuple[int, int, int]] = []  # seat, index, block
-    stage: int = 0  # the target, or one of a proposer's
-    carried: list[int] = []
-    states: list[tuple[int, int, int, int, int]] = []  # for each span, as a recurrent layer's `RecurrentSpans` has it
-    accepted: list[tuple[int, int, int, int, int]] = []  # the same for the last step's drafts that held
+    unread: dict[int, int] = {}  # for each token that the host has not seen, its row in the latest sampling
+    sampled: list[int] = []  # the tokens whose logits are returned
+    scored: list[int] = []  # the tokens whose logits go to `on_scores`
+    new_blocks: list[tuple[int, TableUpdate]] = []  # with their request index
+    new_requests: list[int] = []  # the request indices that have a new occupant
+    num_drafts: dict[int, int] = {}  # by request index: how many of its span's last tokens may yet be rejected
+    model_pass: int = 0  # the target's, or one of a proposer's
+    hidden_state_rows: list[int] = []  # for a drafter: the hidden state that goes with each token
 
 
-class Seats:
-    """What all of a rank's stages share."""
+class SharedInputs:
+    """What all of a rank's passes read: each cache group's block tables, and the latest sampled tokens."""
 
-    def __init__(self, paging: Paging, limits: Limits, device: torch.device) -> None:
-        self.paging = paging
-        self.tables = np.zeros((limits.max_seqs, paging.tail + paging.spanning(limits.max_len)), np.int32)
-        self.device_tables = torch.from_numpy(self.tables).to(device)  # on a CPU, the same memory
+    def __init__(self, layout: CacheLayout, limits: Limits, device: torch.device) -> None:
+        self.groups = layout.groups
+        lengths = [group.layout.table_length(limits.max_len) for group in layout.groups]
+        self.tables = [np.zeros((limits.max_seqs, length), np.int32) for length in lengths]
+        self.device_tables = [torch.from_numpy(table).to(device) for table in self.tables]  # on a CPU, the same memory
         # The sampler writes here, and the next batch reads here. The extra last entry stays 0.
         self.latest = torch.zeros(limits.max_rows + 1, dtype=torch.int32, device=device)
         self.capture_stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
-    def update(self, new_blocks: list[tuple[int, int, int]]) -> None:
-        update = np.array(new_blocks, np.int32).T.copy()
-        self.tables[update[0], update[1]] = update[2]
-        seats, indices, blocks = upload(update, self.device_tables.device)
-        self.device_tables[seats, indices] = blocks
+    def update(self, new_blocks: list[tuple[int, TableUpdate]]) -> None:
+        cells: dict[int, list[tuple[int, int, int]]] = {}
+        for index, (group, start, blocks) in new_blocks:
+            own = [(index, column, block) for column, block in enumerate(blocks, start) if block != NO_BLOCK]
+            cells.setdefault(group, []).extend(own)
+        for group, own in cells.items():
+            update = np.array(own, np.int32).reshape(-1, 3).T.copy()
+            self.tables[group][update[0], update[1]] = update[2]
+            rows, columns, values = upload(update, self.latest.device)
+            self.device_tables[group][rows, columns] = values
+
+
+class _Plans(NamedTuple):
+    attention: list[object]  # for each of the pass's cache groups
+    states: StatePlan | None
 
 
 class Forward:
     def __init__(
-        self, stage: Stage, seats: Seats, storages: dict[KVLayout, KVStorage], group: TensorParallelGroup
+        self, model_pass: ModelPass, shared: SharedInputs, storages: list[KVStorage], group: TensorParallelGroup
     ) -> None:
-        limits, device = stage.limits, seats.latest.device
-        self._stage, self._model, self._layout = stage, stage.model, stage.model.attention.layout
-        self._seats, self._limits, self._group, self._device = seats, limits, group, device
-        self._shape = replace(stage.model.attention, max_verify_tokens=stage.longest_run)
-        if stage.attends:
-            self._planner = stage.kernels.planner(self._shape, limits.max_seqs, limits.max_tokens, device)
-        sizes = limits.max_seqs, limits.max_tokens, stage.longest_run, limits.max_rows
-        self._state_planner = StatePlanner(stage.model.state, *sizes, device) if stage.model.state else None
-        names = ("tokens", "unread", "positions", "slots", "carried")[: 4 + (not stage.prompts)]
+        limits, device, model = model_pass.limits, shared.latest.device, model_pass.model
+        self._pass, self._model, self._shared, self._limits = model_pass, model, shared, limits
+        self._ranks, self._device = group, device
+        self._shape = replace(model.attention, max_verify_tokens=model_pass.max_verify_tokens)
+        self._all_groups = [own for own in shared.groups if own.layout.owner == model.attention.layout.owner]
+        self._groups = [own for own in self._all_groups if own.layout.kind != "state"]
+        self._planners = [
+            model_pass.kernels.planner(self._shape_of(own), limits.max_seqs, limits.max_tokens, device)
+            for own in (self._groups if model_pass.attends else ())
+        ]
+        self._recurrent = None
+        if model.state:
+            sizes = limits.max_seqs, limits.max_tokens, model_pass.max_verify_tokens, limits.max_rows
+            self._recurrent = RecurrentInputs(StatePlanner(model.state, *sizes, device), shared.tables[-1])
+        names = ["tokens", "unread", "positions", *(f"slots{own.id}" for own in self._groups)]
+        names += [] if model_pass.takes_prompts else ["hidden_state_rows"]
         self._inputs = [
             InputBuffer(device, sampled=(limits.max_rows,), **dict.fromkeys(names, (size,)))
             for size in (_FEW_TOKENS, limits.max_tokens)
         ]
-        first = 0 if self._layout.paging.tail else seats.paging.tail + seats.paging.lead
-        self._tables, self._device_tables = seats.tables[:, first:], seats.device_tables[:, first:]
-        self._capture_stream = seats.capture_stream if stage.attends else None
+        self._capture_stream = shared.capture_stream if model_pass.attends else None
         self.graphs: Graphs | None = None
         self.steps: Counter[str] = Counter()  # since the pool was made, by how they were launched
         self.use(storages)
 
-    def use(self, storages: dict[KVLayout, KVStorage]) -> None:
+    def use(self, storages: list[KVStorage]) -> None:
         assert self.graphs is None, "graphs hold the old pool's address"
-        self.storage, state = storages[self._layout], self._model.state
-        self._caches = self.storage.layers + (storages[state.layout].layers if state else ())
+        places = sorted((layer, own.id, row) for own in self._all_groups for row, layer in enumerate(own.layers))
+        self._group_of_layer = [group for _, group, _ in places]
+        self._caches = [storages[self._shared.groups[group].storage].layers[row] for _, group, row in places]
         self.steps.clear()
 
     @torch.inference_mode()
-    def capture(self, rehearse: bool) -> None:
+    def capture(self, warm_up: bool) -> None:
         if self._capture_stream is None:
             return
-        limits, run = self._limits, self._stage.longest_run
-        kinds = {Kind.DECODES: (1, limits.max_seqs)}  # the tokens of one span that makes such a step, and the most
-        kinds |= {Kind.MIXED: (run + 1, limits.max_tokens)} if self._stage.prompts else {}
-        kinds |= {Kind.RUNS: (2, limits.max_rows)} if run > 1 else {}
+        limits, verify = self._limits, self._pass.max_verify_tokens
+        # For each kind of step: the tokens of a single span that makes such a step, and the most tokens.
+        kinds = {StepKind.DECODE: (1, limits.max_seqs)}
+        kinds |= {StepKind.MIXED: (verify + 1, limits.max_tokens)} if self._pass.takes_prompts else {}
+        kinds |= {StepKind.VERIFY: (2, limits.max_rows)} if verify > 1 else {}
         sizes = [
             (size, kind, least)
             for kind, (least, most) in kinds.items()
             for size in graph_sizes(most, kind)
-            if size >= least and self._planner.graph_tokens(self._one_span(least))
+            if size >= least and self._graph_tokens(self._spans(Batch([(0, 0, least)])))
         ]
         for size, kind, least in sorted(sizes, reverse=True):
-            spans, batch = self._one_span(least), Batch(tokens=[0] * least, states=[(0, least, least, -1, 0)])
-            self._fill_inputs(spans, batch, size)
-            states = self._plan_states(spans, batch, size)
-            forward = partial(self._forward, size, self._planner.plan(spans, size), states)
+            batch = Batch([(0, 0, least)], [0] * least)
+            self._fill_inputs(spans := self._spans(batch), batch, size)
+            forward = partial(self._forward, size, self._plan(spans, batch, size))
             if self.graphs is None:
                 self.graphs = Graphs(self._capture_stream, forward())
-            self.graphs.capture(size, kind, forward, rehearse)
+            self.graphs.capture(size, kind, forward, warm_up)
 
     @torch.inference_mode()
     def run(self, batch: Batch, on_layers: OnLayers | None = None, on_scores: OnScores | None = None) -> Tensor | None:
-        """The wanted logits, if any are. `on_layers` hears nothing of a step that is small enough for a graph."""
+        """Return the logits that the batch asks for. `on_layers` is not called for a step that replays a graph."""
         if batch.new_blocks:
-            self._seats.update(batch.new_blocks)
+            self._shared.update(batch.new_blocks)
         if batch.unread:
-            self._group.broadcast(self._seats.latest)
-        seats, starts, counts = np.array(batch.spans).T
-        spans = Spans(seats, starts, counts, self._tables)
-        kind = (
-            Kind.DECODES
-            if len(counts) == len(batch.tokens)
-            else Kind.RUNS
-            if self._shape.is_verify_step(spans)
-            else Kind.MIXED
-        )
-        size = None
-        if self.graphs and (needed := self._planner.graph_tokens(spans)):
+            self._ranks.broadcast(self._shared.latest)
+        spans, size = self._spans(batch), None
+        if len(batch.spans) == len(batch.tokens):
+            kind = StepKind.DECODE
+        else:
+            kind = StepKind.VERIFY if self._shape.is_verify_step(spans[0]) else StepKind.MIXED
+        if self.graphs and (needed := self._graph_tokens(spans)):
             size = self.graphs.size_for(needed, kind)
         inputs = self._fill_inputs(spans, batch, size or len(batch.tokens))
-        plan = self._planner.plan(spans, size) if self._stage.attends else None
-        states = self._plan_states(spans, batch, size)
+        plans = self._plan(spans, batch, size)
         self.steps["graph" if size else "eager"] += 1
         if self.graphs and size:
             hidden = self.graphs.replay(size, kind)
         else:
-            hidden = self._forward(len(batch.tokens), plan, states, on_layers)
-        # Blocks are shipped and reused once the first rank is done. Elsewhere the sum after attention makes that safe.
-        if not self._stage.attends:
-            self._group.barrier(self._device)
-        # No more rows than a step may sample, for that is what the memory was measured with.
+            hidden = self._forward(len(batch.tokens), plans, on_layers)
+        # Blocks are shipped and reused as soon as rank 0 has finished. The all-reduce after each attention means that
+        # every rank has written its KV by then, but a pass that does not attend has no all-reduce.
+        if not self._pass.attends:
+            self._ranks.barrier(self._device)
+        # The head gets no more rows at once than a step may sample, since the memory was measured with that many.
         for rows in upload(np.array(batch.scored), self._device).split(self._limits.max_seqs) if batch.scored else ():
             logits = self._model.head(hidden[rows])
             if on_scores:
@@ -185,44 +201,63 @@ class Forward:
             hidden = hidden.index_select(0, inputs.device["sampled"][:count])
         return self._model.head(hidden[:count]) if count else None
 
-    def _fill_inputs(self, spans: Spans, batch: Batch, size: int) -> InputBuffer:
-        inputs, (seats, positions) = self._inputs[size > _FEW_TOKENS], spans.token_coordinates
-        host, count, block_size = inputs.host, len(batch.tokens), self._layout.block_size
-        blocks = self._tables[seats, positions // block_size]
-        for name, values, padding in (
-            ("tokens", batch.tokens, 0),
-            ("positions", positions, 0),
-            ("slots", blocks * block_size + positions % block_size, -1),
-        ):
-            host[name][:count], host[name][count:size] = values, padding
-        host["unread"][:size] = len(self._seats.latest) - 1
+    def _shape_of(self, group: CacheGroup) -> AttentionShape:
+        windows = frozenset({group.window}) if len(self._groups) > 1 else self._shape.windows
+        return replace(self._shape, layout=group.layout, windows=windows)
+
+    def _spans(self, batch: Batch) -> list[Spans]:
+        """The batch's spans, with the block tables of each cache group in turn."""
+        indices, starts, counts = np.array(batch.spans).T
+        return [Spans(indices, starts, counts, self._shared.tables[group.id]) for group in self._groups]
+
+    def _graph_tokens(self, spans: list[Spans]) -> int:
+        """The size of the smallest graph that could run this step, or 0 if none can."""
+        needs = [planner.graph_tokens(own) or 0 for planner, own in zip(self._planners, spans, strict=True)]
+        return max(needs) if all(needs) else 0
+
+    def _fill_inputs(self, spans: list[Spans], batch: Batch, size: int) -> InputBuffer:
+        inputs, (indices, positions) = self._input_buffer(size), spans[0].token_coordinates
+        host, count = inputs.host, len(batch.tokens)
+        for name, values in (("tokens", batch.tokens), ("positions", positions)):
+            host[name][:count], host[name][count:size] = values, 0
+        for group, own in zip(self._groups, spans, strict=True):
+            slots, block_size = host[f"slots{group.id}"], group.layout.block_size
+            slots[:count] = own.block_tables[indices, positions // block_size] * block_size + positions % block_size
+            slots[count:size] = -1
+        host["unread"][:size] = len(self._shared.latest) - 1
         if batch.unread:
             host["unread"][list(batch.unread)] = list(batch.unread.values())
         host["sampled"][: len(batch.sampled)] = batch.sampled
-        if "carried" in host:
-            host["carried"][: len(batch.carried)] = batch.carried
+        if "hidden_state_rows" in host:
+            host["hidden_state_rows"][: len(batch.hidden_state_rows)] = batch.hidden_state_rows
         inputs.flush()
         return inputs
 
-    def _plan_states(self, spans: Spans, batch: Batch, size: int | None) -> StatePlan | None:
-        if self._state_planner is None:
-            return None
-        short = len(spans.counts) if self._shape.is_verify_step(spans) else spans.num_decodes
-        own, accepted = (np.array(rows, np.int32).reshape(-1, 5) for rows in (batch.states, batch.accepted))
-        return self._state_planner.plan(own, short, accepted, size)
+    def _input_buffer(self, size: int) -> InputBuffer:
+        return self._inputs[0] if size <= _FEW_TOKENS else self._inputs[1]
 
-    def _forward(self, size: int, plan: object, states: StatePlan | None, on_layers: OnLayers | None = None) -> Tensor:
-        inputs = {name: tensor[:size] for name, tensor in self._inputs[size > _FEW_TOKENS].device.items()}
-        # Of each pair one is 0. This also turns the sampler's NO_TOKEN into a token that exists.
-        tokens = torch.maximum(inputs["tokens"], self._seats.latest.index_select(0, inputs["unread"]))
-        places = inputs["positions"], inputs["slots"], self._device_tables
-        metadata = AttentionMetadata(
-            self._layout, *places, plan, hidden_state_rows=inputs.get("carried"), states=states
-        )
-        if on_layers:
-            layers = itertools.count(1)
-            metadata = replace(metadata, on_attended=lambda: on_layers(next(layers)))
+    def _plan(self, spans: list[Spans], batch: Batch, size: int | None) -> _Plans:
+        attention = [planner.plan(own, size) for planner, own in zip(self._planners, spans, strict=False)]
+        states = None
+        if self._recurrent:
+            short = len(batch.spans) if self._shape.is_verify_step(spans[0]) else spans[0].num_decodes
+            states = self._recurrent.plan(spans[0], short, batch.num_drafts, batch.new_requests, size)
+        return _Plans(attention or [None] * len(spans), states)
+
+    def _forward(self, size: int, plans: _Plans, on_layers: OnLayers | None = None) -> Tensor:
+        inputs = {name: tensor[:size] for name, tensor in self._input_buffer(size).device.items()}
+        # One of each pair is 0. Taking the larger also turns the sampler's NO_TOKEN into a token that exists.
+        tokens = torch.maximum(inputs["tokens"], self._shared.latest.index_select(0, inputs["unread"]))
+        layers = itertools.count(1)
+        on_attended = (lambda: on_layers(next(layers))) if on_layers else lambda: None
+        by_group = {
+            group.id: AttentionMetadata(
+                group.layout, inputs["positions"], inputs[f"slots{group.id}"], self._shared.device_tables[group.id],
+                plan, on_attended, inputs.get("hidden_state_rows"), plans.states,
+            )
+            for group, plan in zip(self._groups, plans.attention, strict=True)
+        }  # fmt: skip
+        metadata = by_group[self._groups[0].id]
+        if len(by_group) > 1:
+            metadata = replace(metadata, by_layer=[by_group[group] for group in self._group_of_layer])
         return self._model.forward(tokens, metadata, self._caches)
-
-    def _one_span(self, tokens: int) -> Spans:
-        return Spans(np.array([0]), np.array([0]), np.array([tokens]), self._tables)

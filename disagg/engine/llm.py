@@ -14,7 +14,6 @@ from disagg.config.errors import DisaggError, InvalidRequest
 from disagg.config.settings import EngineSettings
 from disagg.engine.sequence import Output, Sequence
 from disagg.engine.startup.build import start_engine
-from disagg.engine.startup.calibration import calibrate
 from disagg.protocol.sampling import Job, SamplingParams
 from disagg.text.chat import ChatTemplate
 from disagg.text.stream import TextStream
@@ -50,8 +49,6 @@ class LLM:
 
     def __init__(self, model: str | os.PathLike[str], *, tokenizer: str | None = None, **settings: Any) -> None:
         self._engine = start_engine(os.fspath(model), EngineSettings.parse(**settings))
-        if (governor := self._engine.scheduler.governor) and governor.adaptive:
-            calibrate(self._engine)
         self._card = card = self._engine.card
         self._tokenizer = load_tokenizer(tokenizer, card.source, card.revision)  # without, it takes token ids alone
         if self._tokenizer:
@@ -117,7 +114,7 @@ class LLM:
                 while not scheduler.idle:
                     for output in self._engine.step():
                         if replies[output.sequence].result.outputs[0].finish_reason:
-                            continue  # drafts held past a stop string
+                            continue  # drafts were accepted past a stop string
                         tokens += 1
                         if replies[output.sequence].add(output):
                             scheduler.release(output.sequence)
@@ -137,10 +134,10 @@ class _Reply:
         self.result = RequestOutput(None, job.prompt, [self._completion])
 
     def add(self, output: Output) -> bool:
-        """Whether that was its last token."""
+        """Add a token to the reply, and return whether it was the last."""
         completion, sample, reason = self._completion, output.sample, output.finish_reason
         if output.position == 0:
-            self.result.num_cached_tokens = output.sequence.cached_tokens
+            self.result.num_cached_tokens = output.sequence.kv.num_hit_tokens
         if reason != "error":
             completion.token_ids.append(sample.token)
             if completion.logprobs is not None and sample.logprobs:

@@ -1,13 +1,12 @@
-"""A sequence, and the pieces of it that a step computes."""
+"""A request as the scheduler sees it."""
 
-import sys
-from collections import abc
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import TYPE_CHECKING
 
-from disagg.protocol.sampling import NO_TOKEN, FinishReason, Job, Logprobs, Sample
-from disagg.protocol.step_time import Work
+from disagg.engine.step import Chunk, NewRequest
+from disagg.kvcache.sequence import SequenceKV, TableUpdate
+from disagg.protocol.sampling import NO_TOKEN, FinishReason, Job, Sample
 
 if TYPE_CHECKING:  # the simulator needs no tokenizer
     from disagg.text.constraint import Constraint
@@ -15,7 +14,7 @@ if TYPE_CHECKING:  # the simulator needs no tokenizer
 
 class State(Enum):
     WAITING = auto()  # holds nothing
-    RESERVED = auto()  # holds blocks and a seat, while its KV arrives from elsewhere
+    RESERVED = auto()  # holds blocks and a request index, while its KV arrives from elsewhere
     RUNNING = auto()
     ENDED = auto()  # its blocks go back once nothing pins them
 
@@ -24,44 +23,37 @@ class Sequence:
     """There is no prefill or decode phase: a step spends its budget on the gap between scheduled and known tokens.
 
     |------ computed ------|-- in a running step --|----- gap -----|
-    0                  computed                scheduled         known = len(tokens) + unread
+    0                 kv.computed              scheduled         known = len(tokens) + unread
     """
 
-    def __init__(self, sequence_id: str, job: Job) -> None:
+    def __init__(
+        self, sequence_id: str, job: Job, owner: object = None, *, prefill_only: bool = False, itl_target_s: float = 0.0
+    ) -> None:
+        """A sequence that is `prefill_only` ends with its first new token, and keeps its blocks until then."""
         assert job.params.max_tokens is not None, "a job's parameters are settled"
-        self.id = sequence_id
-        self.params = job.params
-        self.choice = job.choice
-        self.cache_salt, self.family = job.cache_salt, job.family
-        self.grammar = job.grammar
-        self.constraint: Constraint | None = None  # with a grammar, it waits until this is compiled
-        self.prompt_top = None if job.output else job.prompt_logprobs  # None once the first token has taken them
-        self.prompt_logprobs: list[Logprobs] = []
+        self.id, self.job = sequence_id, job
+        self.owner = owner  # who gets its outputs, and is to release it
+        self.preemptible = not prefill_only
+        self.itl_target_s = itl_target_s  # steps in which it decodes take only as much prompt as fits; 0 for no limit
         self.tokens = job.prompt + job.output
         self.prompt_len = len(job.prompt)
-        self.max_len = self.prompt_len + job.params.max_tokens
+        self.max_len = len(self.tokens) + 1 if prefill_only else self.prompt_len + job.params.max_tokens
         self.stop_tokens = frozenset(job.params.stop_token_ids or ())
+        self.grammar = job.grammar
+        self.constraint: Constraint | None = None  # with a grammar, it waits until this has been compiled
+        needs_logits = job.prompt_logprobs is not None
+        self.kv = SequenceKV(
+            sequence_id, self.tokens, self.prompt_len, self.max_len, job.cache_salt, job.family, needs_logits
+        )
 
         self.state = State.WAITING
-        self.seat = -1  # its row in the runner's tables
-        self.blocks: list[int] = []
-        self.tail: list[int] = []  # pages, in a format that has them
-        self.slot = -1  # that its recurrent state is written to, in a model that has one
-        self.hashes: list[bytes] = []
-        self.computed = 0
-        self.settled = 0  # of those, the leading ones that a drafter has its KV for too
+        self.index = -1  # its request index
         self.scheduled = 0
-        self.unread = 0  # tokens sampled on the device that the host has not seen
-        self.pins = 0  # steps, copies and leases that touch its blocks
-        self.published = 0  # blocks
-        self.is_loading = False  # from a tier below the pool
-        self.fresh = True  # no step has seen it in this seat
-        self.cached_tokens = 0  # its prefix hit
-        self.counted = 0  # prompt tokens that are in the statistics
-
-    @property
-    def table(self) -> list[int]:
-        return self.tail + self.blocks
+        self.unread = 0  # tokens that were sampled on the device, and that the host has not seen yet
+        self.pins = 0  # the steps, copies and leases that touch its blocks
+        self.is_loading = False  # its prefix hit is being lengthened from outside the pool
+        self.num_sent_tokens = 0  # that the runner has. 0 if it does not know the sequence at this index
+        self.num_counted = 0  # prompt tokens that are in the statistics
 
     @property
     def gap(self) -> int:
@@ -69,46 +61,29 @@ class Sequence:
         # The last token of all is never fed back.
         return known - self.scheduled if known < self.max_len and (self.constraint or not self.grammar) else 0
 
+    def take_chunk(self, count: int, new_blocks: tuple[TableUpdate, ...], num_speculative_tokens: int) -> Chunk:
+        """Schedule its next `count` positions, which pins it."""
+        samples, sent = count == self.gap, self.num_sent_tokens
+        new_request = None if sent else NewRequest(self.job, self.max_len, self.constraint)
+        news = new_request, tuple(self.tokens[sent:]), new_blocks
+        chunk = Chunk(self.id, self.index, self.scheduled, count, samples, *news, num_speculative_tokens)
+        self.scheduled, self.num_sent_tokens = self.scheduled + count, len(self.tokens)
+        self.pins += 1
+        if samples:
+            self.unread += 1
+        return chunk
+
+    def restart(self) -> None:
+        """Go on from the KV that is computed, as if the runner had never seen it."""
+        self.scheduled, self.unread, self.num_sent_tokens = self.kv.computed, 0, 0
+
     def append(self, token: int) -> FinishReason | None:
         if token == NO_TOKEN:
             return "error"
         self.tokens.append(token)
-        self.prompt_top = None
         if token in self.stop_tokens:
             return "stop"
         return "length" if len(self.tokens) >= self.max_len else None
-
-
-@dataclass(slots=True)
-class Chunk:
-    """Positions `start` to `start + count` of a sequence."""
-
-    sequence: Sequence
-    start: int
-    count: int
-    samples: bool  # it closes the gap, so its last position gives a token
-    fresh: bool  # whatever the runner remembers of this seat is another's
-    room: int = 0  # for drafts after its one token
-    drafts: abc.Sequence[int] = ()  # from the runner. Each is computed too, and gives one more sample
-    lags_from: int = sys.maxsize  # from the runner: where a drafter's KV will still be missing after this step
-    slots: tuple[int, int] | None = None  # of a recurrent state: the one to read, and the one to write
-
-    @property
-    def is_stream(self) -> bool:
-        """It is a token that was sampled, and more will follow it."""
-        return self.samples and self.count == 1 and self.sequence.prompt_len <= self.start < self.sequence.max_len - 2
-
-
-Step = list[Chunk]  # one-token chunks first
-
-
-def work_of(step: Step) -> Work:
-    prompts = [chunk for chunk in step if chunk.count > 1]
-    streams = len(step) - len(prompts)
-    work = Work(streams, streams + sum([chunk.start for chunk in step if chunk.count == 1]))
-    for chunk in prompts:
-        work = work.with_chunk(chunk.start, chunk.count)
-    return work
 
 
 @dataclass(slots=True)

@@ -58,10 +58,11 @@ class StepFit:
 
     def __init__(self, warm_up: list[Timing]) -> None:
         self._warm_up, self.first = warm_up, fit(warm_up)
+        self.latest = self.first  # as of the last `refresh`
         self._start_over()
 
     def observe(self, work: Work, seconds: float, now: float) -> None:
-        # Of the last three, the middle one: so a single stall moves nothing.
+        # The pace follows the median of the last three ratios, so a single stall does not move it.
         self._ratios.append(max(seconds, 1e-9) / self._shape.seconds(*work))
         self._pace *= (sorted(self._ratios)[1] / self._pace) ** min(seconds / _PACE_MEMORY_S, 0.25)
         self._stepped_at = now
@@ -70,6 +71,9 @@ class StepFit:
         # A kind that is new starts as predicted, or one odd step would weigh as much as a mean of many.
         mean = self._kinds.setdefault(_kind(work), np.array([*work, self._shape.seconds(*work)]))
         mean += (np.array([*work, seconds / self._pace]) - mean) / _KIND_MEMORY
+
+    def refresh(self, now: float) -> None:
+        self.latest = self.model(now)
 
     def model(self, now: float) -> StepTime:
         if self._stepped_at is None:

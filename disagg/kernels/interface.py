@@ -1,6 +1,6 @@
 """The operations that models are written in. `twins` and `gpu` each provide all of them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from importlib import import_module
@@ -91,6 +91,10 @@ class AttentionMetadata:
     on_attended: Callable[[], None] = lambda: None
     hidden_state_rows: Tensor | None = None  # [token]: for a drafter, the row of the hidden state that each is fed with
     states: StatePlan | None = None
+    by_layer: Sequence["AttentionMetadata"] = ()  # if the layers are in several cache groups: that of each layer
+
+    def of_layer(self, layer: int) -> "AttentionMetadata":
+        return self.by_layer[layer] if self.by_layer else self
 
 
 class Norm(NamedTuple):

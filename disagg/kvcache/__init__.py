@@ -1,1 +1,1 @@
-"""The pool's tensor, block allocation and the prefix cache."""
+"""The KV cache: its layout, block hashes, the block pool, and the manager with a policy for each cache group."""

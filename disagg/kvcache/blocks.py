@@ -1,4 +1,4 @@
-"""Block allocation and the prefix cache. No tensors: a block is a number."""
+"""Block allocation and the prefix cache. There are no tensors here: a block is a number."""
 
 from collections import OrderedDict
 from collections.abc import Iterable, KeysView, Sequence
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 
 class Stamp(NamedTuple):
-    """A block as it was at some moment."""
+    """Identifies a block's content at one moment, so that a reader can tell whether it has been evicted since."""
 
     hash: bytes
     block: int
@@ -21,11 +21,11 @@ class BlockPool:
         self._holders = [0] * num_blocks
         self._free = list(reversed(range(num_blocks)))
         self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
-        self._unannounced: OrderedDict[int, None] = OrderedDict()  # those of them that `soon_evicted` has not given
+        self._unannounced: OrderedDict[int, None] = OrderedDict()  # the cached ones that `soon_evicted` has not named
         self._withdrawals = [0] * num_blocks
         self._block_of: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
-        self.changes: set[bytes] | None = None  # for whoever sets it: hashes that have come or gone
+        self.changes: set[bytes] | None = None  # if a listener sets it, it collects the hashes that come or go
 
     @property
     def hashes(self) -> KeysView[bytes]:
@@ -51,9 +51,13 @@ class BlockPool:
             found.append(block)
         return found
 
+    def num_available(self, shared: Iterable[int] = ()) -> int:
+        """How many new blocks could be taken beside the `shared` ones."""
+        return self.num_free + self.num_cached - sum(1 for block in shared if block in self._cached)
+
     def take(self, count: int, shared: Sequence[int] = ()) -> list[int] | None:
         """Hold the `shared` blocks and `count` new ones after them: all of that, or nothing."""
-        if count > self.num_free + self.num_cached - sum(block in self._cached for block in shared):
+        if count > self.num_available(shared):
             return None
         for block in shared:
             self._cached.pop(block, None)
@@ -62,6 +66,13 @@ class BlockPool:
         for block in blocks:
             self._holders[block] += 1
         return blocks
+
+    def take_up_to(self, count: int) -> list[int]:
+        return self.take(min(count, self.num_available())) or []
+
+    def hold(self, hashes: Iterable[bytes]) -> list[int]:
+        """Hold the blocks of the longest prefix that is here."""
+        return self.take(0, self.longest_prefix(hashes)) or []
 
     def give_back(self, blocks: Sequence[int]) -> None:
         # Last block first, so that a chain is evicted from its end and what stays is still a prefix.
@@ -97,13 +108,16 @@ class BlockPool:
                 if self.changes is not None:
                     self.changes.add(block_hash)
 
+    def forget(self, hashes: Iterable[bytes]) -> None:
+        self.withdraw([stamp.block for stamp in self.stamps(hashes)])
+
     def soon_evicted(self, margin: int, most: int) -> list[bytes]:
         """The hashes that would go if `margin` blocks were taken, the first to go first. Each is given once."""
         count = min(margin - self.num_free - (self.num_cached - len(self._unannounced)), most, len(self._unannounced))
         return [self._hash_of[self._unannounced.popitem(last=False)[0]] for _ in range(count)]
 
     def stamps(self, hashes: Iterable[bytes]) -> list[Stamp]:
-        """Of those that it has. For reading blocks without holding them."""
+        """A stamp for each of the hashes that is here, with which to read its block without holding it."""
         blocks = [(block_hash, self._block_of.get(block_hash)) for block_hash in hashes]
         return [Stamp(block_hash, block, self._withdrawals[block]) for block_hash, block in blocks if block is not None]
 

@@ -1,4 +1,4 @@
-"""The pool's tensor."""
+"""The tensor that holds a pool's blocks."""
 
 import mmap
 import os
@@ -21,7 +21,7 @@ class MemoryFile(NamedTuple):
 
 
 def shareable(size: int) -> tuple[torch.Tensor, MemoryFile | None]:
-    """Bytes on the host, which are also a file where the system has such files. It closes with the last view."""
+    """Allocate host memory that other processes can map, if the system can. Its file closes with the last view."""
     if not hasattr(os, "memfd_create"):
         return torch.empty(size, dtype=torch.uint8), None
     name = f"disagg-kv-{secrets.token_hex(8)}"
@@ -33,7 +33,7 @@ def shareable(size: int) -> tuple[torch.Tensor, MemoryFile | None]:
 
 
 class KVStorage:
-    """Block-major, so that a block is one contiguous region. Unwritten slots may hold anything, NaN included."""
+    """Each block is one contiguous region of it. Slots that were never written may hold anything, NaN included."""
 
     def __init__(self, layout: KVLayout, num_blocks: int, device: torch.device) -> None:
         self.layout, self.num_blocks = layout, num_blocks

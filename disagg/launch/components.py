@@ -58,8 +58,8 @@ class WorkerSpec(BaseModel):
         from disagg.prefill.role import PrefillRole
         from disagg.worker.worker import Worker
 
-        duties = PrefillRole if self.role == "prefill" else DecodeRole
-        worker = Worker(self.role, duties, self.settings, self.ports, self.cluster, self.tokenizer)
+        handler = PrefillRole if self.role == "prefill" else DecodeRole
+        worker = Worker(self.role, handler, self.settings, self.ports, self.cluster, self.tokenizer)
         return worker.run(http, stopping, self.model, self.engine, self.sharers)
 
 

@@ -1,7 +1,7 @@
 """What the engine needs of a model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from torch import Tensor
 
@@ -12,6 +12,7 @@ from disagg.kernels.recurrence import StateShape
 class Model(ABC):
     attention: AttentionShape
     head: Layer  # hidden states to logits
+    windows: Sequence[int] = ()  # if any layer has a sliding window: that of each, and 0 for full attention
     state: StateShape | None = None  # of its recurrent layers, whose caches follow the others
 
     @abstractmethod

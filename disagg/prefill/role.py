@@ -5,16 +5,15 @@ import logging
 from disagg.prefill.leases import Leases
 from disagg.protocol.messages import Hello, Message, Welcome
 from disagg.worker.gauges import Handoffs
-from disagg.worker.worker import Facilities
+from disagg.worker.worker import WorkerContext
 
 logger = logging.getLogger(__name__)
 
 
 class PrefillRole:
-    def __init__(self, facilities: Facilities) -> None:
-        self._info, self._send, self._transfers = facilities.info, facilities.send, facilities.transfers
-        layers, max_len = self._info.identity.cache.layers, self._info.card.max_model_len
-        self._leases = leases = Leases(facilities.engine.scheduler, max_len, layers, self._transfers, self._send)
+    def __init__(self, context: WorkerContext) -> None:
+        self._info, self._send, self._ranks = context.info, context.send, context.ranks
+        self._leases = leases = Leases(context.scheduler, self._info.card.max_model_len, self._ranks, self._send)
         self.handoffs: Handoffs = leases
         self.on_launch, self.on_step, self.on_tick = leases.on_launch, leases.on_step, leases.on_tick
 
@@ -23,6 +22,6 @@ class PrefillRole:
             return self._leases.on_message(caller, message, now)
         if mismatch := self._info.identity.mismatch(message.identity):
             logger.error("a decode worker %s", mismatch)
-        # A stranger gets an answer too: from it, it learns how the two differ.
-        self._send(caller, Welcome(self._info.id, self._info.identity, [] if mismatch else self._transfers.exports))
+        # An incompatible worker gets an answer too, from which it learns how the two differ.
+        self._send(caller, Welcome(self._info.id, self._info.identity, [] if mismatch else self._ranks.exports))
         return True

@@ -6,7 +6,7 @@ from typing import Literal
 import msgspec
 
 from disagg.protocol.card import ModelCard
-from disagg.protocol.layout import Cache, KVLayout
+from disagg.protocol.layout import KVLayout
 from disagg.protocol.step_time import StepTime
 
 PROTOCOL_VERSION = 1
@@ -22,7 +22,7 @@ class Identity(msgspec.Struct, frozen=True, kw_only=True):
     protocol: int = PROTOCOL_VERSION
     model: str  # a digest of the config
     weights: str  # a digest of every tensor
-    layouts: tuple[KVLayout, ...]
+    layouts: tuple[KVLayout, ...]  # one for each cache group
     drafter: str = ""  # a digest of one that has KV
 
     @property
@@ -36,10 +36,6 @@ class Identity(msgspec.Struct, frozen=True, kw_only=True):
         return f"{self.target}-{self.drafter}" if self.drafter else self.target
 
     @property
-    def cache(self) -> Cache:
-        return Cache(self.layouts)
-
-    @property
     def kind(self) -> bytes:
         """Equal for two workers that can exchange KV."""
         whole = [msgspec.structs.replace(layout, shard=(0, 1)) for layout in self.layouts]
@@ -47,8 +43,8 @@ class Identity(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def token_bytes(self) -> int:
-        """Of KV, on all shards together."""
-        return sum(layout.layers * layout.heads * layout.row_bytes // layout.block_size for layout in self.cache.paged)
+        """The size of one token's KV, on all shards together."""
+        return sum(own.unsharded_block_bytes // own.block_size for own in self.layouts if own.kind != "state")
 
     def mismatch(self, theirs: "Identity") -> str:
         """How a peer differs and what to do, to follow its name. Empty if the two can exchange KV."""
@@ -99,3 +95,4 @@ class WorkerInfo(msgspec.Struct, frozen=True, kw_only=True):
     step_time: StepTime  # as it was at warm-up
     vocabulary: str | None = None  # the digest of the tokenizer with which it follows grammars
     host_bytes_a_second: float = 0.0  # from its host tier, on all ranks together; 0 if it has none
+    evicts_from_start: bool = False  # it may hold a prefix's last blocks without the earlier ones

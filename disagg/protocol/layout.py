@@ -1,18 +1,21 @@
 """The one definition of a KV block."""
 
 import math
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import msgspec
 
 from disagg.config.errors import DisaggError
 from disagg.config.kv_formats import KVARN_HEAD_DIMS, KVARN_RESIDUAL_BLOCKS, Format
-from disagg.protocol.paging import Paging
 
 ELEMENT_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
 
 Kind = Literal["gqa", "mla", "state"]
 Owner = Literal["target", "drafter"]
+
+
+def blocks_for(tokens: int, block_size: int) -> int:
+    return -(-tokens // block_size)
 
 
 class KVLayout(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -73,6 +76,10 @@ class KVLayout(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         return self.block_rows * self.row_bytes
 
     @property
+    def unsharded_block_bytes(self) -> int:
+        return self.layers * self.heads * self.row_bytes
+
+    @property
     def latent_dim(self) -> int:
         return self.head_dim - self.rope_head_dim
 
@@ -82,8 +89,13 @@ class KVLayout(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         return (self.head_dim, self.head_dim) if self.kind == "gqa" else (self.latent_dim, self.rope_head_dim)
 
     @property
-    def paging(self) -> Paging:
-        return Paging(self.block_size, KVARN_RESIDUAL_BLOCKS if self.format == "kvarn4" else 0)
+    def extra_blocks(self) -> int:
+        """The blocks that a sequence needs besides one for each `block_size` tokens, to keep some unquantised."""
+        return 2 * KVARN_RESIDUAL_BLOCKS - 1 if self.format == "kvarn4" else 0
+
+    def table_length(self, tokens: int) -> int:
+        """The entries in the block table of a sequence of this length. A state has one to read and one to write."""
+        return 2 if self.kind == "state" else self.extra_blocks + blocks_for(tokens, self.block_size)
 
     def check(self) -> None:
         if self.format == "kvarn4" and self.kind == "mla":
@@ -93,44 +105,3 @@ class KVLayout(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
             raise DisaggError(
                 f"--kv-cache-dtype kvarn4 takes heads of width {widths}, not {self.head_dim}: give fp8 or auto"
             )
-
-
-class Cache(NamedTuple):
-    """All of a worker's groups of layers: the target's KV, any drafter's, and last any recurrent state."""
-
-    groups: tuple[KVLayout, ...]
-
-    @property
-    def paged(self) -> tuple[KVLayout, ...]:
-        """A block has the same number and tokens in each of these."""
-        return self.groups[:-1] if self.state else self.groups
-
-    @property
-    def state(self) -> KVLayout | None:
-        return self.groups[-1] if self.groups[-1].kind == "state" else None
-
-    @property
-    def layers(self) -> int:
-        return sum(group.layers for group in self.paged)
-
-    @property
-    def state_layers(self) -> range:
-        return range(self.layers, sum(group.layers for group in self.groups))
-
-    @property
-    def block_size(self) -> int:
-        return self.groups[0].block_size
-
-    @property
-    def block_bytes(self) -> int:
-        return sum(group.block_bytes for group in self.paged)
-
-    @property
-    def slot_bytes(self) -> int:
-        return self.state.block_bytes if self.state else 0
-
-    @property
-    def paging(self) -> Paging:
-        first, behind = self.groups[0].paging, any(group.reads_next_token for group in self.groups)
-        mixed, state = any(group.paging != first for group in self.paged), -(-self.slot_bytes // self.block_bytes)
-        return first._replace(mixed=mixed, behind=int(behind), state=state)

@@ -73,7 +73,7 @@ class Start(_Message, frozen=True):
     attempt: str
     job: Job
     prefill: Peer | None
-    itl_target_s: Seconds = 0.0  # to which the worker is to size its chunks of prompt from now on; 0 for none
+    itl_target_s: Seconds = 0.0  # steps in which it decodes take only as much prompt as fits in this; 0 for no limit
 
 
 class Accepted(_Message, frozen=True):
@@ -157,7 +157,9 @@ class Offer(_Message, frozen=True):
     blocks: list[Count]
     complete: Count  # so many of them have every layer
     layers: Count  # and the rest have so many
-    slot: Count | None = None  # of a recurrent state, once all blocks are complete
+    slot: Count | None = None  # the block of a recurrent state, once all the others are complete
+    other_blocks: list[list[Count]] = []  # for each of the target's cache groups after the first
+    computed_tokens: Count = 0  # which shows progress even while no block is ready
 
 
 class Confirm(_Message, frozen=True):

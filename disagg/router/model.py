@@ -8,7 +8,6 @@ from msgspec.structs import replace
 from disagg.config.errors import InvalidRequest
 from disagg.kvcache.hashing import chain_root, extend_chain, hints
 from disagg.protocol.card import ModelCard
-from disagg.protocol.paging import Paging
 from disagg.protocol.sampling import Grammar, Job
 from disagg.router.cluster.prefixes import HashChains
 from disagg.router.errors import ApiError
@@ -137,6 +136,6 @@ class ServedModel:
         # A request for its prompt's logprobs computes the whole prompt, so it has no use for a cached prefix.
         for fingerprint, block_size in self.caches if job.prompt_logprobs is None else ():
             hashes: list[bytes] = []
-            extend_chain(hashes, chain_root(fingerprint, job.cache_salt), tokens, Paging(block_size))
+            extend_chain(hashes, chain_root(fingerprint, job.cache_salt), tokens, block_size)
             chains[fingerprint, block_size] = hints(reversed(hashes))
         return Prompt(job, chains)

@@ -4,24 +4,24 @@ from collections.abc import Callable
 
 from disagg.engine.sequence import Output
 from disagg.kvcache.blocks import BlockPool
-from disagg.kvcache.hashing import hints
+from disagg.kvcache.hashing import HASH_BYTES, hints
 from disagg.protocol.messages import SILENCE_LIMIT_S, BlockEvents, Message
 
 _GATHER_S = 0.05
 
 
 class BlockFeed:
-    def __init__(self, pool: BlockPool, send: Callable[[bytes, Message], None], shelf: BlockPool | None = None) -> None:
-        """`shelf` is the host tier's."""
-        self._pool, self._shelf, self._send = pool, shelf or BlockPool(0), send
-        self._changes = pool.changes = self._shelf.changes = set[bytes]()
+    def __init__(self, pool: BlockPool, send: Callable[[bytes, Message], None], host: BlockPool | None = None) -> None:
+        """`host` has the host tier's blocks."""
+        self._pool, self._host, self._send = pool, host or BlockPool(0), send
+        self._changes = pool.changes = self._host.changes = set[bytes]()
         self._heard_at: dict[bytes, float] = {}  # by subscriber
         self._number, self._sent_at = 0, 0.0
 
     def subscribe(self, router: bytes, now: float) -> None:
         self._flush(now)
         self._heard_at[router] = now
-        self._send(router, self._events({*self._pool.hashes, *self._shelf.hashes}, snapshot=True))
+        self._send(router, self._events({*self._pool.hashes, *self._host.hashes}, snapshot=True))
 
     def heard(self, caller: bytes, now: float) -> None:
         if caller in self._heard_at:
@@ -33,7 +33,7 @@ class BlockFeed:
             self._flush(now)
 
     def on_tick(self, now: float) -> None:
-        """Sends even no news, by which a router finds that the last was lost."""
+        """Send events even if there are none, so that a router can tell that the last ones were lost."""
         self._heard_at = {router: at for router, at in self._heard_at.items() if now - at <= SILENCE_LIMIT_S}
         self._flush(now)
 
@@ -45,6 +45,7 @@ class BlockFeed:
             self._send(router, events)
 
     def _events(self, hashes: set[bytes], snapshot: bool = False) -> BlockEvents:
+        hashes = {key for key in hashes if len(key) <= HASH_BYTES}  # the first cache group's stand for all
         added = hashes & self._pool.hashes
-        shelved = (hashes - added) & self._shelf.hashes
-        return BlockEvents(self._number, hints(added), hints(hashes - added - shelved), snapshot, hints(shelved))
+        offloaded = (hashes - added) & self._host.hashes
+        return BlockEvents(self._number, hints(added), hints(hashes - added - offloaded), snapshot, hints(offloaded))

@@ -1,8 +1,8 @@
-"""A worker's tensor-parallel rank other than the first: an engine that follows, and docks for its shard."""
+"""A worker's tensor-parallel rank other than the first: it follows the steps, and moves its own shard's KV."""
 
 from disagg.engine.ranks.follower import main
 from disagg.transfer.tcp import STAGING_BYTES
-from disagg.worker.transfers import Docks
+from disagg.worker.ranks import RankAgents
 
 if __name__ == "__main__":
-    main(lambda engine: Docks(engine).handle, STAGING_BYTES)
+    main(lambda runner: RankAgents(runner).handle, STAGING_BYTES)

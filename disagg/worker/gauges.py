@@ -3,8 +3,9 @@
 import math
 from typing import Protocol
 
+from disagg.engine.chunking import step_target_s
 from disagg.engine.scheduler import Scheduler
-from disagg.engine.sequence import work_of
+from disagg.engine.step import work_of
 from disagg.protocol.identity import WorkerInfo
 from disagg.protocol.load import Load
 
@@ -17,48 +18,56 @@ class LinkRate:
     """How fast recent hand-offs moved while they were moving."""
 
     def __init__(self) -> None:
-        self._blocks, self._seconds, self._at = 0.0, 0.0, -math.inf
+        self._bytes, self._seconds, self._at = 0.0, 0.0, -math.inf
 
-    def observe(self, blocks: int, seconds: float, now: float) -> None:
+    def observe(self, size: int, seconds: float, now: float) -> None:
         kept = math.exp((self._at - now) / _LINK_MEMORY_S) if now > self._at else 1.0
-        self._blocks = self._blocks * kept + blocks
+        self._bytes = self._bytes * kept + size
         self._seconds, self._at = self._seconds * kept + max(seconds - _LATENCY_S, seconds / 10), now
 
-    def blocks_a_second(self, now: float) -> float:
-        return self._blocks / self._seconds if self._seconds and now - self._at < _LINK_FORGOTTEN_AFTER_S else 0.0
+    def bytes_a_second(self, now: float) -> float:
+        return self._bytes / self._seconds if self._seconds and now - self._at < _LINK_FORGOTTEN_AFTER_S else 0.0
 
 
 class Handoffs(Protocol):
-    """Either role's end of them."""
+    """Either end of a worker's hand-offs."""
 
     link: LinkRate
 
     @property
-    def unmoved_blocks(self) -> int: ...
+    def unmoved_bytes(self) -> int: ...
+
+
+def prompts_in_hand(scheduler: Scheduler) -> list[tuple[int, int]]:
+    """The spans of positions that are still to be computed, leaving out the decodes."""
+    cache = scheduler.cache
+    spans = [(sequence.kv.computed, len(sequence.tokens)) for sequence in scheduler.running]
+    spans += [(cache.lookup(s.kv).blocks * cache.block_size, len(s.tokens)) for s in scheduler.waiting]
+    return [(start, end) for start, end in spans if end - start > 1]
 
 
 def read_load(info: WorkerInfo, scheduler: Scheduler, handoffs: Handoffs, step_began_at: float, now: float) -> Load:
-    """`step_began_at` is of the step that is running, if one is."""
-    step_time, pool, sequences = scheduler.step_time, scheduler.pool, scheduler.sequences
+    """The worker's load now. `step_began_at` is when the running step began, if there is one."""
+    step_time, pool, sequences = scheduler.step_time(), scheduler.cache.pool, [*scheduler.admitted, *scheduler.waiting]
     assert step_time is not None
-    prompts = scheduler.prompts_in_hand()
-    streams = [len(sequence.tokens) for sequence in scheduler.running if len(sequence.tokens) - sequence.computed == 1]
-    beside = scheduler.token_budget, len(streams), sum(streams), scheduler.step_target_s
+    prompts = prompts_in_hand(scheduler)
+    contexts = [len(s.tokens) for s in scheduler.running if len(s.tokens) - s.kv.computed == 1]  # of the decodes
+    beside = scheduler.token_budget, len(contexts), sum(contexts), step_target_s(scheduler.running) if prompts else 0.0
     backlog_s = sum(step_time.prompt_seconds(start, end, *beside) for start, end in prompts)
     if scheduler.in_flight:
         # A step that overruns is taken to need as long again, so a worker that is stuck soon gets no more work.
-        expected_s, elapsed_s = step_time.seconds(*work_of(scheduler.in_flight[0])), now - step_began_at
+        expected_s, elapsed_s = step_time.seconds(*work_of(scheduler.in_flight[0].step)), now - step_began_at
         backlog_s = max(backlog_s - min(elapsed_s, expected_s), backlog_s / 10) + max(elapsed_s - 2 * expected_s, 0)
-    block_bytes = info.identity.token_bytes * scheduler.block_size
     held = "leased" if info.role == "prefill" else "active"  # a prefill worker holds blocks only under a lease
+    blocks = {"free": pool.num_free, "cached": pool.num_cached, held: pool.num_held}
     return Load(
         step_time=step_time,
         waiting=len(sequences) - len(scheduler.running),
         running=len(scheduler.running),
         context_tokens=sum([len(sequence.tokens) for sequence in sequences]),
         backlog_s=backlog_s,
-        link_bytes_a_second=handoffs.link.blocks_a_second(now) * block_bytes,
-        link_backlog_bytes=handoffs.unmoved_blocks * block_bytes,
-        blocks={"free": pool.num_free, "cached": pool.num_cached, held: pool.num_held},
-        speedup=scheduler.governor.speedup if scheduler.governor else 1.0,
+        link_bytes_a_second=handoffs.link.bytes_a_second(now),
+        link_backlog_bytes=handoffs.unmoved_bytes,
+        blocks={state: count / len(scheduler.cache.layout.target_groups) for state, count in blocks.items()},
+        speedup=scheduler.draft_length.speedup if scheduler.draft_length else 1.0,
     )

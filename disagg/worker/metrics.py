@@ -1,16 +1,16 @@
 """A worker's metrics. They are read from the scheduler when scraped, so a step pays nothing for them."""
 
 from collections.abc import Callable, Iterator
-from itertools import product
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from disagg.engine.engine import Engine
+from disagg.engine.runner import Runner
+from disagg.engine.scheduler import Scheduler
 from disagg.kvcache.blocks import BlockPool
 from disagg.protocol.load import Load
-from disagg.transfer.dock import TRANSPORTS
+from disagg.transfer.agent import TRANSPORTS
 
 
 class _Reading(Collector):
@@ -22,8 +22,8 @@ class _Reading(Collector):
 
 
 class WorkerMetrics:
-    def __init__(self, engine: Engine, registry: CollectorRegistry) -> None:
-        self._engine, self._registry = engine, registry
+    def __init__(self, scheduler: Scheduler, runner: Runner, host_pool: BlockPool, registry: CollectorRegistry) -> None:
+        self._scheduler, self._runner, self._registry = scheduler, runner, registry
         self.load = CollectorRegistry()  # small, since routers scrape it many times a second
         registry.register(_Reading(self._totals))
         ProcessCollector(registry=registry)
@@ -43,30 +43,20 @@ class WorkerMetrics:
         )
         for reason in ("unreachable", "incompatible", "no_transport", "lease_lost", "transfer", "stalled"):
             self.fallbacks.labels(reason)
-        self.tier_blocks = Counter(
-            "disagg_kv_tier_blocks",
-            "Blocks that went below the pool, or came back.",
-            ["tier", "way"],
-            registry=registry,
-        )
-        for labels in product(("host", "store"), ("saved", "loaded")):
-            self.tier_blocks.labels(*labels)
-        self.store_failures = Counter("disagg_kv_store_failures", "Of the shared store.", ["reason"], registry=registry)
-        for reason in ("save", "load", "damaged"):
-            self.store_failures.labels(reason)
-
-    def publish_shelf(self, shelf: BlockPool) -> None:
+        groups = len(runner.layout.target_groups)  # sizes are given in whole blocks
         blocks = Gauge("disagg_kv_host_blocks", "The host tier's blocks.", ["state"], registry=self._registry)
-        blocks.labels("free").set_function(lambda: shelf.num_free)
-        blocks.labels("cached").set_function(lambda: shelf.num_blocks - shelf.num_free)
+        blocks.labels("free").set_function(lambda: host_pool.num_free / groups)
+        blocks.labels("cached").set_function(lambda: (host_pool.num_blocks - host_pool.num_free) / groups)
 
     def publish_load(self, read: Callable[[], Load]) -> None:
         for registry in (self.load, self._registry):
             registry.register(_Reading(lambda: read().series()))
 
     def _totals(self) -> Iterator[Metric]:
-        scheduler, runner = self._engine.scheduler, self._engine.runner
-        yield GaugeMetricFamily("disagg_kv_capacity_tokens", "Tokens that the pool holds.", scheduler.capacity_tokens)
+        scheduler, runner = self._scheduler, self._runner
+        yield GaugeMetricFamily(
+            "disagg_kv_capacity_tokens", "Tokens that the pool holds.", scheduler.cache.capacity_tokens
+        )
         yield CounterMetricFamily("disagg_preemptions", "Sequences dropped to be recomputed.", scheduler.preemptions)
         tokens = CounterMetricFamily("disagg_prompt_tokens", "Prompt tokens, by their KV's source.", labels=["source"])
         for source in ("computed", "cached", "transferred"):
@@ -74,7 +64,7 @@ class WorkerMetrics:
         yield tokens
         drafts = CounterMetricFamily("disagg_draft_tokens", "Drafts that were verified.", labels=["result"])
         for result in ("accepted", "rejected"):
-            drafts.add_metric([result], scheduler.governor.drafts[result] if scheduler.governor else 0)
+            drafts.add_metric([result], scheduler.draft_length.drafts[result] if scheduler.draft_length else 0)
         yield drafts
         steps = CounterMetricFamily("disagg_steps", "Engine steps, by how they were launched.", labels=["launch"])
         for launch in ("graph", "eager"):

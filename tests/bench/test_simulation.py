@@ -47,7 +47,7 @@ def test_shared_prefixes_are_computed_once_and_no_block_is_left_held(policy):
     (simulation := simulate(SETTING, policy, int(policy != "colocated"), 1, arrivals)).run()
     schedulers = [worker.scheduler for worker in simulation.workers.values()]
     assert sum(scheduler.prompt_tokens["computed"] for scheduler in schedulers) == 10 * 2100 - 9 * 1536
-    assert not any(scheduler.pool.num_held for scheduler in schedulers)
+    assert not any(scheduler.cache.pool.num_held for scheduler in schedulers)
     assert [outcome.output_tokens for outcome in simulation.outcomes] == [5] * 10
 
 

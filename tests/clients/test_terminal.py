@@ -339,7 +339,9 @@ def test_the_fit_counts_a_drafter_as_a_worker_does(drafters, case):
     source, config = drafters(case)
     settings = {"kv_cache_memory_bytes": 2**22, "max_model_len": 100, "max_num_seqs": 2, "speculative_config": config}
     figures, plain = fit_of(source, **settings).figures, fit_of(source).figures
-    assert figures["kv_capacity_tokens"] == LLM(source, device="cpu", **settings)._engine.scheduler.capacity_tokens
+    assert (
+        figures["kv_capacity_tokens"] == LLM(source, device="cpu", **settings)._engine.scheduler.cache.capacity_tokens
+    )
     assert (figures["weights_bytes"] > plain["weights_bytes"]) == (case != "ngram")
 
 

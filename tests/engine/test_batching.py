@@ -22,7 +22,7 @@ def source(request, checkpoints):
 def start(source, overlap=None, **settings):
     llm = LLM(source, dtype="float32", **{"num_kv_blocks": 400, "max_num_seqs": 8} | settings)
     if overlap is not None:
-        llm._engine.overlap = overlap
+        llm._engine.executor.overlap = overlap
     return llm
 
 
@@ -43,7 +43,7 @@ def check(llm, source, prompts, params=GREEDY):
         assert cold.num_cached_tokens == 0
         assert result.outputs[0].token_ids == cold.outputs[0].token_ids
         assert logprobs(result.outputs[0]) == pytest.approx(logprobs(cold.outputs[0]), abs=5e-4)
-    assert llm._engine.scheduler.pool.num_held == 0
+    assert llm._engine.scheduler.cache.pool.num_held == 0
     return [result.num_cached_tokens for result in results]
 
 

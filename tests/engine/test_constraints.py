@@ -6,8 +6,9 @@ import pytest
 from msgspec.structs import replace
 
 from disagg.config.settings import EngineSettings
+from disagg.engine.engine import Engine
 from disagg.engine.sequence import Sequence
-from disagg.engine.startup.build import start_engine
+from disagg.engine.startup.build import load_model
 from disagg.protocol.sampling import Grammar, SamplingParams
 from disagg.text.constraint import Compiler
 from disagg.text.grammar import compose, from_regex
@@ -22,19 +23,20 @@ def setup(checkpoints):
     settings = EngineSettings(
         dtype="float32", num_kv_blocks=8, max_model_len=128, max_num_batched_tokens=24, max_num_seqs=5
     )
-    engine, tokenizer = start_engine(checkpoints("llama"), settings), Tokenizer(checkpoints("llama"))
+    loaded, tokenizer = load_model(checkpoints("llama"), settings), Tokenizer(checkpoints("llama"))
     compiler = Compiler(tokenizer, VOCAB, [EOS])
 
     def compile_now(sequence):
-        sequence.constraint = compiler.compile(sequence.grammar, sequence.tokens[sequence.prompt_len :])
+        if sequence.grammar and not sequence.constraint:
+            sequence.constraint = compiler.compile(sequence.grammar, sequence.tokens[sequence.prompt_len :])
 
-    engine.scheduler.compile = compile_now
+    engine = Engine(loaded.executor, lambda: loaded.scheduler(on_admit=compile_now))
     return engine, tokenizer, Grammar(compose(tokenizer, from_regex(PATTERN), None, "never"), tokenizer.digest)
 
 
 def run(engine, jobs, overlap, failing_step=None):
     engine.reset()
-    engine.overlap, outputs = overlap, {Sequence(str(index), job): [] for index, job in enumerate(jobs)}
+    engine.executor.overlap, outputs = overlap, {Sequence(str(index), job): [] for index, job in enumerate(jobs)}
     for sequence in outputs:
         engine.scheduler.submit(sequence)
     steps = 0
@@ -42,7 +44,7 @@ def run(engine, jobs, overlap, failing_step=None):
         for output in engine.step():
             outputs[output.sequence].append(output)
         if (steps := steps + 1) == failing_step:
-            engine.abandon()
+            engine.executor.abandon()
             assert not engine.scheduler.fail()
     return list(outputs.values())
 

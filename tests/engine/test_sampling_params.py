@@ -22,7 +22,7 @@ def source(checkpoints):
 @pytest.fixture(scope="module")
 def llm(source):
     llm = LLM(source, **SETTINGS)
-    llm._engine.overlap = True
+    llm._engine.executor.overlap = True
     return llm
 
 
@@ -85,7 +85,7 @@ def test_stop_tokens_and_strings(llm):
     assert run(llm, stop_token_ids=[token], **letters).token_ids == plain.token_ids[: plain.token_ids.index(token) + 1]
     stopped = run(llm, stop=text, **letters)
     assert (stopped.text, stopped.finish_reason) == (plain.text[: plain.text.index(text)], "stop")
-    assert llm._engine.scheduler.pool.num_held == 0
+    assert llm._engine.scheduler.cache.pool.num_held == 0
 
 
 def test_no_limit_runs_to_the_end_of_the_context(source):
@@ -152,4 +152,4 @@ def test_an_interrupted_batch_leaves_an_engine_that_works(llm, monkeypatch):
         patch.setattr(llm._engine.scheduler, "complete", interrupt)
         run(llm)
     assert run(llm, seed=4).token_ids == expected
-    assert llm._engine.scheduler.pool.num_held == 0
+    assert llm._engine.scheduler.cache.pool.num_held == 0

@@ -17,15 +17,15 @@ def start(checkpoints):
 def test_a_cpu_pool_takes_one_gib_and_the_table_says_so(start, caplog):
     with caplog.at_level(logging.INFO, "disagg"):
         engine = start()
-    assert engine.scheduler.pool.num_blocks * BLOCK_BYTES == GIB
+    assert engine.scheduler.cache.pool.num_blocks * BLOCK_BYTES == GIB
     rows = {line.split()[0]: line for line in caplog.messages[-1].splitlines()[1:]}
     assert {"weights", "step", "graphs", "buffers", "pool", "tokens"} <= set(rows)
     assert "1.00 GiB" in rows["pool"] and f"{GIB // BLOCK_BYTES * 16:,}" in rows["tokens"]
 
 
 def test_a_pool_may_be_given_in_bytes_or_blocks(start):
-    assert start(kv_cache_memory_bytes=100 * BLOCK_BYTES + 5).scheduler.pool.num_blocks == 100
-    assert start(num_kv_blocks=70).scheduler.pool.num_blocks == 70
+    assert start(kv_cache_memory_bytes=100 * BLOCK_BYTES + 5).scheduler.cache.pool.num_blocks == 100
+    assert start(num_kv_blocks=70).scheduler.cache.pool.num_blocks == 70
 
 
 def test_minus_one_takes_the_longest_context_that_fits(start):
@@ -52,7 +52,7 @@ def test_what_cannot_work_is_refused_with_what_would(start, settings, message):
 
 def test_a_cgroups_limit_shrinks_the_pool_and_then_refuses(start, monkeypatch):
     monkeypatch.setattr("disagg.engine.startup.meters.cgroup_room", lambda: [GIB])
-    assert 0 < start().runner.forward.storage.tensor.nbytes < 0.6 * GIB
+    assert 0 < start().runner.storages[0].tensor.nbytes < 0.6 * GIB
     for room, message in [(2**28, "before any KV"), (2**10, "the weights")]:
         monkeypatch.setattr("disagg.engine.startup.meters.cgroup_room", lambda room=room: [room])
         with pytest.raises(DisaggError, match=f"too little memory.*{message}"):

@@ -5,11 +5,15 @@ import random
 import pytest
 
 from disagg.engine.scheduler import Scheduler
-from disagg.engine.sequence import Sequence, work_of
+from disagg.engine.sequence import Sequence
+from disagg.engine.step import ChunkResult, StepResult, work_of
 from disagg.engine.timing import StepFit, fit
-from disagg.protocol.paging import Paging
+from disagg.kvcache.layout import CacheLayout
+from disagg.kvcache.manager import KVCacheManager
 from disagg.protocol.sampling import Job, Sample, SamplingParams
 from disagg.protocol.step_time import StepTime, Work
+from disagg.worker.gauges import prompts_in_hand
+from tests.support.workers import LAYOUT
 
 TRUE = StepTime(base_s=6e-3, early_token_s=5e-6, token_s=22e-6, context_s=4e-8, pair_s=1e-9, knee_tokens=192)
 DECODES = [Work(streams, streams * context) for streams in (1, 32, 128, 256) for context in (64, 2048)]
@@ -60,10 +64,15 @@ def test_one_stall_is_soon_forgotten():
 
 
 def scheduler_with(streams, prompts, target_s):
-    scheduler = Scheduler(num_blocks=2**14, paging=Paging(16), max_num_seqs=99, token_budget=8192, fingerprint="")
-    scheduler.step_time, scheduler.step_target_s = TRUE, target_s
+    scheduler = Scheduler(
+        KVCacheManager(CacheLayout.of(LAYOUT), 2**14), max_num_seqs=99, token_budget=8192, step_time=lambda: TRUE
+    )
     sequences = [
-        Sequence("", Job(prompt=[index] * length, params=SamplingParams(max_tokens=1000 if index < streams else 1)))
+        Sequence(
+            "",
+            Job(prompt=[index] * length, params=SamplingParams(max_tokens=1000 if index < streams else 1)),
+            itl_target_s=target_s,
+        )
         for index, length in enumerate([2000] * streams + prompts)
     ]
     for stream in sequences[:streams]:
@@ -76,9 +85,9 @@ def scheduler_with(streams, prompts, target_s):
 
 def steps_of_prompt(scheduler):
     works = []
-    while scheduler.prompts_in_hand():
+    while prompts_in_hand(scheduler):
         works.append(work_of(step := scheduler.schedule()))
-        scheduler.complete(step, [Sample(0)] * len(step))
+        scheduler.complete(StepResult(tuple(ChunkResult((Sample(0),) * chunk.samples) for chunk in step)))
     return works
 
 

@@ -8,7 +8,7 @@ import torch
 
 from disagg import LLM, SamplingParams
 from disagg.transfer import cuda_ipc
-from disagg.transfer.dock import Disconnect, Pull
+from disagg.transfer.agent import Disconnect, Pull
 from disagg.transfer.mapped import PeerLink
 from tests.support.checkpoints import SMOL, random_prompt, reference_logprobs
 from tests.support.cluster import COMMAND

@@ -7,8 +7,9 @@ import torch
 
 from disagg import LLM, SamplingParams
 from disagg.distributed.collectives import TensorParallelGroup
-from disagg.engine.forward import Batch, Forward, Limits, Seats, Stage, cache_of
+from disagg.engine.forward import Batch, Forward, Limits, ModelPass, SharedInputs, cache_layout
 from disagg.kernels import reference as reference_kernels
+from disagg.kvcache.sequence import TableUpdate
 from disagg.kvcache.storage import KVStorage
 from disagg.models.families import FAMILIES
 from disagg.models.layers.builder import Builder
@@ -46,17 +47,21 @@ def reference(folder):
     config, weights = ModelConfig(ModelFiles(folder), list(FAMILIES)), DummyWeights(torch.bfloat16, DEVICE)
     weights.quantization = config.quantization
     model = FAMILIES[config.family](config.values, Builder(weights, reference_kernels, "plain", BLOCK_SIZE, LONGEST))
-    limits, cache = Limits(REPLY_TOKENS, LONGEST, LONGEST, config.values.vocab_size), cache_of(model, ())
+    limits, cache = Limits(REPLY_TOKENS, LONGEST, LONGEST, config.values.vocab_size), cache_layout(model)
     blocks = LONGEST // BLOCK_SIZE
-    storages = {layout: KVStorage(layout, blocks, DEVICE) for layout in cache.groups}
+    storages = [KVStorage(*own, DEVICE) for own in zip(cache.storages, cache.storage_sizes(blocks, 1), strict=True)]
+    tables = [TableUpdate(g.id, 0, tuple(range(g.id * blocks, (g.id + 1) * blocks))) for g in cache.target_groups]
     forward = Forward(
-        Stage(model, reference_kernels, limits), Seats(cache.paging, limits, DEVICE), storages, TensorParallelGroup()
+        ModelPass(model, reference_kernels, limits),
+        SharedInputs(cache, limits, DEVICE),
+        storages,
+        TensorParallelGroup(),
     )
 
     def score(prompt, reply):
         count = len(tokens := prompt + reply[:-1])
         batch = Batch([(0, 0, count)], tokens, sampled=list(range(len(prompt) - 1, count)))
-        batch.new_blocks, batch.states = [(0, block, block) for block in range(blocks)], [(0, count, count, -1, 0)]
+        batch.new_blocks = [(0, table) for table in tables]  # a recurrent state is in block 0
         return forward.run(batch).float().log_softmax(dim=1)[range(len(reply)), reply].cpu()
 
     return score

@@ -15,8 +15,8 @@ def endless_patience(monkeypatch):
     monkeypatch.setattr("disagg.router.scheduling.dispatch.MAX_FRUITLESS_ATTEMPTS", 1000)
 
 
-def run(seed, fault_rate, hybrid=False):
-    world = World(seed, fault_rate, hybrid)
+def run(seed, fault_rate, model="full"):
+    world = World(seed, fault_rate, model)
     rng = world.rng
     for _ in range(30):
         world.submit([0] * rng.randrange(20) + rng.choices(range(3), k=rng.randint(1, 16)), rng.randint(1, 20))
@@ -42,10 +42,19 @@ def test_faults_change_no_reply_and_leak_no_block(fault_rate):
     assert all(world.partial_copies for world in worlds) and sum(world.fallbacks for world in worlds) > 40
 
 
-def test_nor_do_they_with_a_recurrent_state(monkeypatch):
-    monkeypatch.setattr("disagg.engine.states.LEAST_GAP", 4)
-    worlds = [run(seed, (0, 0.02, 0.15)[seed % 3], hybrid=True) for seed in range(12)]
+def test_faults_change_no_reply_of_a_model_with_a_recurrent_state(monkeypatch):
+    monkeypatch.setattr("disagg.kvcache.groups.recurrent.LEAST_GAP", 4)
+    worlds = [run(seed, (0, 0.02, 0.15)[seed % 3], model="hybrid") for seed in range(12)]
     assert sum(world.fallbacks for world in worlds) > 20 and not any(world.fallbacks for world in worlds[::3])
+    for role in ("decoder", "prefiller"):
+        assert sum(getattr(world, role).scheduler.prompt_tokens["cached"] for world in worlds) > 100
+
+
+@pytest.mark.parametrize("model", ["windowed", "mixed"])
+def test_faults_change_no_reply_of_a_model_whose_windows_free_their_blocks(model):
+    worlds = [run(seed, (0, 0.02, 0.15)[seed % 3], model) for seed in range(12)]
+    assert sum(world.fallbacks for world in worlds) > 20 and not any(world.fallbacks for world in worlds[::3])
+    assert not any(world.prefiller.scheduler.preemptions for world in worlds)
     for role in ("decoder", "prefiller"):
         assert sum(getattr(world, role).scheduler.prompt_tokens["cached"] for world in worlds) > 100
 
@@ -119,7 +128,7 @@ def test_the_state_machine_finds_nothing():
 
 def reuse_pinned_blocks(monkeypatch):
     release = Scheduler.release
-    monkeypatch.setattr(Scheduler, "release", lambda self, seq: (release(self, seq), self._drop_blocks(seq)))
+    monkeypatch.setattr(Scheduler, "release", lambda self, seq: (release(self, seq), self.cache.free(seq.kv)))
 
 
 def leak_blocks(monkeypatch):
@@ -135,7 +144,7 @@ def prefill_over_a_running_copy(monkeypatch):
 
 
 @pytest.mark.parametrize("plant", [reuse_pinned_blocks, leak_blocks, prefill_over_a_running_copy])
-def test_it_finds_a_fault_that_is_put_in_on_purpose(plant, monkeypatch):
+def test_the_state_machine_finds_a_planted_fault(plant, monkeypatch):
     plant(monkeypatch)
     with pytest.raises(AssertionError):
         explore(phases=[Phase.generate], report_multiple_bugs=False)

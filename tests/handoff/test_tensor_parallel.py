@@ -88,10 +88,10 @@ def test_the_offline_engine_overlaps_steps_over_ranks_which_end_with_it(checkpoi
     before = set(psutil.Process().children(recursive=True))
     alone, split = (LLM(checkpoints(name), tensor_parallel_size=ranks, **SETTINGS) for ranks in (1, 2))
     (rank,) = set(psutil.Process().children(recursive=True)) - before
-    split._engine.overlap = True
+    split._engine.executor.overlap = True
     prompts, params = [random_prompt(n) for n in (1, 40, 17)], SamplingParams(seed=1, presence_penalty=1.0)
     assert split.generate(prompts, params, use_tqdm=False) == alone.generate(prompts, params, use_tqdm=False)
-    assert split._engine.identity.fingerprint == alone._engine.identity.fingerprint
+    assert split._engine.executor.identity.fingerprint == alone._engine.executor.identity.fingerprint
     del split
     gc.collect()
     wait_for(lambda: is_gone(rank))
@@ -103,7 +103,7 @@ def test_ranks_wait_hours_for_each_other_in_a_file_that_outlasts_the_start(check
     monkeypatch.setattr(torch.distributed, "FileStore", lambda *args: stores.append(make(*args)) or stores[0])
     llm = LLM(checkpoints("llama"), tensor_parallel_size=2, **SETTINGS)
     assert stores[0].timeout >= timedelta(hours=1)
-    assert os.path.getsize(llm._engine.followers.rendezvous) > 0 and not stores[0].check(["exception_dump"])
+    assert os.path.getsize(llm._engine.executor.followers.rendezvous) > 0 and not stores[0].check(["exception_dump"])
 
 
 def test_a_degree_that_does_not_divide_the_heads_is_refused_with_those_that_do(checkpoints):

@@ -14,7 +14,7 @@ def start(source, **settings):
 
 
 def assert_at_rest(llm):
-    assert llm._engine.scheduler.pool.num_held == llm._engine.scheduler.states.pool.num_held == 0
+    assert llm._engine.scheduler.cache.pool.num_held == llm._engine.scheduler.cache.pools[1].num_held == 0
 
 
 def check(llm, source, prompts, max_tokens=6):
@@ -44,7 +44,7 @@ def test_this_model_would_show_a_state_that_was_lost(source):
 @pytest.mark.parametrize("overlap", [False, True])
 def test_a_hit_is_taken_where_a_state_was_saved_and_nowhere_else(source, overlap):
     llm, shared = start(source), random_prompt(150)
-    llm._engine.overlap = overlap
+    llm._engine.executor.overlap = overlap
 
     def hit(prompt, **more):
         (result,) = check(llm, source, [prompt], **more)
@@ -59,7 +59,7 @@ def test_a_hit_is_taken_where_a_state_was_saved_and_nowhere_else(source, overlap
 
 def test_more_requests_than_slots_join_a_running_batch_and_are_preempted(source):
     llm, shared = start(source, num_kv_blocks=30, max_num_seqs=3, max_model_len=400), random_prompt(130)
-    llm._engine.overlap = True
+    llm._engine.executor.overlap = True
     prompts = [shared * (index % 2) + random_prompt(length) for index, length in enumerate((1, 9, 100, 2, 40, 60, 140))]
     check(llm, source, prompts, max_tokens=120)
     assert llm._engine.scheduler.preemptions and llm._engine.scheduler.prompt_tokens["cached"]
@@ -70,14 +70,14 @@ def test_more_requests_than_slots_join_a_running_batch_and_are_preempted(source)
 def test_a_step_that_failed_may_have_changed_any_state(drafters, source, steps, drafting):
     llm = start(source, speculative_config=drafters("mtp-hybrid")[1] if drafting else None)
     engine, params = llm._engine, SamplingParams(temperature=3.0, seed=1, max_tokens=30, ignore_eos=True)
-    prompts, engine.overlap = [random_prompt(20), random_prompt(190)], True
+    prompts, engine.executor.overlap = [random_prompt(20), random_prompt(190)], True
     for sequence in (sequences := [Sequence("", llm._card.job(prompt, params)) for prompt in prompts]):
         engine.scheduler.submit(sequence)
     for _ in range(steps):
         engine.step()
     if step := engine.scheduler.schedule():
         engine.runner.launch(step)
-    engine.abandon()
+    engine.executor.abandon()
     assert not engine.scheduler.fail()
     while not engine.scheduler.idle:
         engine.step()
@@ -90,7 +90,7 @@ def test_states_that_are_saved_among_drafts_hold_accepted_tokens_only(drafters, 
     llm = start(source, speculative_config=drafters("mtp-hybrid")[1], block_size=4, num_kv_blocks=256, max_num_seqs=8)
     params = [SamplingParams(temperature=5.0, seed=seed, max_tokens=40, ignore_eos=True) for seed in range(3)]
     results = llm.generate([random_prompt(110, seed) for seed in range(3)], params, use_tqdm=False)
-    assert min(llm._engine.scheduler.governor.drafts[result] for result in ("accepted", "rejected")) > 10
+    assert min(llm._engine.scheduler.draft_length.drafts[result] for result in ("accepted", "rejected")) > 10
     turns = [result.prompt_token_ids + result.outputs[0].token_ids for result in results]
     assert all(result.num_cached_tokens >= 128 for result in check(llm, source, turns))
 
@@ -108,7 +108,7 @@ def test_it_works_with_kvarn4_drafts_and_hits_together(drafters, source):
 def test_when_memory_is_short_slots_bound_the_batch(source, monkeypatch):
     monkeypatch.setattr("disagg.engine.startup.meters.CpuMeter.default_pool_limit", 80_000)
     llm = start(source, device="cpu")
-    assert (llm._engine.scheduler.states.pool.num_blocks, llm._engine.scheduler.max_num_seqs) == (2, 1)
+    assert (llm._engine.scheduler.cache.pools[1].num_blocks, llm._engine.scheduler.max_num_seqs) == (2, 1)
     assert [result.num_cached_tokens for result in check(llm, source, [random_prompt(150)] * 3)] == [0, 144, 144]
 
 

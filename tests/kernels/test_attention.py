@@ -57,6 +57,18 @@ def check_gqa(step, graph_tokens=None):
     assert_near(kernels.attend(q, step.cache, step.metadata(kernels, graph_tokens), scale, window)[:count], twin)
 
 
+@pytest.mark.parametrize("window", [5, 40])
+def test_a_window_reads_no_block_that_lies_before_it(window):
+    shape = gqa_shape(4, 2, 32, window, 4, "float32")
+    step = PagedStep(shape, [(170, 1), (45, 1), (101, 30), (187, 3)], DEVICE)
+    q = step.random(len(step.slots), 4, 32)
+    expected = by_definition(step, q, lambda entries: entries.repeat_interleave(2, 1).unbind(2), 0.2, window)
+    for context, start in zip(step.contexts, step.spans.starts, strict=True):
+        step.cache[context[: (start + 1 - window) // 4 * 4] // 4] = torch.nan
+    for kernels in (reference, triton_kernels()):
+        assert_near(kernels.attend(q, step.cache, step.metadata(kernels), 0.2, window), expected)
+
+
 def check_mla(step, key, value):
     kernels, layout, heads = triton_kernels(), step.shape.layout, step.shape.query_heads
     q = step.random(len(step.slots), heads, key + layout.rope_head_dim)

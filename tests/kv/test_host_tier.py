@@ -9,20 +9,21 @@ from prometheus_client import CollectorRegistry
 
 from disagg.config.errors import DisaggError
 from disagg.config.settings import EngineSettings
+from disagg.engine.engine import Engine
 from disagg.engine.sequence import Sequence, State
 from disagg.engine.startup import sizing
-from disagg.engine.startup.build import start_engine
+from disagg.engine.startup.build import load_model
 from disagg.engine.startup.meters import GIB
 from disagg.engine.startup.sizing import HostUse, count_host_blocks
 from disagg.kvcache.hashing import hints
-from disagg.protocol.layout import Cache
+from disagg.kvcache.layout import CacheLayout
+from disagg.offload.tier import TierMetrics
+from disagg.offload.tiers import Tiers
 from disagg.protocol.sampling import SamplingParams
 from disagg.protocol.step_time import StepTime
 from disagg.router.cluster.prefixes import PrefixIndex
 from disagg.worker.feed import BlockFeed
-from disagg.worker.metrics import WorkerMetrics
-from disagg.worker.tiers import Tiers
-from disagg.worker.transfers import Transfers
+from disagg.worker.ranks import Ranks
 from tests.support.checkpoints import random_prompt
 from tests.support.workers import LAYOUT, STEP_TIME
 
@@ -30,18 +31,21 @@ FIRST, SECOND = random_prompt(100), random_prompt(150)
 
 
 @pytest.fixture(scope="module")
-def engine(checkpoints):
+def loaded(checkpoints):
     settings = EngineSettings(dtype="float32", num_kv_blocks=12, max_model_len=160, max_num_batched_tokens=256)
-    return start_engine(checkpoints("llama"), settings, host=HostUse(tier_bytes=None))
+    return load_model(checkpoints("llama"), settings, host=HostUse(tier_bytes=None))
 
 
 @pytest.fixture
-def worker(engine):
-    engine.reset()
-    scheduler, transfers, prefixes = engine.scheduler, Transfers(engine), PrefixIndex()
-    scheduler.step_time, tiers, loop = STEP_TIME, Tiers(engine, lambda: None), asyncio.new_event_loop()
-    loop.run_until_complete(tiers.open(None, transfers, WorkerMetrics(engine, CollectorRegistry())))
-    feed = BlockFeed(scheduler.pool, lambda _, events: prefixes.apply(events, 0), tiers.shelf)
+def worker(loaded):
+    loaded.cache.reset()
+    ranks, prefixes, loop, speed = Ranks(loaded.executor), PrefixIndex(), asyncio.new_event_loop(), [STEP_TIME]
+    metrics = TierMetrics(CollectorRegistry())
+    tiers = Tiers(loaded.cache, ranks, metrics, lambda *span: speed[0].prompt_seconds(*span, 256), lambda: None)
+    loop.run_until_complete(tiers.open_host(loaded.host_blocks, 160))
+    engine = Engine(loaded.executor, lambda: loaded.scheduler(prefix_source=tiers))
+    scheduler = engine.scheduler
+    feed = BlockFeed(scheduler.cache.pool, lambda _, events: prefixes.apply(events, 0), tiers.host_pool)
     feed.subscribe(b"router", 0)
 
     async def submit(prompt):
@@ -68,36 +72,36 @@ def worker(engine):
         return sequence
 
     yield SimpleNamespace(**locals(), run=loop.run_until_complete)
-    assert scheduler.pool.num_held == tiers.shelf.num_held == 0
+    assert scheduler.cache.pool.num_held == tiers.host_pool.num_held == 0
     loop.close()
 
 
 def test_a_prefix_returns_unless_recomputing_is_quicker_and_the_router_knows_where_it_is(worker):
     first, _ = (worker.run(worker.reply(prompt)) for prompt in (FIRST, SECOND))
-    chain = hints(reversed(first.hashes))
+    chain = hints(reversed(first.kv.hashes))
     assert (worker.prefixes.blocks_held(chain), worker.prefixes.blocks_offloaded(chain)) == (6, 4)
     again = worker.run(worker.reply(FIRST))
-    assert (again.tokens, again.cached_tokens, worker.prefixes.blocks_offloaded(chain)) == (first.tokens, 96, 0)
+    assert (again.tokens, again.kv.num_hit_tokens, worker.prefixes.blocks_offloaded(chain)) == (first.tokens, 96, 0)
     worker.run(worker.reply(SECOND))
-    worker.scheduler.step_time = StepTime(0, 0, 1e-12, 0, 0, 0)
-    assert worker.run(worker.reply(FIRST)).cached_tokens == 32
+    worker.speed[0] = StepTime(0, 0, 1e-12, 0, 0, 0)
+    assert worker.run(worker.reply(FIRST)).kv.num_hit_tokens == 32
 
 
 def test_a_block_that_is_evicted_while_it_is_being_saved_is_not_kept(worker):
     async def main():
-        first, gate, order = await worker.finish(await worker.submit(FIRST)), asyncio.Event(), worker.transfers.order
+        first, gate, order = await worker.finish(await worker.submit(FIRST)), asyncio.Event(), worker.ranks.command
 
         async def held_up(*arguments):
             await gate.wait()
             return await order(*arguments)
 
-        worker.transfers.order, saving = held_up, asyncio.create_task(worker.save())
+        worker.ranks.command, saving = held_up, asyncio.create_task(worker.save())
         await asyncio.sleep(0.01)
         await worker.finish(await worker.submit(SECOND))
         gate.set()
         await saving
         again = await worker.reply(FIRST)
-        assert (again.tokens, again.cached_tokens) == (first.tokens, 32)
+        assert (again.tokens, again.kv.num_hit_tokens) == (first.tokens, 32)
 
     worker.run(main())
 
@@ -107,7 +111,7 @@ def test_blocks_that_are_being_loaded_stay_held_when_their_request_leaves(worker
         for prompt in (FIRST, SECOND):
             await worker.reply(prompt)
         worker.scheduler.release(sequence := await worker.submit(FIRST))
-        assert sequence.is_loading and worker.scheduler.pool.num_held == 7
+        assert sequence.is_loading and worker.scheduler.cache.pool.num_held == 7
         while sequence.is_loading:
             await asyncio.sleep(0.001)
 
@@ -120,7 +124,7 @@ def test_its_size_follows_what_can_be_spared(monkeypatch):
 
     def gib(asked, pool_gib, device, sharers):
         blocks = count_host_blocks(
-            asked, Cache((LAYOUT,)), pool_gib * GIB // LAYOUT.block_bytes, torch.device(device), sharers
+            asked, CacheLayout.of(LAYOUT), pool_gib * GIB // LAYOUT.block_bytes, torch.device(device), sharers
         )
         return blocks * LAYOUT.block_bytes / GIB
 

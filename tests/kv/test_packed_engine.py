@@ -22,7 +22,7 @@ def case(request, checkpoints):
 def start(case, tokens=4096, **settings):
     blocks = tokens // 128 if case[1] == "kvarn4" else tokens // 16
     llm = LLM(case[0], dtype="float32", kv_cache_dtype=case[1], num_kv_blocks=blocks, max_num_seqs=8, **settings)
-    llm._engine.overlap = True
+    llm._engine.executor.overlap = True
     return llm
 
 
@@ -43,7 +43,7 @@ def check(llm, case, prompts):
         expected = cold(case, tuple(prompt))
         assert result.outputs[0].token_ids == expected.token_ids
         assert logprobs(result.outputs[0]) == pytest.approx(logprobs(expected), abs=0.02)
-    assert llm._engine.scheduler.pool.num_held == 0
+    assert llm._engine.scheduler.cache.pool.num_held == 0
     return [result.num_cached_tokens for result in results]
 
 
@@ -55,16 +55,17 @@ def test_it_is_near_transformers(case):
 
 def test_a_hit_replays_the_same_bytes_after_its_owner_has_left_and_after_eviction(case):
     llm, base = start(case, max_num_batched_tokens=100), random_prompt(500)
-    scheduler, storage = llm._engine.scheduler, llm._engine.runner.forward.storage
-    size = scheduler.block_size
+    scheduler, storage = llm._engine.scheduler, llm._engine.runner.storages[0]
+    size = scheduler.cache.block_size
+    sink_blocks, whole_blocks = (4, 6) if case[1] == "kvarn4" else (0, 500 // size)
 
     def stored():
-        hashes = scheduler.hashes(Sequence("", llm._card.job(base, SEEDED)))
-        blocks = storage.tensor[scheduler.pool.longest_prefix(hashes)]
-        blocks[: scheduler.paging.tail, ..., 128 * 64 :] = 0  # which pages do not use
+        kv, (policy,) = Sequence("", llm._card.job(base, SEEDED)).kv, scheduler.cache.policies
+        blocks = storage.tensor[policy.find(kv, len(scheduler.cache.hashes(kv)))]
+        blocks[:sink_blocks, ..., 128 * 64 :] = 0  # which sink blocks do not use
         return blocks
 
-    assert check(llm, case, [base]) == [0] and len(first := stored()) == scheduler.paging.whole(500)
+    assert check(llm, case, [base]) == [0] and len(first := stored()) == whole_blocks
     ends = [127, 128, 129, 250, 256, 257, 500]
     hits = [check(llm, case, [base[:end]])[0] for end in ends]
     assert hits == [(end - 1) // size * size for end in ends] and torch.equal(stored(), first)
@@ -92,7 +93,7 @@ def test_steps_that_fail_as_they_pass_a_blocks_end_leave_nothing_stale(case):
     while sequences[0].scheduled < 256:
         engine.step()
     engine.runner.launch(engine.scheduler.schedule())
-    engine.abandon()
+    engine.executor.abandon()
     assert engine.scheduler.fail() == []
     while not engine.scheduler.idle:
         engine.step()

@@ -10,8 +10,8 @@ import torch
 import xxhash
 
 from disagg.kvcache.storage import KVStorage
+from disagg.offload.worker import Copy, Get, OffloadWorker, OpenArea, Put
 from disagg.protocol.layout import KVLayout
-from disagg.transfer.depot import Copy, Depot, Get, OpenArea, Put
 from tests.support.checkpoints import random_prompt
 from tests.support.cluster import SMALL, Process, read_metrics, serve, wait_for
 from tests.support.devices import DEVICE
@@ -35,17 +35,17 @@ def cluster(server, checkpoints):
         assert "open-sesame" not in cluster.process.log
 
 
-def depot_on(server, **changes):
+def offloader_on(server, **changes):
     storage = KVStorage(msgspec.structs.replace(LAYOUT, **changes), 8, DEVICE)
-    (depot := Depot(storage)).handle(OpenArea("store", 4, server.url)).result()
+    (offloader := OffloadWorker(storage)).handle(OpenArea("store", 4, server.url)).result()
     storage.rows.random_()
     storage.rows.sum().item()  # which waits for that
-    return depot, storage.rows.view(10, -1)
+    return offloader, storage.rows.view(10, -1)
 
 
 @pytest.mark.parametrize("changes", [{}, {"format": "fp8"}, {"format": "kvarn4", "block_size": 128}], ids=str)
 def test_loading_changes_no_byte_of_any_other_block(server, changes):
-    (writer, theirs), (reader, ours) = depot_on(server, **changes), depot_on(server, **changes)
+    (writer, theirs), (reader, ours) = offloader_on(server, **changes), offloader_on(server, **changes)
     hashes, expected = [b"a", b"b", b"c"], ours.clone()
     writer.handle(Copy("store", [0, 1, 2], [5, 6, 1], to_pool=False)).result()
     writer.handle(Put([0, 1, 2], hashes)).result()
@@ -54,15 +54,15 @@ def test_loading_changes_no_byte_of_any_other_block(server, changes):
     expected[[7, 2, 3]] = theirs[[5, 6, 1]]
     assert torch.equal(ours, expected)
     for other in ({"shard": (1, 2)}, {"dtype": "float16"}, {"layers": 1, "heads": 4}):
-        assert depot_on(server, **changes | other)[0].handle(Get([0], hashes[:1])).result() == (0, False)
+        assert offloader_on(server, **changes | other)[0].handle(Get([0], hashes[:1])).result() == (0, False)
 
 
 def test_an_entry_of_version_1_is_read_and_one_of_another_version_is_not(server):
-    depot, _ = depot_on(server)
+    offloader, _ = offloader_on(server)
     key, block = b"disagg:ffb3d026a0d6cfb9:0102", bytes(range(256)) * 64
     for version, answer in ((b"\x01", (1, False)), (b"\x02", (0, True))):
         server.client.set(key, b"DKV" + version + xxhash.xxh3_128_digest(key + block) + block)
-        assert depot.handle(Get([0], [b"\x01\x02"])).result() == answer
+        assert offloader.handle(Get([0], [b"\x01\x02"])).result() == answer
 
 
 def ask(cluster, prompts, **fields):

@@ -3,7 +3,6 @@ import struct
 
 from disagg.kvcache.blocks import BlockPool
 from disagg.kvcache.hashing import chain_root, extend_chain
-from disagg.protocol.paging import Paging
 
 
 def cache_chain(pool, names):
@@ -41,7 +40,7 @@ def test_a_shared_block_stays_held_until_its_last_holder_leaves():
 
 
 def chain(tokens, fingerprint="model", salt=None):
-    extend_chain(hashes := [], chain_root(fingerprint, salt), tokens, Paging(2))
+    extend_chain(hashes := [], chain_root(fingerprint, salt), tokens, 2)
     return hashes
 
 

@@ -30,7 +30,7 @@ def test_greedy_tokens_and_logprobs_match_transformers(checkpoints, name):
 def test_a_model_matches_transformers_through_the_triton_kernels_and_padded_steps(checkpoints, name, monkeypatch):
     kernels = triton_kernels()
     monkeypatch.setattr("disagg.engine.startup.build.kernels_for", lambda device, kv_format: kernels)
-    monkeypatch.setattr("disagg.engine.startup.build.rehearse", lambda runner: None)
+    monkeypatch.setattr("disagg.engine.startup.build.warm_up", lambda runner: None)
     llm = start(checkpoints(name))
     replay_graphs(llm._engine, monkeypatch)
     check(llm, checkpoints(name), lengths=(3, 5, 50), max_tokens=4)

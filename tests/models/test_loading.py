@@ -66,7 +66,7 @@ def test_sharded_bins_with_old_rotary_buffers_have_the_same_fingerprint(copy):
         torch.save({name: t for name, t in llama.tensors.items() if shards[name] == shard}, llama.folder / shard)
     (llama.folder / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": shards}))
     llama.assert_same_replies(weights=False)
-    assert start(llama.folder)._engine.identity == start(llama.source)._engine.identity
+    assert start(llama.folder)._engine.executor.identity == start(llama.source)._engine.executor.identity
     (llama.folder / "pytorch_model-1.bin").unlink()
     llama.assert_refused("lacks pytorch_model-1.bin", weights=False)
 
@@ -83,7 +83,7 @@ def test_a_multi_token_head_in_a_file_beside_model_safetensors_drafts(drafters, 
     save_file(head, model.save() / "model_mtp.safetensors")
     places = dict.fromkeys(model.tensors if lists_both else (), "model.safetensors")
     write_index(tmp_path, places | dict.fromkeys(head, "model_mtp.safetensors"))
-    ours, theirs = (start(each, speculative_config=drafting)._engine.identity for each in (tmp_path, source))
+    ours, theirs = (start(each, speculative_config=drafting)._engine.executor.identity for each in (tmp_path, source))
     assert ours == theirs and ours.drafter
 
 
@@ -94,7 +94,7 @@ def test_a_whole_model_safetensors_loads_whatever_index_is_beside_it(copy, asked
         save_file({"extra.weight": torch.ones(1)}, llama.folder / other)
     places = dict.fromkeys(llama.tensors, other if "shards" in case else "model.safetensors") | {"extra.weight": other}
     write_index(llama.folder, "junk" if case == "junk" else places)
-    assert start(llama.save())._engine.identity == start(llama.source)._engine.identity
+    assert start(llama.save())._engine.executor.identity == start(llama.source)._engine.executor.identity
     assert (other in asked) == ("addition" in case)
 
 
@@ -200,4 +200,4 @@ def test_logits_that_are_not_finite_end_the_request_and_are_not_cached(copy):
     bad, good = llm.generate(prompts, SamplingParams(temperature=0, max_tokens=4), use_tqdm=False)
     assert (bad.outputs[0].finish_reason, bad.outputs[0].token_ids) == ("error", [])
     assert good.outputs[0].finish_reason == "length"
-    assert llm._engine.scheduler.pool.num_cached == 0
+    assert llm._engine.scheduler.cache.pool.num_cached == 0

@@ -101,7 +101,7 @@ def test_activations_are_quantised_on_a_cpu_only_when_asked_which_peers_can_tell
         ((_, output, logprobs),) = generate(llm, lengths=[len(prompt)])
         expected = reference_logprobs(str(folder / "reference"), prompt, output)[range(len(output)), output]
         errors[setting] = (torch.tensor(logprobs) - expected).abs().max()
-        digests[setting] = llm._engine.identity.weights
+        digests[setting] = llm._engine.executor.identity.weights
     assert errors["auto"] < 1e-4 < errors["always"] < 0.3
     assert digests["auto"] != digests["always"]
 

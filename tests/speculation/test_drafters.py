@@ -40,7 +40,7 @@ def test_its_logits_are_those_of_its_definition(drafters, case):
     llm = start(*drafters(case))
     made, _ = proposals(llm, [random_prompt(length) for length in (1, 16, 53)])
     assert_as_defined(*drafters(case), made)
-    assert min(llm._engine.scheduler.governor.drafts[result] for result in ("accepted", "rejected")) > 0
+    assert min(llm._engine.scheduler.draft_length.drafts[result] for result in ("accepted", "rejected")) > 0
 
 
 @pytest.mark.parametrize(("case", "cached"), [("draft_model", 40), ("dflash", 40), ("eagle3", 32), ("mtp", 32)])
@@ -58,8 +58,8 @@ def test_a_prefix_hit_leaves_them_so_whoever_wrote_its_blocks(drafters, case, ca
 @pytest.mark.parametrize("case", ["draft_model", "eagle3", "dflash"])
 def test_it_keeps_up_with_overlapped_steps_that_it_does_not_draft_for(drafters, case, monkeypatch):
     llm = start(*drafters(case))
-    llm._engine.overlap, widths = True, iter([0] * 21 + [2] * 4 + [0] * 5 + [3] * 99)
-    monkeypatch.setattr(llm._engine.scheduler.governor, "width", lambda *_: next(widths))
+    llm._engine.executor.overlap, widths = True, iter([0] * 21 + [2] * 4 + [0] * 5 + [3] * 99)
+    monkeypatch.setattr(llm._engine.scheduler.draft_length, "choose", lambda *_: next(widths))
     params = SamplingParams(temperature=2.0, seed=3, max_tokens=40, ignore_eos=True)
     made, (first, _) = proposals(llm, [random_prompt(5), random_prompt(30)], params)
     again, (second,) = proposals(llm, [first.prompt_token_ids + first.outputs[0].token_ids])
@@ -72,9 +72,9 @@ def test_its_kv_may_be_fp8_beside_a_plain_target(drafters, case):
     source, config = drafters(case, kv_cache_dtype="fp8")
     budget = {"num_kv_blocks": None, "kv_cache_memory_bytes": 2**21}
     llm, plain = start(source, config, **budget), start(*drafters(case), **budget)
-    assert [layout.format for layout in llm._engine.identity.layouts] == ["plain", "fp8"]
-    assert llm._engine.scheduler.pool.num_blocks == 2**21 // llm._engine.identity.cache.block_bytes
-    assert llm._engine.scheduler.capacity_tokens > plain._engine.scheduler.capacity_tokens
+    assert [layout.format for layout in llm._engine.executor.identity.layouts] == ["plain", "fp8"]
+    assert llm._engine.scheduler.cache.pool.num_blocks == 2**21 // llm._engine.runner.layout.block_bytes
+    assert llm._engine.scheduler.cache.capacity_tokens > plain._engine.scheduler.cache.capacity_tokens
     assert_as_defined(source, config, proposals(llm, [random_prompt(40)])[0], tolerance=0.5)
 
 

@@ -37,7 +37,7 @@ def start(source, config=None, **settings):
 
 def replies(llm, prompts=PROMPTS, params=PARAMS):
     results = llm.generate(prompts, [SamplingParams(**fields) for fields in params], use_tqdm=False)
-    assert llm._engine.scheduler.pool.num_held == 0
+    assert llm._engine.scheduler.cache.pool.num_held == 0
     return [result.outputs[0] for result in results]
 
 
@@ -49,13 +49,13 @@ def assert_same(outputs, expected, tolerance=1e-3):
 
 
 def assert_some_held(llm):
-    assert min(llm._engine.scheduler.governor.drafts[result] for result in ("accepted", "rejected")) > 0
+    assert min(llm._engine.scheduler.draft_length.drafts[result] for result in ("accepted", "rejected")) > 0
 
 
 @pytest.mark.parametrize("method", [*Drafters.METHODS, "mtp-hybrid", "ngram-hybrid"])
 def test_they_are_with_chunks_hits_preemption_and_every_parameter(drafters, method):
     expected, llm = replies(start(drafters(method)[0])), start(*drafters(method), num_kv_blocks=30, block_size=4)
-    for llm._engine.overlap in (False, True):
+    for llm._engine.executor.overlap in (False, True):
         assert_same(replies(llm), expected)
     assert_some_held(llm)
     assert_same(replies(llm, PROMPTS[3:4] * 6, PARAMS[3:4] * 6), expected[3:4] * 6)
@@ -63,7 +63,9 @@ def test_they_are_with_chunks_hits_preemption_and_every_parameter(drafters, meth
     assert scheduler.preemptions and {"stop", "length"} == {output.finish_reason for output in expected}
     assert_same(replies(llm, PROMPTS[4:5] * 2, PARAMS[4:5] * 2), expected[4:5] * 2)
     assert_same(replies(llm, PROMPTS[4:5], PARAMS[4:5]), expected[4:5])
-    assert scheduler.prompt_tokens["cached"] or scheduler.states  # which saves none for such short prompts
+    assert (
+        scheduler.prompt_tokens["cached"] or scheduler.cache.layout.state_bytes
+    )  # which saves none for such short prompts
 
 
 @pytest.mark.parametrize("limits", [{"max_num_seqs": 1}, {"max_num_batched_tokens": 2}, {"block_size": 1}], ids=str)
@@ -78,7 +80,7 @@ def test_they_are_under_tight_limits_and_up_to_the_last_position(drafters, metho
 
 
 @pytest.mark.parametrize("method", ["ngram", "draft_model"])
-def test_a_grammar_holds_inside_a_run_and_after_steps_that_were_void(drafters, method):
+def test_a_grammar_holds_inside_a_verify_step_and_after_steps_that_were_void(drafters, method):
     pattern, texts = "([a-z]{3}[ -~]{4}){5}", []
     for llm in (start(drafters(method)[0]), start(*drafters(method))):
         engine, tokenizer = llm._engine, llm._tokenizer
@@ -90,8 +92,8 @@ def test_a_grammar_holds_inside_a_run_and_after_steps_that_were_void(drafters, m
             engine.scheduler.submit(sequence)
         for _ in range(5):
             engine.step()
-        engine.execute(engine.scheduler.schedule())
-        engine.abandon()
+        engine.executor.execute(engine.scheduler.schedule())
+        engine.executor.abandon()
         assert not engine.scheduler.fail()
         while not engine.scheduler.idle:
             engine.step()
@@ -111,8 +113,8 @@ def test_a_kvarn4_targets_tiles_hold_accepted_tokens_only(drafters, method):
         tiles, scheduler, emit = {}, each._engine.scheduler, each._engine.scheduler._emit
 
         def keep_tile(sequence, sample, tiles=tiles, each=each, emit=emit):
-            if sequence.computed == 260:
-                tiles[sequence.id] = each._engine.runner.forward.storage.tensor[sequence.blocks[4], 0].clone()
+            if sequence.kv.computed == 260:
+                tiles[sequence.id] = each._engine.runner.storages[0].tensor[sequence.kv.tables[0][8], 0].clone()
             return emit(sequence, sample)
 
         scheduler._emit = keep_tile
@@ -129,7 +131,7 @@ def test_a_16_bit_target_works_with_an_fp8_drafter(drafters):
     source, config = drafters("draft_model", kv_cache_dtype="fp8")
     llm, plain = (LLM(source, dtype="float16", num_kv_blocks=64, speculative_config=each) for each in (config, None))
     assert_same(replies(llm, PROMPTS[:2], PARAMS[:1] * 2), replies(plain, PROMPTS[:2], PARAMS[:1] * 2), tolerance=0.05)
-    assert [(group.dtype, group.format) for group in llm._engine.identity.layouts] == [
+    assert [(group.dtype, group.format) for group in llm._engine.executor.identity.layouts] == [
         ("float16", "plain"),
         ("float16", "fp8"),
     ]
@@ -144,9 +146,9 @@ def test_verifying_and_drafting_run_in_graphs_on_the_triton_kernels(drafters, ca
     expected = replies(start(drafters(case)[0]), PROMPTS[::3][:2], params)
     if not ON_GPU:
         kernels = triton_kernels()
-        for module in ("startup", "speculation.proposer"):
+        for module in ("startup.build", "speculation.proposer"):
             monkeypatch.setattr(f"disagg.engine.{module}.kernels_for", lambda device, kv_format: kernels)
-        monkeypatch.setattr("disagg.engine.startup.build.rehearse", lambda runner: None)
+        monkeypatch.setattr("disagg.engine.startup.build.warm_up", lambda runner: None)
     llm = start(*drafters(case), max_num_seqs=2)
     replay_graphs(llm._engine, monkeypatch)
     assert_same(replies(llm, PROMPTS[::3][:2], params), expected)

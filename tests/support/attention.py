@@ -5,7 +5,7 @@ import torch
 
 from disagg.kernels.interface import AttentionMetadata, Spans
 from disagg.kvcache.storage import KVStorage
-from disagg.protocol.paging import blocks_for
+from disagg.protocol.layout import blocks_for
 
 
 class PagedStep:
@@ -59,7 +59,7 @@ class Sequences:
 
     def __init__(self, shape, kernels, lengths, device):
         self.layout, self.device, self.dtype = shape.layout, torch.device(device), getattr(torch, shape.layout.dtype)
-        each = self.layout.paging.tail + self.layout.paging.spanning(max(lengths))
+        each = self.layout.table_length(max(lengths))
         self.tables = np.random.default_rng(0).permutation(len(lengths) * each).astype(np.int32).reshape(-1, each)
         self.storage = KVStorage(self.layout, self.tables.size, self.device)
         self.storage.rows.fill_(-1)

@@ -85,6 +85,17 @@ VARIANTS = {
         "ministral",
         {**GQA, "head_dim": 16, "sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]},
     ),
+    # Its five full and six windowed layers make two groups of three each, and one of those is padded.
+    "ministral-uneven": (
+        "ministral",
+        {
+            **GQA,
+            "head_dim": 16,
+            "sliding_window": 9,
+            "num_hidden_layers": 11,
+            "layer_types": ["sliding_attention", "full_attention"] * 5 + ["sliding_attention"],
+        },
+    ),
     "qwen3-windowed": ("qwen3", {**GQA, **WINDOWS, "head_dim": 16, "attention_bias": True}),
     "qwen3_moe-sparser": (
         "qwen3_moe",

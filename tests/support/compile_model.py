@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 from disagg.distributed.collectives import TensorParallelGroup
-from disagg.engine.forward import Batch, Forward, Limits, Seats, Stage, cache_of
+from disagg.engine.forward import Batch, Forward, Limits, ModelPass, SharedInputs, cache_layout
 from disagg.kernels.gpu import ops as gpu
 from disagg.kernels.gpu import tiles
 from disagg.kernels.gpu.hardware import hardware
@@ -50,17 +50,16 @@ def launch_steps(name, kv_format="plain", dtype="bfloat16", narrow=False, quanti
         weights.activations = "always"
     build = Builder(weights, kernels, kv_format, 128 if kv_format == "kvarn4" else 16, 1024)
     model = FAMILIES[config.family](config.values, build)
-    limits, cache = Limits(64, 4096, 1024, config.values.vocab_size, LONGEST_RUN), cache_of(model, ())
-    storages = {layout: KVStorage(layout, 1, META) for layout in cache.groups}
-    stage = Stage(model, kernels, limits, LONGEST_RUN)
-    forward = Forward(stage, Seats(cache.paging, limits, META), storages, TensorParallelGroup())
+    limits, cache = Limits(64, 4096, 1024, config.values.vocab_size, LONGEST_RUN), cache_layout(model)
+    storages = [KVStorage(layout, 1, META) for layout in cache.storages]
+    stage = ModelPass(model, kernels, limits, LONGEST_RUN)
+    forward = Forward(stage, SharedInputs(cache, limits, META), storages, TensorParallelGroup())
     for counts in STEPS:
         spans = [(index, 0, count) for index, count in enumerate(counts)]
-        states = [(sum(counts[:index]), count, count, -1, 0) for index, count in enumerate(counts)]
-        logits = forward.run(Batch(spans, [0] * sum(counts), sampled=[0], states=states))
+        logits = forward.run(Batch(spans, [0] * sum(counts), sampled=[0]))
     floats, ints = torch.empty(1), torch.empty(2, dtype=torch.int32)
     kernels.sample(logits, SamplingTensors(floats, ints, floats, floats, ints), ints)
-    rows = storages[cache.groups[0]].rows
+    rows = storages[0].rows
     kernels.copy_rows(rows, rows, torch.empty(1, 2, dtype=torch.int64))
 
 

@@ -15,6 +15,7 @@ PRIVATE_TEXT = "words that must reach no log"
 if __name__ == "__main__":
     from disagg.cli.main import main
     from disagg.engine.forward import Forward
+    from disagg.engine.startup import build
     from disagg.protocol.step_time import StepTime
     from disagg.worker import worker
 
@@ -32,7 +33,7 @@ if __name__ == "__main__":
         return replace(read_load(*arguments), **lies.get(order(), {}))
 
     def faulty_run(self, batch, *listeners):
-        prompts = [token for row, token in enumerate(batch.tokens) if row not in batch.sampled and not batch.stage]
+        prompts = [token for row, token in enumerate(batch.tokens) if row not in batch.sampled and not batch.model_pass]
         if POISON in prompts or order() == "raise":
             raise ValueError(PRIVATE_TEXT)
         while order() == "hang":
@@ -44,10 +45,10 @@ if __name__ == "__main__":
             time.sleep(0.25)
         return run(self, batch, *listeners)
 
-    def calibrate_first(engine, calibrate=worker.calibrate):
+    def calibrate_first(*arguments, calibrate=build.calibrate):
         """Its made-up prompts may hold any token."""
-        timings, Forward.run = calibrate(engine), faulty_run
+        timings, Forward.run = calibrate(*arguments), faulty_run
         return timings
 
-    worker.calibrate, worker.read_load = calibrate_first, false_load
+    build.calibrate, worker.read_load = calibrate_first, false_load
     main()

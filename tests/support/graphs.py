@@ -1,6 +1,6 @@
 """CUDA graphs where there is no GPU."""
 
-from disagg.engine.graphs import Graphs, Kind
+from disagg.engine.graphs import Graphs, StepKind
 from tests.support.devices import ON_GPU
 
 
@@ -8,9 +8,9 @@ class ReplayedGraphs(Graphs):
     """What was captured is run again, so it sees only what is in the fixed buffers."""
 
     def __init__(self, stream, output):
-        self._captured, self._sizes = {}, {kind: [] for kind in Kind}
+        self._captured, self._sizes = {}, {kind: [] for kind in StepKind}
 
-    def capture(self, size, kind, forward, rehearse):
+    def capture(self, size, kind, forward, warm_up):
         self._captured[size, kind] = forward
         self._sizes[kind].insert(0, size)
 
@@ -23,6 +23,6 @@ def replay_graphs(engine, monkeypatch):
     if not ON_GPU:
         monkeypatch.setattr("disagg.engine.forward.Graphs", ReplayedGraphs)
         for forward in engine.runner.forwards:
-            forward._capture_stream = "a stream" if forward._stage.attends else None
-        engine.runner.capture(rehearse=False)
-        engine.overlap = True
+            forward._capture_stream = "a stream" if forward._pass.attends else None
+        engine.runner.capture(warm_up=False)
+        engine.executor.overlap = True

@@ -9,7 +9,7 @@ from disagg.kernels.interface import kernels_for
 from disagg.kvcache.storage import KVStorage
 from disagg.protocol.layout import KVLayout
 from disagg.protocol.messages import Export
-from disagg.transfer.dock import Dock, Grant, Open
+from disagg.transfer.agent import Grant, Open, TransferAgent
 from tests.support.devices import DEVICE
 
 BLOCKS = 12
@@ -38,11 +38,11 @@ class Pool:
         self.storage = KVStorage(layout, BLOCKS, DEVICE)
         self._bytes = self.storage.tensor[:BLOCKS].flatten(2).view(torch.uint8)
         self._bytes.copy_(random_bytes(layout, seed))
-        self.dock = Dock(self.storage, kernels_for(DEVICE))
+        self.agent = TransferAgent(self.storage, kernels_for(DEVICE))
         self.export = msgspec.convert(self.order(Open(transport, "127.0.0.1", 0, readable)), Export)
 
     def order(self, order):
-        return msgspec.msgpack.decode(self.dock.handle(msgspec.msgpack.encode(order)).result(60))
+        return msgspec.msgpack.decode(self.agent.handle(order).result(60))
 
     @property
     def bytes(self):
@@ -52,6 +52,6 @@ class Pool:
 if __name__ == "__main__":
     pools = {name: Pool(layout, 0, sys.argv[1], readable=True) for name, layout in LAYOUTS.items()}
     for pool in pools.values():
-        pool.order(Grant("lease", GRANTED, GRANTED))
+        pool.order(Grant("lease", GRANTED))
     print(msgspec.json.encode({name: pool.export for name, pool in pools.items()}).decode(), flush=True)
     sys.stdin.read()

@@ -1,27 +1,40 @@
 """The real router, decode and prefill logic over a network that loses, repeats and reorders.
 
-A slot of a pool holds a digest of the tokens up to it, and the next token follows from every slot of the context. So
-a block that is read early, written twice or reused while it is needed changes the reply. A recurrent state, where
-there is one, is a chain of digests that is updated in place.
+A slot of a pool holds a digest of the tokens up to it, and the next token follows from every slot that a layer attends
+to. So a block that is read early, written twice or reused while it is needed changes the reply. A recurrent state,
+where there is one, is a chain of digests that is updated in place.
 """
 
 import random
 from collections import Counter, deque
 from functools import reduce
+from typing import NamedTuple
 
 from disagg.config.settings import RouterSettings
 from disagg.decode.attempts import Attempts
 from disagg.engine.scheduler import Scheduler
+from disagg.engine.step import ChunkResult, StepResult
+from disagg.kvcache.layout import CacheLayout
+from disagg.kvcache.manager import KVCacheManager
+from disagg.kvcache.sequence import NO_BLOCK
 from disagg.prefill.leases import Leases
+from disagg.protocol.layout import KVLayout
 from disagg.protocol.messages import Heartbeat, Peer, decode, encode
-from disagg.protocol.paging import Paging
 from disagg.protocol.sampling import Sample, SamplingParams
 from disagg.router.scheduling.dispatch import Dispatcher, Failure, RoutedRequest
 from tests.support.workers import CARD, STEP_TIME, load, worker_view
 
-SIZE, LAYERS = 4, 3
+SIZE, LAYERS, STATES = 4, 3, 5
 ROUTING = RouterSettings(remote_prefill="always")
 PEER = Peer("prefill", "host", 1)
+KV = KVLayout(kind="gqa", layers=LAYERS, heads=1, head_dim=2, dtype="float32", block_size=SIZE)
+STATE = KVLayout(kind="state", layers=1, heads=1, head_dim=2, dtype="float32", block_size=1)
+MODELS = {
+    "full": CacheLayout.of(KV),
+    "hybrid": CacheLayout.of(KV, STATE),
+    "windowed": CacheLayout.of(KV, windows=[6, 6, 6]),
+    "mixed": CacheLayout.of(KV, windows=[6, 0, 9]),
+}
 
 
 def entry(tokens):
@@ -36,69 +49,115 @@ def recur(state, tokens):
     return reduce(lambda state, token: hash((state, token)), tokens, state)
 
 
-def expected_output(job, hybrid):
+def seen(group, end):
+    """The positions that the last of so many tokens attends to."""
+    return range(max(end - group.window, 0) if group.window else 0, end)
+
+
+def expected_output(job, layout):
     tokens = list(job.prompt)
     for _ in range(job.params.max_tokens):
-        context = [entry(tokens[: end + 1]) for end in range(len(tokens))] * LAYERS
-        tokens.append(next_token(context + [recur(0, tokens)] * hybrid))
+        context = [entry(tokens[: p + 1]) for g in layout.target_groups for _ in g.layers for p in seen(g, len(tokens))]
+        tokens.append(next_token(context + [recur(0, tokens)] * bool(layout.state_bytes)))
     return tokens[len(job.prompt) :]
 
 
+class Flight(NamedTuple):
+    step: tuple
+    views: list  # for each chunk, its request's tokens and block tables as they were at the launch
+    on_layers: object
+    layers_left: list
+
+
 class FakeEngine:
-    def __init__(self, num_blocks, hybrid):
-        self.states = [None] * 5 * hybrid
-        sizes = {"num_blocks": num_blocks, "num_slots": len(self.states), "max_num_seqs": 3, "token_budget": 9}
-        self.scheduler = Scheduler(paging=Paging(SIZE, state=int(hybrid)), fingerprint="", **sizes)
-        self.scheduler.step_time = STEP_TIME
-        self.pool = [[[None] * SIZE for _ in range(LAYERS)] for _ in range(num_blocks)]
-        self.flights = deque()
+    """It learns of sequences only through steps, as the runner does."""
+
+    def __init__(self, num_blocks, layout):
+        self.layout, self.states = layout, [None] * STATES
+        cache = KVCacheManager(layout, num_blocks, STATES)
+        self.scheduler = Scheduler(cache, max_num_seqs=3, token_budget=9, step_time=lambda: STEP_TIME)
+        self.pool = [[[None] * SIZE for _ in range(LAYERS)] for _ in range(cache.pool.num_blocks)]
+        self.flights, self._requests, self._latest = deque(), {}, {}
 
     def launch(self, on_launch):
         if len(self.flights) < 2 and (step := self.scheduler.schedule()):
-            self.flights.append(
-                (step, [list(chunk.sequence.blocks) for chunk in step], on_launch(step), [*range(LAYERS + 1)])
-            )
+            self.flights.append(Flight(step, [*map(self._take_in, step)], on_launch(step), [*range(LAYERS + 1)]))
 
-    def fail(self, role):
+    def _take_in(self, chunk):
+        if chunk.new_request:
+            self._requests[chunk.request_index] = [], [[] for _ in self.layout.groups]
+        tokens, tables = self._requests[chunk.request_index]
+        tokens += chunk.new_tokens
+        for group, start, blocks in chunk.new_blocks:
+            tables[group][start:] = blocks
+        return list(tokens), [list(table) for table in tables]
+
+    def fail(self, *roles):
         if self.flights:
-            for chunk in [chunk for step, *_ in self.flights for chunk in step if chunk.slots]:
-                self.states[chunk.slots[1]] = None
+            for _, tables in [view for flight in self.flights for view in flight.views if self.layout.state_bytes]:
+                self.states[tables[-1][1]] = None
             self.flights.clear()
-            role.on_step([], self.scheduler.fail(), 0.0)
+            outputs = self.scheduler.fail()
+            for role in roles:
+                role.on_step((), outputs, 0.0)
 
-    def compute_layer(self, role):
+    def compute_layer(self, *roles):
         """A step touches its blocks well after its launch, which is when reusing them too early does harm."""
         if not self.flights:
             return
-        step, tables, on_layers, layers_left = self.flights[0]
-        layer, samples = layers_left.pop(0), []  # the one after the last is the head
-        for chunk, blocks in zip(step, tables, strict=True):
+        step, views, on_layers, layers_left = self.flights[0]
+        layer, results = layers_left.pop(0), []  # the one after the last is the head
+        for chunk, (tokens, tables) in zip(step, views, strict=True):
             end = chunk.start + chunk.count
-            for p in range(chunk.start, end) if layers_left else ():
-                self.pool[blocks[p // SIZE]][layer][p % SIZE] = entry(chunk.sequence.tokens[: p + 1])
-            if chunk.slots and not layers_left:  # after the last layer that has KV
-                read, write = chunk.slots
-                self.states[write] = recur(chunk.start and self.states[read], chunk.sequence.tokens[chunk.start : end])
-            if chunk.samples and not layers_left:
-                context = [self.pool[blocks[p // SIZE]][each][p % SIZE] for each in range(LAYERS) for p in range(end)]
-                samples.append(Sample(next_token(context + ([self.states[write]] if chunk.slots else []))))
+            tokens = tokens if end <= len(tokens) else [*tokens, self._latest[chunk.request_index]]
+            for group in [group for group in self.layout.target_groups if layer in group.layers]:
+                for p in range(chunk.start, end):
+                    self.pool[tables[group.id][p // SIZE]][group.layers.index(layer)][p % SIZE] = entry(tokens[: p + 1])
+            if not layers_left:
+                results.append(self._sample(chunk, tokens, tables))
         if not layers_left:
             self.flights.popleft()
-            role.on_step(step, self.scheduler.complete(step, samples), 0.0)
+            outputs = self.scheduler.complete(StepResult(tuple(results)))
+            for role in roles:
+                role.on_step(step, outputs, 0.0)
         elif on_layers:
             on_layers(layer + 1)
 
+    def _sample(self, chunk, tokens, tables):
+        end = chunk.start + chunk.count
+        context = [
+            self.pool[tables[group.id][p // SIZE]][row][p % SIZE]
+            for group in self.layout.target_groups
+            for row in range(len(group.layers))
+            for p in seen(group, end)
+        ]
+        if self.layout.state_bytes:  # after the last layer that has KV
+            read, write = tables[-1]
+            self.states[write] = recur(chunk.start and self.states[read], tokens[chunk.start : end])
+            context.append(self.states[write])
+        if not chunk.samples:
+            return ChunkResult()
+        self._latest[chunk.request_index] = next_token(context)
+        return ChunkResult((Sample(self._latest[chunk.request_index]),))
+
+    def held_by(self, sequence):
+        """The pool's blocks that a sequence holds, in its tables or in reserve."""
+        blocks = []
+        for policy in self.scheduler.cache.policies[: len(self.layout.target_groups)] if sequence.kv.tables else ():
+            blocks += [block for block in sequence.kv.tables[policy.id] if block != NO_BLOCK]
+            blocks += policy._holdings[sequence.kv].spare if policy.group.window else []
+        return blocks
+
 
 class World:
-    def __init__(self, seed, fault_rate, hybrid=False):
+    def __init__(self, seed, fault_rate, model="full"):
         self.rng, self.fault_rate, self.now = random.Random(seed), fault_rate, 0.0
         self.wires = {name: [] for name in ("router>decode", "decode>router", "decode>prefill", "prefill>decode")}
         self.received = {}  # by request; None marks a cancellation
-        self.copies, self.fallbacks, self.partial_copies = [], 0, 0
-        self.decoder, self.prefiller = FakeEngine(14, hybrid), FakeEngine(11, hybrid)
-        self.hybrid, state_layers = hybrid, range(LAYERS, LAYERS + hybrid)
-        self.attempts = Attempts(self.decoder.scheduler, CARD.max_model_len, LAYERS, self, state_layers)
-        self.leases = Leases(self.prefiller.scheduler, 44, LAYERS, self, lambda _, m: self.send("prefill>decode", m))
+        self.copies, self.fallbacks, self.partial_copies, self.layout = [], 0, 0, MODELS[model]
+        self.decoder, self.prefiller = FakeEngine(14, self.layout), FakeEngine(11, self.layout)
+        self.attempts = Attempts(self.decoder.scheduler, CARD.max_model_len, self)
+        self.leases = Leases(self.prefiller.scheduler, 44, self, lambda _, m: self.send("prefill>decode", m))
         self.dispatcher = Dispatcher(ROUTING, lambda _, m: self.send("router>decode", m), self)
         for role in ("decode", "prefill"):
             self.dispatcher.add_worker(worker_view(role, role))
@@ -121,10 +180,8 @@ class World:
     def to_prefill(self, _, message):
         self.send("decode>prefill", message)
 
-    def copy(self, sequence, _, theirs, ours, layers):
-        self.copies.append(
-            (self.now + (0.2 if self.rng.random() < 0.2 else 0), sequence, theirs, ours, layers)
-        )  # some are slow
+    def copy(self, sequence, _, copies):
+        self.copies.append((self.now + (0.2 if self.rng.random() < 0.2 else 0), sequence, copies))  # some are slow
 
     def faulty(self):
         return self.rng.random() < self.fault_rate
@@ -146,16 +203,15 @@ class World:
     def finish_copy(self, broken=False):
         if due := [copy for copy in self.copies if copy[0] <= self.now]:
             self.copies.remove(copy := self.rng.choice(due))
-            _, sequence, theirs, ours, layers = copy
-            succeeded = not (broken or self.faulty())
-            for source, target in zip(theirs, ours, strict=True):
-                if layers.start == LAYERS:
-                    self.decoder.states[target] = self.prefiller.states[source] if succeeded else None
-                    continue
-                for layer in layers:
-                    sent = self.prefiller.pool[source][layer]
-                    self.decoder.pool[target][layer] = list(sent) if succeeded else [None] * SIZE
-            self.partial_copies += len(layers) < LAYERS and layers.start < LAYERS
+            (_, sequence, copies), succeeded = copy, not (broken or self.faulty())
+            for storage, theirs, ours, layers in copies:
+                for source, target in zip(theirs, ours, strict=True):
+                    if storage:
+                        self.decoder.states[target] = self.prefiller.states[source] if succeeded else None
+                    for layer in () if storage else layers:
+                        sent = self.prefiller.pool[source][layer]
+                        self.decoder.pool[target][layer] = list(sent) if succeeded else [None] * SIZE
+            self.partial_copies += 0 < sum(len(copy.layers) for copy in copies if copy.storage == 0) < LAYERS
             self.attempts.on_copied(sequence, succeeded, self.now)
 
     def tick(self, revoke=False):
@@ -194,27 +250,24 @@ class World:
 
     def check_ownership(self):
         """Blocks sum to the pool, none has two writers, and none is read or published while it is being copied to."""
-        copying = {
-            block: sequence for _, sequence, _, ours, layers in self.copies if layers.start < LAYERS for block in ours
-        }
-        for engine, ledger in ((self.decoder, self.attempts.ledger), (self.prefiller, self.leases.ledger)):
-            scheduler, pool, incoming = (
-                engine.scheduler,
-                engine.scheduler.pool,
-                copying if engine is self.decoder else {},
-            )
+        copying = {b: owner for _, owner, copies in self.copies for c in copies if c.storage == 0 for b in c.ours}
+        for engine, table in ((self.decoder, self.attempts.table), (self.prefiller, self.leases.table)):
+            scheduler, pool = engine.scheduler, engine.scheduler.cache.pool
+            incoming = copying if engine is self.decoder else {}
             writers = dict(incoming)
-            holders = {entry.sequence for entry in ledger.entries.values()}
+            holders = {entry.sequence for entry in table.entries.values()}
             holders |= {copy[1] for copy in self.copies if engine is self.decoder}
-            for step, tables, *_ in engine.flights:
-                for chunk, blocks in zip(step, tables, strict=True):
-                    holders.add(chunk.sequence)
-                    assert not incoming.keys() & set(blocks)
-                    for block in blocks[chunk.start // SIZE : -(-(chunk.start + chunk.count) // SIZE)]:
-                        assert writers.setdefault(block, chunk.sequence) is chunk.sequence
-            held = Counter(block for sequence in holders for block in sequence.blocks)
+            for flight, (_, sequences) in zip(engine.flights, scheduler.in_flight, strict=True):
+                for chunk, (_, tables), sequence in zip(flight.step, flight.views, sequences, strict=True):
+                    holders.add(sequence)
+                    for group in self.layout.target_groups:
+                        blocks = tables[group.id][seen(group, chunk.start + 1).start // SIZE :]
+                        assert not incoming.keys() & set(blocks) and set(blocks) <= set(engine.held_by(sequence))
+                        for block in tables[group.id][chunk.start // SIZE : -(-(chunk.start + chunk.count) // SIZE)]:
+                            assert writers.setdefault(block, sequence) is sequence
+            held = Counter(block for sequence in holders for block in engine.held_by(sequence))
             assert sorted([*held, *pool._free, *pool._cached]) == list(range(pool.num_blocks))
-            assert all(held[block] == 1 and block in writer.blocks for block, writer in writers.items())
+            assert all(held[block] == 1 and block in engine.held_by(writer) for block, writer in writers.items())
             assert not incoming.keys() & pool._hash_of.keys()
             assert not set(scheduler.running) & set(incoming.values())
 
@@ -225,9 +278,7 @@ class World:
             assert not any(isinstance(item, Failure) for items in self.received.values() for item in items)
             ended = all(items and (items[-1] is None or items[-1].finish_reason) for items in self.received.values())
             schedulers = self.decoder.scheduler, self.prefiller.scheduler
-            return ended and not any(
-                owner.pool.num_held for each in schedulers for owner in (each, each.states) if owner
-            )
+            return ended and not any(pool.num_held for each in schedulers for pool in each.cache.pools)
 
         for _ in range(2000):
             if settled():
@@ -236,5 +287,5 @@ class World:
                 self.advance()
         assert settled(), "a request never ended, or a block was never given back"
         for request, items in self.received.items():
-            tokens, expected = [item.sample.token for item in items if item], expected_output(request.job, self.hybrid)
+            tokens, expected = [item.sample.token for item in items if item], expected_output(request.job, self.layout)
             assert tokens == (expected[: len(tokens)] if items[-1] is None else expected)

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from disagg.config.errors import DisaggError
 from disagg.protocol.messages import Export
 from disagg.transfer import tcp
-from disagg.transfer.dock import TRANSPORTS, Connect, Disconnect, Pull
+from disagg.transfer.agent import TRANSPORTS, Connect, Disconnect, Pull
 from disagg.transfer.interface import TransferError
 from tests.support.cluster import wait_for
 from tests.support.devices import ON_GPU
@@ -136,7 +136,7 @@ def test_tcp_writes_no_damaged_piece_holds_up_no_other_link_and_recovers(offered
     with closing(Relay(tcp_port(export))) as relay:
         pool, other = connect(by_way_of(relay, export), "tcp"), connect(export, "tcp")
         relay.fault = fault
-        damaged = pool.dock.handle(msgspec.msgpack.encode(order))
+        damaged = pool.agent.handle(order)
         assert other.order(order)
         with pytest.raises(TransferError, match=message):
             damaged.result()
@@ -166,7 +166,7 @@ def test_a_nixl_transfer_is_not_over_while_it_may_still_write(monkeypatch):
         pool = connect(exports["gqa"], "nixl")
         os.kill(process.pid, signal.SIGSTOP)
         os.waitpid(process.pid, os.WUNTRACED)
-        pulling = pool.dock.handle(msgspec.msgpack.encode(Pull("peer", "lease", [2], [0], (0, 32))))
+        pulling = pool.agent.handle(Pull("peer", "lease", [2], [0], (0, 32)))
         with pytest.raises(TimeoutError):
             pulling.result(0.5)
         pool.order(Disconnect("peer"))

@@ -67,23 +67,22 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True):
     def measure(cls, model: str, settings: EngineSettings) -> "Profile":
         import torch
 
-        from disagg.engine.startup.build import start_engine
-        from disagg.engine.startup.calibration import calibrate
+        from disagg.engine.startup.build import load_model
         from disagg.engine.startup.meters import share_cores
         from disagg.engine.timing import fit
 
         share_cores(settings.tensor_parallel_size)
-        engine = start_engine(model, settings)
-        timings, scheduler, device = calibrate(engine, thorough=True), engine.scheduler, engine.runner.device
+        loaded = load_model(model, settings)
+        timings, executor, device = loaded.calibrate(thorough=True), loaded.executor, loaded.executor.runner.device
         return cls(
             model=model,
             device=torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU",
             tensor_parallel_size=settings.tensor_parallel_size,
-            max_model_len=engine.card.max_model_len,
-            max_num_seqs=scheduler.max_num_seqs,
-            max_num_batched_tokens=scheduler.token_budget,
-            capacity_tokens=scheduler.capacity_tokens,
-            layouts=engine.identity.layouts,
+            max_model_len=executor.card.max_model_len,
+            max_num_seqs=loaded.max_num_seqs,
+            max_num_batched_tokens=executor.runner.limits.max_tokens,
+            capacity_tokens=loaded.cache.capacity_tokens,
+            layouts=executor.identity.layouts,
             step_time=fit(timings),
             timings=[(*work, round(seconds, 7)) for work, seconds in timings],
         )

@@ -8,19 +8,23 @@ from typing import Any, Protocol
 
 from disagg.decode.attempts import Attempts
 from disagg.engine.scheduler import Scheduler
-from disagg.engine.sequence import Sequence, Step, work_of
+from disagg.engine.sequence import Sequence
+from disagg.engine.step import ChunkResult, Step, StepResult, work_of
+from disagg.kvcache.layout import CacheLayout
+from disagg.kvcache.manager import KVCacheManager
+from disagg.kvcache.sequence import SequenceKV
+from disagg.kvcache.shipment import BlockCopy
 from disagg.prefill.leases import Leases
 from disagg.protocol.identity import WorkerInfo
 from disagg.protocol.load import Load
 from disagg.protocol.messages import Message, Peer
-from disagg.protocol.paging import Paging
 from disagg.protocol.sampling import Sample
 from disagg.worker.feed import BlockFeed
 from disagg.worker.gauges import read_load
 
 HOP_S = 0.0004  # for a control message, from one event loop to another
 _LAST_PIECE_S = 0.001
-_SAMPLE = Sample(0)
+_SAMPLED, _UNSAMPLED = ChunkResult((Sample(0),)), ChunkResult()
 
 
 class Clock:
@@ -46,14 +50,16 @@ class Network(Protocol):
     def to_router(self, router: bytes, worker: str, message: Message) -> None: ...
 
 
-class _TraceScheduler(Scheduler):
+class _TraceCache(KVCacheManager):
     """Its blocks' hashes come from the trace, whose prompts have no tokens to hash."""
 
-    hashes_of: Callable[[str], list[bytes]]
+    def __init__(self, info: WorkerInfo, hashes_of: Callable[[str], list[bytes]]) -> None:
+        layout, self._hashes_of = CacheLayout.of(*info.identity.layouts), hashes_of
+        super().__init__(layout, info.capacity_tokens // layout.block_size)
 
-    def hashes(self, sequence: Sequence) -> list[bytes]:
-        sequence.hashes = sequence.hashes or self.hashes_of(sequence.id)
-        return sequence.hashes
+    def hashes(self, kv: SequenceKV) -> list[bytes]:
+        kv.hashes = kv.hashes or self._hashes_of(kv.request_id)
+        return kv.hashes
 
 
 class SimulatedWorker:
@@ -66,30 +72,28 @@ class SimulatedWorker:
             network,
             network.clock,
         )
-        block_size, max_len = info.identity.layouts[0].block_size, info.card.max_model_len
-        self.scheduler = scheduler = _TraceScheduler(
-            num_blocks=info.capacity_tokens // block_size,
-            paging=Paging(block_size),
+        cache, max_len = _TraceCache(info, network.hashes_of), info.card.max_model_len
+        self.scheduler = scheduler = Scheduler(
+            cache,
             max_num_seqs=info.max_num_seqs,
             token_budget=info.max_num_batched_tokens,
-            fingerprint="",
+            step_time=lambda: self.info.step_time,
         )
-        scheduler.hashes_of, scheduler.step_time = network.hashes_of, info.step_time
-        self.feed = BlockFeed(scheduler.pool, self.to_router)
-        self._block_bytes, self._peer = info.identity.token_bytes * block_size, Peer(info.id, "host", 1)
-        self._duties: Leases | Attempts
+        self.feed = BlockFeed(cache.pool, self.to_router)
+        self._block_bytes, self._peer = cache.layout.block_bytes, Peer(info.id, "host", 1)
+        self._handler: Leases | Attempts
         if info.role == "prefill":
-            self._duties = Leases(scheduler, max_len, 1, self, self._to_decode)
+            self._handler = Leases(scheduler, max_len, self, self._to_decode)
         else:
-            self._duties = Attempts(scheduler, max_len, 1, self)
+            self._handler = Attempts(scheduler, max_len, self)
         self._ends: deque[float] = deque()  # of the steps in flight
         self._step_began_at = self._last_step_began_at = self._link_free_at = 0.0
 
     def load(self) -> Load:
-        return read_load(self.info, self.scheduler, self._duties, self._step_began_at, self._clock.now)
+        return read_load(self.info, self.scheduler, self._handler, self._step_began_at, self._clock.now)
 
     def receive(self, caller: bytes, message: Message) -> None:
-        self._duties.on_message(caller, message, self._clock.now)
+        self._handler.on_message(caller, message, self._clock.now)
         self._wake()
 
     def to_router(self, router: bytes, message: Message) -> None:
@@ -98,10 +102,10 @@ class SimulatedWorker:
     def to_prefill(self, peer: Peer, message: Message) -> None:
         self._clock.at(self._clock.now + HOP_S, self._network.workers[peer.id].receive, self.info.id.encode(), message)
 
-    def copy(self, sequence: Sequence, peer: Peer, theirs: list[int], ours: list[int], layers: range) -> None:
+    def copy(self, sequence: Sequence, peer: Peer, copies: list[BlockCopy]) -> None:
         """Blocks are offered here at their step's end, but the link is charged from its start, as layers leave."""
         source = self._network.workers[peer.id]
-        began_at, size = source._last_step_began_at, len(ours) * self._block_bytes
+        began_at, size = source._last_step_began_at, len(copies[0].ours) * self._block_bytes
         for end in (source, self):
             end._link_free_at = max(end._link_free_at, began_at) + size / end.link_bytes_a_second
         done_at = max(source._link_free_at, self._link_free_at, self._clock.now + _LAST_PIECE_S)
@@ -119,13 +123,13 @@ class SimulatedWorker:
         self._clock.at(self._clock.now + HOP_S, self._network.workers[caller.decode()]._hear, self._peer, message)
 
     def _hear(self, peer: Peer, message: Message) -> None:
-        assert isinstance(self._duties, Attempts)
-        self._duties.on_prefill_message(peer, message, self._clock.now)
+        assert isinstance(self._handler, Attempts)
+        self._handler.on_prefill_message(peer, message, self._clock.now)
         self._wake()
 
     def _on_copied(self, sequence: Sequence) -> None:
-        assert isinstance(self._duties, Attempts)
-        self._duties.on_copied(sequence, True, self._clock.now)
+        assert isinstance(self._handler, Attempts)
+        self._handler.on_copied(sequence, True, self._clock.now)
 
     def _wake(self) -> None:
         if not self._ends:
@@ -140,8 +144,8 @@ class SimulatedWorker:
 
     def _complete(self, step: Step) -> None:
         now = self._ends.popleft()
-        outputs = self.scheduler.complete(step, [_SAMPLE] * len(step))
+        outputs = self.scheduler.complete(StepResult(tuple([_SAMPLED if c.samples else _UNSAMPLED for c in step])))
         self._last_step_began_at, self._step_began_at = self._step_began_at, now
         self.feed.on_step(outputs, now)
-        self._duties.on_step(step, outputs, now)
+        self._handler.on_step(step, outputs, now)
         self._launch()

@@ -21,10 +21,11 @@ from disagg.engine.startup.build import pick_dtype, pick_limits
 from disagg.engine.startup.gpus import count_gpus
 from disagg.engine.startup.meters import MIB, CpuMeter, GpuMeter, Meter
 from disagg.engine.startup.outline import outline
-from disagg.engine.startup.sizing import Footprint, count_blocks, count_slots, fit_length, in_units
+from disagg.engine.startup.sizing import Footprint, count_blocks, count_states, fit_length, in_units
+from disagg.kvcache.layout import CacheLayout
 from disagg.kvcache.storage import SPARE_BLOCKS
 from disagg.models.loader.config import ModelConfig
-from disagg.protocol.layout import Cache, KVLayout
+from disagg.protocol.layout import KVLayout
 from disagg.transfer.tcp import STAGING_BYTES
 
 _GRAPH_BYTES = 512 * MIB
@@ -38,14 +39,14 @@ _outline = cache(outline)  # the search for cures asks for the same one many tim
 class _Need:
     """What one rank needs, and what it may have."""
 
-    layout: Cache
+    layout: CacheLayout
     limits: Limits
     footprint: Footprint
     meter: Meter
 
     def fit(self, settings: EngineSettings) -> tuple[int, int]:
         """The pool's tokens and the longest context. Raises DisaggError where a worker would."""
-        tokens = self.layout.paging.capacity(count_blocks(settings, self.layout, self.footprint, self.meter))
+        tokens = self.layout.capacity_tokens(count_blocks(settings, self.layout, self.footprint, self.meter))
         return tokens, fit_length(settings.max_model_len, self.limits.max_len, tokens)
 
 
@@ -56,7 +57,7 @@ def check_fit(config: ModelConfig, cluster: Cluster) -> Iterator[Finding]:
 
 def whole_layout(config: ModelConfig, settings: EngineSettings, device: torch.device) -> KVLayout:
     limits, dtype = pick_limits(settings, config, device), pick_dtype(settings.dtype, config, device)
-    return _outline(config, dtype, 1, settings.kv_storage, limits, None, quantised=False).cache.groups[0]
+    return _outline(config, dtype, 1, settings.kv_storage, limits, None, quantised=False).cache.storages[0]
 
 
 def _check(config: ModelConfig, cluster: Cluster, seat: Seat) -> Finding:
@@ -65,7 +66,7 @@ def _check(config: ModelConfig, cluster: Cluster, seat: Seat) -> Finding:
     except DisaggError as error:
         return Finding.failure("model", error)
     layout, footprint, ranks = need.layout, need.footprint, len(seat.devices)
-    token_bytes, dtype = layout.block_bytes // layout.block_size, layout.groups[0].dtype
+    token_bytes, dtype = layout.block_bytes // layout.block_size, layout.storages[0].dtype
     figures: dict[str, float] = {"weights_bytes": footprint.weights, "kv_bytes_per_token": token_bytes}
     who = f"each of a worker's {ranks} ranks" if ranks > 1 else "a worker"
     kind = "packed weights" if config.quantization else f"weights in {dtype}"
@@ -132,10 +133,10 @@ def _estimate(config: ModelConfig, settings: EngineSettings, seat: Seat) -> _Nee
         weights=weights,
         step=activations + _LOGIT_COPIES * logits,
         graphs=_GRAPH_BYTES if on_gpu else 0,
-        buffers=logits + SPARE_BLOCKS * (layout.block_bytes + layout.slot_bytes) + staging,
+        buffers=logits + SPARE_BLOCKS * (layout.block_bytes + layout.state_bytes) + staging,
         transient=0,
     )
-    states = count_slots(settings, layout, limits.max_seqs, footprint, meter) * layout.slot_bytes
+    states = count_states(settings, layout, limits.max_seqs, footprint, meter) * layout.state_bytes
     return _Need(layout, limits, replace(footprint, states=states), meter)
 
 

@@ -14,7 +14,7 @@ from disagg.kernels.interface import kernels_for
 from disagg.kvcache.storage import KVStorage
 from disagg.protocol.layout import KVLayout
 from disagg.protocol.messages import Export
-from disagg.transfer.dock import Connect, Disconnect, Dock, Grant, Open, Order, Pull
+from disagg.transfer.agent import Connect, Disconnect, Grant, Open, Pull, TransferAgent, TransferCommand
 from disagg.transfer.interface import TransferError
 
 _LOOPBACK = "127.0.0.1"
@@ -22,7 +22,7 @@ _POOL_BYTES = {"cpu": 128 * 2**20, "cuda": 512 * 2**20}  # past any cache
 _MOST_BLOCKS = 2**16
 _COPIES = 5
 
-_docks: list[Dock] = []  # a peer reads through one for as long as this process lives
+_docks: list[TransferAgent] = []  # a peer reads through one for as long as this process lives
 
 
 def wake() -> None:
@@ -65,18 +65,18 @@ def _storage(layout: KVLayout, device: torch.device) -> KVStorage:
     return KVStorage(layout, min(max(_POOL_BYTES[device.type] // layout.block_bytes, 1), _MOST_BLOCKS), device)
 
 
-def _open(transport: str, storage: KVStorage, readable: bool) -> tuple[Dock, bytes]:
+def _open(transport: str, storage: KVStorage, readable: bool) -> tuple[TransferAgent, bytes]:
     if storage.rows.is_cuda:
         torch.cuda.synchronize()  # transports copy on streams of their own
-    _docks.append(dock := Dock(storage, kernels_for(storage.rows.device)))
+    _docks.append(dock := TransferAgent(storage, kernels_for(storage.rows.device)))
     try:
         return dock, _order(dock, Open(transport, _LOOPBACK, 0, readable))
     except DisaggError as error:  # the transport's own reason, without the advice that is meant for a worker
         raise TransferError(str(error.__context__ or error)) from None
 
 
-def _order(dock: Dock, order: Order) -> bytes:
-    return dock.handle(msgspec.msgpack.encode(order)).result()
+def _order(dock: TransferAgent, order: TransferCommand) -> bytes:
+    return dock.handle(order).result()
 
 
 def _digests(storage: KVStorage) -> list[int]:

@@ -11,7 +11,7 @@ from disagg.cli.doctor import pools
 from disagg.cli.doctor.finding import Finding
 from disagg.launch.process import follow_parent
 from disagg.protocol.layout import KVLayout
-from disagg.transfer.dock import TRANSPORTS
+from disagg.transfer.agent import TRANSPORTS
 from disagg.transfer.nixl import has_rdma
 
 LLAMA_8B = KVLayout(kind="gqa", layers=32, heads=8, head_dim=128, dtype="bfloat16", block_size=16)

@@ -14,9 +14,9 @@ from typing import NoReturn
 
 from disagg.config.errors import DisaggError
 from disagg.config.settings import EngineSettings
-from disagg.engine.engine import Engine
 from disagg.engine.forward import Batch
 from disagg.engine.ranks.followers import Answer, Call, Pipe, Setup
+from disagg.engine.runner import Runner
 from disagg.engine.startup.build import start_rank
 from disagg.engine.startup.meters import share_cores
 from disagg.engine.startup.sizing import HostUse
@@ -24,7 +24,7 @@ from disagg.engine.startup.sizing import HostUse
 Handler = Callable[[bytes], Future[bytes]]
 
 
-def main(make_handler: Callable[[Engine], Handler] | None = None, staging_bytes: int = 0) -> NoReturn:
+def main(make_handler: Callable[[Runner], Handler] | None = None, staging_bytes: int = 0) -> NoReturn:
     """The ranks fork from one process, which has no threads and no GPU context yet, so torch is imported once."""
     ends = [socket.socket(fileno=int(fd)) for fd in sys.argv[1:]]
     for stop in (signal.SIGINT, signal.SIGTERM):  # the first rank decides when they end
@@ -49,8 +49,8 @@ def main(make_handler: Callable[[Engine], Handler] | None = None, staging_bytes:
     os._exit(1)
 
 
-def _follow(rank: int, pipe: Pipe, make_handler: Callable[[Engine], Handler] | None, staging_bytes: int) -> None:
-    orders: SimpleQueue[object] = SimpleQueue()
+def _follow(rank: int, pipe: Pipe, make_handler: Callable[[Runner], Handler] | None, staging_bytes: int) -> None:
+    messages: SimpleQueue[object] = SimpleQueue()
     handler: Future[Handler] = Future()
 
     def read() -> None:
@@ -59,19 +59,20 @@ def _follow(rank: int, pipe: Pipe, make_handler: Callable[[Engine], Handler] | N
             if isinstance(message, Call):
                 handler.result()(message.payload).add_done_callback(partial(_answer, pipe, message.id))
             else:
-                orders.put(message)
+                messages.put(message)
         os._exit(0)
 
     threading.Thread(target=read, name="rank-reader", daemon=True).start()
-    setup = orders.get()
+    setup = messages.get()
     assert isinstance(setup, Setup)
     settings = EngineSettings.model_validate_json(setup.settings)
     share_cores(max(setup.sharers, settings.tensor_parallel_size))
-    engine = start_rank(setup.model, settings, setup.sharers, HostUse(staging_bytes), rank, setup.rendezvous)
+    loaded = start_rank(setup.model, settings, setup.sharers, HostUse(staging_bytes), rank, setup.rendezvous)
+    runner = loaded.executor.runner
     if make_handler is not None:
-        handler.set_result(make_handler(engine))
-    while isinstance(batch := orders.get(), Batch):
-        engine.runner.forwards[batch.stage].run(batch)
+        handler.set_result(make_handler(runner))
+    while isinstance(batch := messages.get(), Batch):
+        runner.forwards[batch.model_pass].run(batch)
 
 
 def _answer(pipe: Pipe, call: int, result: Future[bytes]) -> None:

@@ -1,1 +1,1 @@
-"""Speculative decoding. A proposer guesses, the runner samples at every guess, and the scheduler keeps what agrees."""
+"""Speculative decoding. A proposer guesses, the runner samples at every guess, and the guesses that agree are kept."""

@@ -6,17 +6,17 @@ from dataclasses import replace
 from torch import Tensor
 
 from disagg.config.errors import DisaggError
-from disagg.engine.forward import Batch, Stage
-from disagg.engine.sequence import Chunk, Step
-from disagg.engine.speculation.eagle_style import ABSORBING, DRAFTING, FedModel, absorbing_stage, as_decoder, tap
-from disagg.engine.speculation.proposer import Proposer, Ranks, Target
+from disagg.engine.forward import Batch, ModelPass
+from disagg.engine.launch import Span
+from disagg.engine.speculation.eagle_style import ABSORBING, DRAFTING, EagleStyleModel, absorbing_pass, as_decoder, tap
+from disagg.engine.speculation.proposer import Device, Proposer, Target
 from disagg.kernels.interface import AttentionMetadata, Layer
 from disagg.models.layers.builder import Builder
 from disagg.models.llama import Qwen3
 from disagg.models.loader.config import Config
 
 
-class DFlashModel(Qwen3, FedModel):
+class DFlashModel(Qwen3, EagleStyleModel):
     def __init__(self, target: Target, config: Config, build: Builder) -> None:
         options, self._target = getattr(config, "dflash_config", None) or {}, as_decoder(target)
         self.mask: int = options.get("mask_token_id", -1)
@@ -59,23 +59,23 @@ class DFlash(Proposer):
     def __init__(self, target: Target) -> None:
         config, build = target.open_drafter()
         model, limits = DFlashModel(target, config.values, build), target.limits
-        if limits.longest_run > (block_size := getattr(config.values, "block_size", limits.longest_run)):
+        if limits.max_verify_tokens > (block_size := getattr(config.values, "block_size", limits.max_verify_tokens)):
             raise DisaggError(
                 f"the drafter has blocks of {block_size}: give num_speculative_tokens at most {block_size - 1}"
             )
-        drafting = Stage(model, build.kernels, limits, limits.longest_run, prompts=False)
-        self.stages, self._mask = [absorbing_stage(model, build.kernels, target), drafting], model.mask
+        drafting = ModelPass(model, build.kernels, limits, limits.max_verify_tokens, takes_prompts=False)
+        self.passes, self._mask = [absorbing_pass(model, build.kernels, target), drafting], model.mask
         self.digest = target.finish_drafter(config, build)
 
-    def propose(self, chunks: list[Chunk], ranks: Ranks) -> None:
-        batch = Batch(stage=DRAFTING)
-        for chunk in chunks:
-            batch.spans.append((chunk.sequence.seat, chunk.start, 1 + chunk.room))
-            batch.tokens += [chunk.sequence.tokens[chunk.start], *[self._mask] * chunk.room]
-            batch.sampled += range(len(batch.tokens) - chunk.room, len(batch.tokens))
-        logits = ranks.run(batch)
+    def propose(self, spans: list[Span], device: Device) -> None:
+        batch = Batch(model_pass=DRAFTING)
+        for span in spans:
+            batch.spans.append((span.request.index, span.start, 1 + span.num_speculative_tokens))
+            batch.tokens += [span.request.tokens[span.start], *[self._mask] * span.num_speculative_tokens]
+            batch.sampled += range(len(batch.tokens) - span.num_speculative_tokens, len(batch.tokens))
+        logits = device.run(batch)
         assert logits is not None
-        ranks.draw(logits, [(chunk, depth) for chunk in chunks for depth in range(1, 1 + chunk.room)])
+        device.draw(logits, [(span, depth) for span in spans for depth in range(1, 1 + span.num_speculative_tokens)])
 
-    def follow(self, step: Step, batch: Batch, ranks: Ranks) -> None:
-        ranks.run(Batch(batch.spans, batch.tokens, stage=ABSORBING))
+    def follow(self, step: list[Span], batch: Batch, device: Device) -> None:
+        device.run(Batch(batch.spans, batch.tokens, model_pass=ABSORBING))

@@ -1,16 +1,16 @@
 """`draft_model`: a small model with the same vocabulary."""
 
 from disagg.config.errors import DisaggError
-from disagg.engine.forward import Batch, Stage
-from disagg.engine.sequence import Chunk, Sequence, Step
-from disagg.engine.speculation.proposer import Proposer, Ranks, Target, draft_in_turn
+from disagg.engine.forward import Batch, ModelPass
+from disagg.engine.launch import RequestState, Span
+from disagg.engine.speculation.proposer import Device, Proposer, Target, draft_in_turn
 from disagg.models.families import FAMILIES
 
 _MOST_LAG = 16  # tokens
 
 
 class DraftModel(Proposer):
-    """While streams are not drafted for, it falls behind them and catches up in one pass, which costs far less."""
+    """While no drafts are asked for, it falls behind and then catches up in one pass, which costs far less."""
 
     def __init__(self, target: Target) -> None:
         config, build = target.open_drafter()
@@ -19,50 +19,50 @@ class DraftModel(Proposer):
                 f"the drafter {config.files.source} has {config.context_limit} positions, fewer than the "
                 f"{target.limits.max_len} of a request: pass --max-model-len {config.context_limit}"
             )
-        self.stages = [
-            Stage(FAMILIES[config.family](config.values, build), build.kernels, target.limits, longest_run=2)
+        self.passes = [
+            ModelPass(FAMILIES[config.family](config.values, build), build.kernels, target.limits, max_verify_tokens=2)
         ]
         self.digest = target.finish_drafter(config, build)
-        self._budget, self._written = target.limits.max_tokens, [0] * target.limits.max_seqs  # by seat
+        self._budget, self._written = target.limits.max_tokens, [0] * target.limits.max_seqs  # by request index
 
-    def propose(self, chunks: list[Chunk], ranks: Ranks) -> None:
-        for chunk in chunks:
-            self._forget_rejected(chunk)
+    def propose(self, spans: list[Span], device: Device) -> None:
+        for span in spans:
+            self._forget_rejected(span)
         # After drafts that were all accepted, two tokens are new.
-        self._catch_up([(chunk.sequence, chunk.start - 1) for chunk in chunks], ranks)
-        batch = Batch(stage=1)
-        for chunk in chunks:
-            self._add(batch, chunk.sequence, chunk.start + 1)
+        self._catch_up([(span.request, span.start - 1) for span in spans], device)
+        batch = Batch(model_pass=1)
+        for span in spans:
+            self._add(batch, span.request, span.start + 1)
             batch.sampled.append(len(batch.tokens) - 1)
-            self._written[chunk.sequence.seat] = chunk.start + chunk.room
-        draft_in_turn(chunks, batch, ranks)
+            self._written[span.request.index] = span.start + span.num_speculative_tokens
+        draft_in_turn(spans, batch, device)
 
-    def follow(self, step: Step, batch: Batch, ranks: Ranks) -> None:
-        others = [chunk for chunk in step if not chunk.room]
-        for chunk in others:
-            self._forget_rejected(chunk)
-        all_due = any(chunk.start - self._written[chunk.sequence.seat] >= _MOST_LAG for chunk in others)
-        due = [chunk for chunk in others if all_due or not chunk.is_stream]
-        self._catch_up([(c.sequence, min(c.start + c.count, len(c.sequence.tokens))) for c in due], ranks)
-        for chunk in step:
-            chunk.lags_from = self._written[chunk.sequence.seat]
+    def follow(self, step: list[Span], batch: Batch, device: Device) -> None:
+        others = [span for span in step if not span.num_speculative_tokens]
+        for span in others:
+            self._forget_rejected(span)
+        all_due = any(span.start - self._written[span.request.index] >= _MOST_LAG for span in others)
+        due = [span for span in others if all_due or not span.is_decode]
+        self._catch_up([(c.request, min(c.start + c.count, len(c.request.tokens))) for c in due], device)
+        for span in step:
+            span.unsettled_from = self._written[span.request.index]
 
-    def _forget_rejected(self, chunk: Chunk) -> None:
-        seat = chunk.sequence.seat
-        self._written[seat] = chunk.start if chunk.fresh else min(self._written[seat], chunk.start)
+    def _forget_rejected(self, span: Span) -> None:
+        index = span.request.index
+        self._written[index] = span.start if span.is_new else min(self._written[index], span.start)
 
-    def _catch_up(self, ends: list[tuple[Sequence, int]], ranks: Ranks) -> None:
-        batch = Batch(stage=1)
-        for sequence, end in ends:
-            while (start := self._written[sequence.seat]) < end:
-                self._add(batch, sequence, min(end, start + self._budget - len(batch.tokens)))
+    def _catch_up(self, ends: list[tuple[RequestState, int]], device: Device) -> None:
+        batch = Batch(model_pass=1)
+        for request, end in ends:
+            while (start := self._written[request.index]) < end:
+                self._add(batch, request, min(end, start + self._budget - len(batch.tokens)))
                 if len(batch.tokens) == self._budget:
-                    ranks.run(batch)
-                    batch = Batch(stage=1)
+                    device.run(batch)
+                    batch = Batch(model_pass=1)
         if batch.tokens:
-            ranks.run(batch)
+            device.run(batch)
 
-    def _add(self, batch: Batch, sequence: Sequence, end: int) -> None:
-        start, self._written[sequence.seat] = self._written[sequence.seat], end
-        batch.spans.append((sequence.seat, start, end - start))
-        batch.tokens += sequence.tokens[start:end]
+    def _add(self, batch: Batch, request: RequestState, end: int) -> None:
+        start, self._written[request.index] = self._written[request.index], end
+        batch.spans.append((request.index, start, end - start))
+        batch.tokens += request.tokens[start:end]

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from disagg.config.errors import DisaggError
-from disagg.engine.speculation.eagle_style import Autoregressive, FedModel, as_decoder, tap
+from disagg.engine.speculation.eagle_style import Autoregressive, EagleStyleModel, as_decoder, tap
 from disagg.engine.speculation.proposer import Proposer, Target
 from disagg.kernels.interface import AttentionMetadata, Layer, Norm
 from disagg.models.layers.builder import Builder
@@ -17,7 +17,7 @@ from disagg.models.loader.config import Config
 _UNSUPPORTED = ("norm_before_fc", "fc_norm", "norm_output")
 
 
-class Eagle3(Llama, FedModel):
+class Eagle3(Llama, EagleStyleModel):
     def __init__(self, target: Target, config: Config, build: Builder) -> None:
         options, self._target = getattr(config, "eagle_config", None) or {}, as_decoder(target)
         refused = [name for name in _UNSUPPORTED if getattr(config, name, False) or options.get(name)]

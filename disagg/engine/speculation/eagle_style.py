@@ -1,6 +1,6 @@
-"""What the drafters share that are fed with the target's hidden states.
+"""What EAGLE-style proposers share. They are the drafters that read the target's hidden states.
 
-Their KV at a position follows from those states with no attention, so keeping it costs a step only a few products.
+Their KV at a position follows from those states with no attention, so keeping it costs a step only a few matmuls.
 """
 
 from abc import abstractmethod
@@ -12,18 +12,18 @@ import torch
 from torch import Tensor
 
 from disagg.config.errors import DisaggError
-from disagg.engine.forward import Batch, Stage
-from disagg.engine.sequence import Chunk, Sequence, Step
-from disagg.engine.speculation.proposer import Proposer, Ranks, Target, draft_in_turn
+from disagg.engine.forward import Batch, ModelPass
+from disagg.engine.launch import RequestState, Span
+from disagg.engine.speculation.proposer import Device, Proposer, Target, draft_in_turn
 from disagg.kernels.interface import AttentionMetadata, Kernels
 from disagg.models.interface import Model
 from disagg.models.layers.decoder import Decoder
 
-ABSORBING, DRAFTING = 1, 2  # stages
+ABSORBING, DRAFTING = 1, 2  # the numbers of their passes
 
 
-class FedModel(Model):
-    """Its `forward` drafts."""
+class EagleStyleModel(Model):
+    """A drafter whose `forward` drafts, and whose `absorb` keeps its KV up with the target."""
 
     @abstractmethod
     def absorb(self, tokens: Tensor, metadata: AttentionMetadata, caches: Iterable[Tensor]) -> Tensor:
@@ -31,15 +31,15 @@ class FedModel(Model):
 
 
 class _Absorbing(Model):
-    def __init__(self, model: FedModel) -> None:
+    def __init__(self, model: EagleStyleModel) -> None:
         self._model, self.attention, self.head = model, model.attention, model.head
 
     def forward(self, tokens: Tensor, metadata: AttentionMetadata, caches: Iterable[Tensor]) -> Tensor:
         return self._model.absorb(tokens, metadata, caches)
 
 
-def absorbing_stage(model: FedModel, kernels: Kernels, target: Target) -> Stage:
-    return Stage(_Absorbing(model), kernels, target.limits, attends=False)
+def absorbing_pass(model: EagleStyleModel, kernels: Kernels, target: Target) -> ModelPass:
+    return ModelPass(_Absorbing(model), kernels, target.limits, attends=False)
 
 
 def as_decoder(target: Target) -> Decoder:
@@ -50,7 +50,7 @@ def as_decoder(target: Target) -> Decoder:
 
 
 def tap(target: Target, layers: list[int]) -> Tensor:
-    """Where each of the target's steps will leave the hidden states that enter these layers, side by side."""
+    """Return a buffer in which the target will leave the hidden states that enter these layers, side by side."""
     model, weights = as_decoder(target), target.build.weights
     if not layers or not all(isinstance(layer, int) and 0 <= layer <= len(model.layers) for layer in layers):
         raise DisaggError(
@@ -65,39 +65,41 @@ def tap(target: Target, layers: list[int]) -> Tensor:
 
 
 class Autoregressive(Proposer):
-    """At each position it reads the target's hidden state and the *next* token, and guesses the one after that.
+    """A drafter that reads the target's hidden state and the *next* token, and guesses the token after that.
 
     A sequence's first step after its prompt is not drafted for. It leaves the hidden state to start from, so none has
     to cross a hand-off.
     """
 
-    def __init__(self, model: FedModel, kernels: Kernels, target: Target, digest: str) -> None:
+    def __init__(self, model: EagleStyleModel, kernels: Kernels, target: Target, digest: str) -> None:
         layout = msgspec.structs.replace(model.attention.layout, reads_next_token=True)
         model.attention, self.digest = replace(model.attention, layout=layout), digest
-        drafting = Stage(model, kernels, replace(target.limits, max_tokens=target.limits.max_seqs), prompts=False)
-        self.stages = [absorbing_stage(model, kernels, target), drafting]
-        self._rows: dict[Sequence, int] = {}  # in the last step: a position's row, less the position
+        drafting = ModelPass(
+            model, kernels, replace(target.limits, max_tokens=target.limits.max_seqs), takes_prompts=False
+        )
+        self.passes = [absorbing_pass(model, kernels, target), drafting]
+        self._rows: dict[RequestState, int] = {}  # what to add to a position to get its row in the last step
 
-    def propose(self, chunks: list[Chunk], ranks: Ranks) -> None:
-        chunks = [c for c in chunks if c.sequence in self._rows and not c.fresh and c.start > c.sequence.prompt_len]
-        if chunks:
+    def propose(self, spans: list[Span], device: Device) -> None:
+        spans = [c for c in spans if c.request in self._rows and not c.is_new and c.start > c.request.prompt_len]
+        if spans:
             batch = Batch(
-                spans=[(chunk.sequence.seat, chunk.start - 1, 1) for chunk in chunks],
-                tokens=[chunk.sequence.tokens[chunk.start] for chunk in chunks],
-                sampled=list(range(len(chunks))),
-                stage=DRAFTING,
-                carried=[self._rows[chunk.sequence] + chunk.start - 1 for chunk in chunks],
+                spans=[(span.request.index, span.start - 1, 1) for span in spans],
+                tokens=[span.request.tokens[span.start] for span in spans],
+                sampled=list(range(len(spans))),
+                model_pass=DRAFTING,
+                hidden_state_rows=[self._rows[span.request] + span.start - 1 for span in spans],
             )
-            draft_in_turn(chunks, batch, ranks)
+            draft_in_turn(spans, batch, device)
 
-    def follow(self, step: Step, batch: Batch, ranks: Ranks) -> None:
+    def follow(self, step: list[Span], batch: Batch, device: Device) -> None:
         following, row, self._rows = [*batch.tokens[1:], 0], 0, {}
-        for chunk, (_, start, count) in zip(step, batch.spans, strict=True):
-            self._rows[chunk.sequence], row = row - start, row + count
-            if not chunk.samples:
-                following[row - 1] = chunk.sequence.tokens[start + count]
+        for span, (_, start, count) in zip(step, batch.spans, strict=True):
+            self._rows[span.request], row = row - start, row + count
+            if not span.samples:
+                following[row - 1] = span.request.tokens[start + count]
         # Where a token was sampled, that is the next one: it is the draft if that holds, and nothing matters if not.
         for row in batch.sampled:
             following[row] = 0
         unread = {row: index for index, row in enumerate(batch.sampled)}
-        ranks.run(Batch(batch.spans, following, unread, stage=ABSORBING))
+        device.run(Batch(batch.spans, following, unread, model_pass=ABSORBING))

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from disagg.config.errors import DisaggError
-from disagg.engine.speculation.eagle_style import Autoregressive, FedModel, as_decoder, tap
+from disagg.engine.speculation.eagle_style import Autoregressive, EagleStyleModel, as_decoder, tap
 from disagg.engine.speculation.proposer import Proposer, Target
 from disagg.kernels.interface import AttentionMetadata
 from disagg.models.layers.builder import Builder
 
 
-class Mtp(FedModel):
+class Mtp(EagleStyleModel):
     """It shares the target's embedding and head. Of several such layers, the first is used for every draft."""
 
     def __init__(self, target: Target, build: Builder) -> None:

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from disagg.config.errors import DisaggError
 from disagg.config.speculative import SpeculativeConfig
-from disagg.engine.forward import Batch, Limits, Stage
-from disagg.engine.sequence import Chunk, Step
+from disagg.engine.forward import Batch, Limits, ModelPass
+from disagg.engine.launch import Span
 from disagg.kernels.interface import kernels_for
 from disagg.models.families import FAMILIES
 from disagg.models.interface import Model
@@ -19,30 +19,30 @@ from disagg.models.loader.config import ModelConfig, ModelFiles
 from disagg.models.loader.weights import Weights
 
 
-class Ranks(Protocol):
+class Device(Protocol):
     """What a proposer may have done on the device."""
 
     def run(self, batch: Batch) -> Tensor | None: ...
 
-    def draw(self, logits: Tensor, rows: list[tuple[Chunk, int]]) -> None:
-        """Draft so many places after each chunk's token. The next batch can read these as `unread`."""
+    def draw(self, logits: Tensor, rows: list[tuple[Span, int]]) -> None:
+        """Sample a draft at the given depth after each span's token. The next batch can read these as `unread`."""
 
 
 class Proposer(ABC):
-    stages: Sequence[Stage] = ()  # of its own. A batch names the first as 1
-    digest = ""  # of whatever its KV depends on
+    passes: Sequence[ModelPass] = ()  # its own passes, which a batch numbers from 1
+    digest = ""  # covers whatever its KV depends on
 
     @abstractmethod
-    def propose(self, chunks: list[Chunk], ranks: Ranks) -> None:
-        """Give each at most its `room` of drafts, by setting them or by `ranks.draw`."""
+    def propose(self, spans: list[Span], device: Device) -> None:
+        """Give each span at most `num_speculative_tokens` drafts, by setting them or through `device.draw`."""
 
-    def follow(self, step: Step, batch: Batch, ranks: Ranks) -> None:  # noqa: B027
+    def follow(self, step: list[Span], batch: Batch, device: Device) -> None:  # noqa: B027
         """Keep up with the target, whose `batch` for this step has been launched and sampled."""
 
 
 @dataclass(frozen=True)
 class Target:
-    """What a proposer is made for."""
+    """The model that a proposer drafts for."""
 
     model: Model
     config: ModelConfig
@@ -52,7 +52,7 @@ class Target:
     open_weights: Callable[[ModelConfig], Weights]
 
     def open_drafter(self) -> tuple[ModelConfig, Builder]:
-        """The checkpoint that is named, or else the target's own."""
+        """Open the drafter's checkpoint, which for `mtp` is the target's own."""
         config, ours, method = self.config, self.build.weights, self.speculation.method
         if method != "mtp":
             files = ModelFiles(str(self.speculation.model), self.speculation.revision)
@@ -70,13 +70,15 @@ class Target:
         return f"{self.speculation.method}-{config.digest}-{build.weights.finish()}"
 
 
-def draft_in_turn(chunks: list[Chunk], batch: Batch, ranks: Ranks) -> None:
-    """`batch` gives each chunk's first draft. Every later one takes a pass that is fed with the one before."""
-    for depth in range(1, 1 + max(chunk.room for chunk in chunks)):
-        logits = ranks.run(batch)
+def draft_in_turn(spans: list[Span], batch: Batch, device: Device) -> None:
+    """`batch` gives each span's first draft. Each later draft takes one more pass, on the draft before it."""
+    for depth in range(1, 1 + max(span.num_speculative_tokens for span in spans)):
+        logits = device.run(batch)
         assert logits is not None
-        ranks.draw(logits, [(chunk, depth) for chunk in chunks])
-        rows = [row for row, chunk in enumerate(chunks) if chunk.room > depth]
-        spans = [(seat, start + count, 1) for seat, start, count in (batch.spans[row] for row in rows)]
-        chunks, own = [chunks[row] for row in rows], list(range(len(rows)))
-        batch = Batch(spans, [0] * len(rows), dict(enumerate(rows)), own, stage=batch.stage, carried=rows)
+        device.draw(logits, [(span, depth) for span in spans])
+        rows = [row for row, span in enumerate(spans) if span.num_speculative_tokens > depth]
+        following = [(index, start + count, 1) for index, start, count in (batch.spans[row] for row in rows)]
+        spans, own = [spans[row] for row in rows], list(range(len(rows)))
+        batch = Batch(
+            following, [0] * len(rows), dict(enumerate(rows)), own, model_pass=batch.model_pass, hidden_state_rows=rows
+        )

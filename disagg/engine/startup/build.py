@@ -3,10 +3,11 @@
 import gc
 import logging
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from typing import cast
+from typing import Any, NamedTuple, cast
 
 import torch
 
@@ -14,13 +15,19 @@ from disagg.config.errors import DisaggError
 from disagg.config.settings import EngineSettings
 from disagg.distributed.collectives import TensorParallelGroup
 from disagg.engine.engine import Engine
-from disagg.engine.forward import Limits, Stage
+from disagg.engine.executor import Executor
+from disagg.engine.forward import Limits, ModelPass, cache_layout
+from disagg.engine.grammars import GrammarMasks
+from disagg.engine.launch import Extension
+from disagg.engine.prompt_logprobs import PromptLogprobs
 from disagg.engine.ranks.followers import Followers
 from disagg.engine.runner import Runner
 from disagg.engine.scheduler import Scheduler
-from disagg.engine.speculation.draft_length import Governor
+from disagg.engine.speculation.draft_length import DraftLengthController
+from disagg.engine.speculation.extension import Speculation
 from disagg.engine.speculation.methods import METHODS
 from disagg.engine.speculation.proposer import Target
+from disagg.engine.startup.calibration import calibrate
 from disagg.engine.startup.gpus import count_gpus, named_gpus
 from disagg.engine.startup.meters import CpuMeter, GpuMeter, Meter, measuring_alone
 from disagg.engine.startup.outline import check_before_fetching
@@ -30,12 +37,14 @@ from disagg.engine.startup.sizing import (
     HostUse,
     count_blocks,
     count_host_blocks,
-    count_slots,
+    count_states,
     fit_length,
     in_units,
 )
-from disagg.engine.startup.warm_up import rehearse
+from disagg.engine.startup.warm_up import warm_up
+from disagg.engine.timing import Timing, fit
 from disagg.kernels.interface import kernel_set, kernels_for
+from disagg.kvcache.manager import KVCacheManager
 from disagg.kvcache.storage import SPARE_BLOCKS
 from disagg.models.families import FAMILIES
 from disagg.models.layers.builder import Builder
@@ -48,26 +57,59 @@ from disagg.protocol.identity import Identity
 logger = logging.getLogger(__name__)
 
 
-def start_engine(
+class Loaded(NamedTuple):
+    """A model that is ready for steps, and what a scheduler for it is made from."""
+
+    executor: Executor
+    cache: KVCacheManager
+    draft_length: DraftLengthController | None
+    host_blocks: int  # that a worker may keep in the host tier
+
+    @property
+    def max_num_seqs(self) -> int:
+        return self.cache.most_sequences(self.executor.runner.limits.max_seqs)
+
+    def calibrate(self, thorough: bool = False) -> list[Timing]:
+        timings = calibrate(self.executor, self.max_num_seqs, thorough)
+        if self.draft_length:
+            self.draft_length.start(fit(timings))
+        return timings
+
+    def scheduler(self, **seams: Any) -> Scheduler:
+        budget = self.executor.runner.limits.max_tokens
+        return Scheduler(
+            self.cache, max_num_seqs=self.max_num_seqs, token_budget=budget, draft_length=self.draft_length, **seams
+        )
+
+
+def start_engine(model: str, settings: EngineSettings) -> Engine:
+    """An engine for offline use, which is timed only if it has drafts to choose the length of."""
+    loaded = load_model(model, settings)
+    if loaded.draft_length and loaded.draft_length.adaptive:
+        loaded.calibrate()
+    return Engine(loaded.executor, loaded.scheduler)
+
+
+def load_model(
     model: str,
     settings: EngineSettings,
     *,
     sharers: int = 1,
     host: HostUse = NO_HOST_USE,
     follower_module: str = "disagg.engine.ranks.follower",
-) -> Engine:
-    """`sharers` ranks, of all workers, split this one's device."""
+) -> Loaded:
+    """Start every rank. `sharers` is the number of ranks, of all workers, that share this one's device."""
     if (ranks := settings.tensor_parallel_size) == 1:
         return start_rank(model, settings, sharers, host)
     followers = Followers(follower_module, ranks, model, settings.model_dump_json(), sharers)
     try:
-        engine = start_rank(model, settings, sharers, host, 0, followers.rendezvous, followers)
+        loaded = start_rank(model, settings, sharers, host, 0, followers.rendezvous, followers)
     except RuntimeError:
         with suppress(TimeoutError):  # a collective fails when another rank has, and that rank knows why
             followers.lost.result(timeout=1.0)
         raise
-    engine.followers, engine.runner.tell_ranks = followers, followers.run
-    return engine
+    loaded.executor.followers, loaded.executor.runner.tell_ranks = followers, followers.run
+    return loaded
 
 
 def start_rank(
@@ -78,7 +120,7 @@ def start_rank(
     rank: int = 0,
     rendezvous: str | None = None,
     followers: Followers | None = None,
-) -> Engine:
+) -> Loaded:
     devices = pick_devices(settings.device, settings.tensor_parallel_size)
     device, files = devices[rank], ModelFiles(model, settings.revision)
     config = ModelConfig(files, list(FAMILIES))
@@ -98,23 +140,23 @@ def start_rank(
             meter = CpuMeter(sharers)
         weights.prepare(group, _room(meter, device))
         try:
-            runner, identity, footprint, rehearsal_s = _measure(config, weights, settings, limits, meter)
-            layout = runner.cache
-            staging = 0 if on_gpu else host.staging_bytes * len(layout.groups)
-            spare = SPARE_BLOCKS * (layout.block_bytes + layout.slot_bytes)
+            runner, identity, footprint, warm_up_s = _measure(config, weights, settings, limits, meter)
+            layout = runner.layout
+            staging = 0 if on_gpu else host.staging_bytes * len(layout.storages)
+            spare = SPARE_BLOCKS * (layout.pool_block_bytes + layout.state_bytes)
             footprint = replace(footprint, buffers=footprint.buffers + staging + spare)
-            num_slots = min(
-                group.all_gather_int(count_slots(settings, layout, limits.max_seqs, footprint, meter), device)
+            num_states = min(
+                group.all_gather_int(count_states(settings, layout, limits.max_seqs, footprint, meter), device)
             )
-            footprint = replace(footprint, states=num_slots * layout.slot_bytes)
+            footprint = replace(footprint, states=num_states * layout.state_bytes)
             num_blocks = min(group.all_gather_int(count_blocks(settings, layout, footprint, meter), device))
-            max_len = fit_length(settings.max_model_len, limits.max_len, layout.paging.capacity(num_blocks))
+            max_len = fit_length(settings.max_model_len, limits.max_len, layout.capacity_tokens(num_blocks))
             asked = host.tier_bytes if settings.enable_prefix_caching else 0
             host_blocks = count_host_blocks(asked, layout, num_blocks, device, sharers)
             runner.drop_graphs()
             meter.used()  # which also hands their memory back
-            runner.allocate(num_blocks, num_slots)
-            runner.capture(rehearse=False)
+            runner.allocate(layout.storage_sizes(num_blocks, num_states))
+            runner.capture(warm_up=False)
             meter.set_aside(footprint.transient)
         except torch.OutOfMemoryError:
             raise DisaggError(
@@ -122,20 +164,10 @@ def start_rank(
                 f"{device} has free: lower --max-num-batched-tokens, or run fewer workers on the device"
             ) from None
     place = f"{device}, for each of {len(devices)} ranks" if rendezvous else device
-    packed = [f"{'draft ' * (g.owner == 'drafter')}KV in {g.format}" for g in layout.groups if g.format != "plain"]
-    kind = layout.groups[0].dtype + (f", with {' and '.join(packed)}" if packed else "")
+    names = {"target": "KV", "drafter": "draft KV"}
+    formats = [f"{names[own.owner]} in {own.format}" for own in layout.storages if own.format != "plain"]
+    kind = layout.storages[0].dtype + (f", with {' and '.join(formats)}" if formats else "")
     logger.info("memory on %s, in %s:\n%s", place, kind, footprint.table(layout, num_blocks, max_len, host_blocks))
-    drafting = settings.speculation
-    scheduler = Scheduler(
-        num_blocks=num_blocks,
-        paging=layout.paging,
-        max_num_seqs=limits.max_seqs,
-        token_budget=limits.max_tokens,
-        fingerprint=identity.fingerprint,
-        prefix_caching=settings.enable_prefix_caching,
-        governor=Governor(limits.longest_run - 1, limits.max_rows, drafting.adaptive) if drafting else None,
-        num_slots=num_slots,
-    )
     card = ModelCard(
         source=model,
         revision=settings.revision,
@@ -144,11 +176,15 @@ def start_rank(
         eos_token_ids=config.eos_token_ids,
         sampling_defaults=config.sampling_defaults,
     )
-    return Engine(scheduler, runner, identity, card, rehearsal_s, host_blocks)
+    cache = KVCacheManager(layout, num_blocks, num_states, identity.fingerprint, settings.enable_prefix_caching)
+    draft_length = None
+    if drafting := settings.speculation:
+        draft_length = DraftLengthController(drafting.num_speculative_tokens, limits.max_rows, drafting.adaptive)
+    return Loaded(Executor(runner, identity, card, warm_up_s, overlap=on_gpu), cache, draft_length, host_blocks)
 
 
 def pick_devices(name: str, ranks: int) -> list[torch.device]:
-    """One for each rank."""
+    """A device for each rank."""
     count = count_gpus(name)
     if name == "cpu" or (name == "auto" and not count):
         return [torch.device("cpu")] * ranks
@@ -192,26 +228,30 @@ def _measure(
         proposer = METHODS[drafting.method](Target(model, config, build, limits, drafting, open_more))
     gc.collect()
     loaded = meter.used()
-    runner = Runner(Stage(model, kernels, limits, limits.longest_run), proposer, weights.tp_group, weights.device)
+    passes = [ModelPass(model, kernels, limits, limits.max_verify_tokens), *(proposer.passes if proposer else ())]
+    extensions: list[Callable[[Runner], Extension]] = [GrammarMasks, lambda _: PromptLogprobs()]
+    extensions += [partial(Speculation, proposer)] if proposer else []
+    runner = Runner(passes, cache_layout(model, passes[1:]), weights.tp_group, weights.device, extensions)
+    layouts = tuple(group.layout for group in runner.layout.groups)
     drafter = proposer.digest if proposer else ""
-    identity = Identity(model=config.digest, weights=digest, layouts=runner.cache.groups, drafter=drafter)
+    identity = Identity(model=config.digest, weights=digest, layouts=layouts, drafter=drafter)
     built, began = meter.used(), time.monotonic()
-    transient = meter.transient(lambda: rehearse(runner))
-    rehearsal_s, rehearsed = time.monotonic() - began, meter.used()
-    runner.capture(rehearse=True)
+    transient = meter.transient(lambda: warm_up(runner))
+    warm_up_s, warm = time.monotonic() - began, meter.used()
+    runner.capture(warm_up=True)
     footprint = Footprint(
         runtime=at_start + meter.headroom,
         weights=max(loaded - at_start, 0),
         buffers=max(built - loaded, 0),
-        step=max(rehearsed - built, 0) + transient,
-        graphs=max(meter.used() - rehearsed, 0),
+        step=max(warm - built, 0) + transient,
+        graphs=max(meter.used() - warm, 0),
         transient=transient,
     )
-    return runner, identity, footprint, rehearsal_s
+    return runner, identity, footprint, warm_up_s
 
 
 def _room(meter: Meter, device: torch.device) -> int:
-    """For more weights."""
+    """The memory that is left for more weights."""
     return (meter.available if device.type == "cuda" else meter.budget) - meter.used()
 
 

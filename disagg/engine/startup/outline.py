@@ -10,21 +10,21 @@ import torch
 from disagg.config.kv_formats import Format
 from disagg.config.settings import EngineSettings
 from disagg.config.speculative import SpeculativeConfig
-from disagg.engine.forward import Limits, cache_of
+from disagg.engine.forward import Limits, cache_layout
 from disagg.engine.speculation.methods import METHODS
 from disagg.engine.speculation.proposer import Target
 from disagg.kernels.interface import kernels_for
+from disagg.kvcache.layout import CacheLayout
 from disagg.models.families import FAMILIES
 from disagg.models.layers.builder import Builder
 from disagg.models.loader.config import ModelConfig
 from disagg.models.loader.weights import ShapeWeights, Weights, check_activations
-from disagg.protocol.layout import Cache
 
 
 class Outline(NamedTuple):
-    """Of a worker's first rank, with any drafter."""
+    """The cache and the weights of a worker's first rank, with any drafter."""
 
-    cache: Cache
+    cache: CacheLayout
     weights_bytes: int
 
 
@@ -47,10 +47,10 @@ def outline(
 
     build = Builder(open_shapes(config), kernels_for(opened[0].device), *storage, 1)
     model = FAMILIES[config.family](config.values, build)
-    stages = (
-        METHODS[drafting.method](Target(model, config, build, limits, drafting, open_shapes)).stages if drafting else ()
+    passes = (
+        METHODS[drafting.method](Target(model, config, build, limits, drafting, open_shapes)).passes if drafting else ()
     )
-    return Outline(cache_of(model, stages), sum(shapes.taken_bytes for shapes in opened))
+    return Outline(cache_layout(model, passes), sum(shapes.taken_bytes for shapes in opened))
 
 
 def check_before_fetching(
@@ -60,7 +60,7 @@ def check_before_fetching(
     # Each format was accepted as its config was read. Which layers are in it is for the tensors to say.
     ranks, storage = settings.tensor_parallel_size, settings.kv_storage
     cache = outline(config, dtype, ranks, storage, limits, settings.speculation, quantised=False).cache
-    for layout in cache.paged:
+    for layout in cache.storages:
         kernels_for(device, layout.format)  # which refuses a KV format that this device cannot serve
     if config.quantization:
         check_activations(settings.quantize_activations, device)

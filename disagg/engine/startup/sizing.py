@@ -8,7 +8,7 @@ import torch
 from disagg.config.errors import DisaggError
 from disagg.config.settings import EngineSettings
 from disagg.engine.startup.meters import GIB, Meter, gpus_of_machine, host_room
-from disagg.protocol.layout import Cache
+from disagg.kvcache.layout import CacheLayout
 
 _MOST_POOLS_ON_HOST = 2  # pinning takes time at start
 
@@ -43,35 +43,37 @@ class Footprint:
     def total(self) -> int:
         return self.runtime + self.weights + self.step + self.graphs + self.buffers + self.states
 
-    def table(self, layout: Cache, num_blocks: int, max_model_len: int, host_blocks: int) -> str:
+    def table(self, layout: CacheLayout, num_blocks: int, max_model_len: int, host_blocks: int) -> str:
         rows = {name: in_units(getattr(self, name)) for name in ("runtime", "weights", "step", "graphs", "buffers")}
-        slots = self.states and self.states // layout.slot_bytes
-        rows |= {"states": in_units(self.states)} if slots else {}
-        rows |= {"pool": in_units(num_blocks * layout.block_bytes), "tokens": f"{layout.paging.capacity(num_blocks):,}"}
+        states = self.states and self.states // layout.state_bytes
+        rows |= {"states": in_units(self.states)} if states else {}
+        rows |= {"pool": in_units(num_blocks * layout.block_bytes), "tokens": f"{layout.capacity_tokens(num_blocks):,}"}
         rows |= {"host": in_units(host_blocks * layout.block_bytes)} if host_blocks else {}
         notes = {
             "host": f"{host_blocks * layout.block_size:,} more tokens, for prefixes that are evicted",
-            "states": f"{slots:,} of {in_units(layout.slot_bytes)}",
+            "states": f"{states:,} of {in_units(layout.state_bytes)}",
             "pool": f"{num_blocks:,} blocks of {layout.block_size}",
             "tokens": f"up to {max_model_len:,} a request",
         }
         return "\n".join(f"  {name:<8}{value:>12}  {notes.get(name, '')}".rstrip() for name, value in rows.items())
 
 
-def count_slots(settings: EngineSettings, layout: Cache, max_seqs: int, footprint: Footprint, meter: Meter) -> int:
-    """For recurrent states: two for each seat, in at most half of the room. With too little, the pool is refused."""
-    if not layout.slot_bytes:
+def count_states(
+    settings: EngineSettings, layout: CacheLayout, max_seqs: int, footprint: Footprint, meter: Meter
+) -> int:
+    """How many recurrent states to keep: two for each sequence, in at most half of the memory that is left."""
+    if not layout.state_bytes:
         return 0
     room = min(meter.budget, meter.available) - footprint.total
     room = min(room // 2, room - (_asked_bytes(settings, layout) or 0), meter.default_pool_limit or room)
-    return max(min(2 * max_seqs, room // layout.slot_bytes), 2)
+    return max(min(2 * max_seqs, room // layout.state_bytes), 2)
 
 
-def _asked_bytes(settings: EngineSettings, layout: Cache) -> int | None:
+def _asked_bytes(settings: EngineSettings, layout: CacheLayout) -> int | None:
     return settings.num_kv_blocks * layout.block_bytes if settings.num_kv_blocks else settings.kv_cache_memory_bytes
 
 
-def count_blocks(settings: EngineSettings, layout: Cache, footprint: Footprint, meter: Meter) -> int:
+def count_blocks(settings: EngineSettings, layout: CacheLayout, footprint: Footprint, meter: Meter) -> int:
     budget, available, limit = meter.budget, meter.available, meter.default_pool_limit
     if (asked := _asked_bytes(settings, layout)) is not None:
         flag = "--num-kv-blocks" if settings.num_kv_blocks else "--kv-cache-memory-bytes"
@@ -94,9 +96,11 @@ def count_blocks(settings: EngineSettings, layout: Cache, footprint: Footprint, 
     return min(room, limit or room) // layout.block_bytes
 
 
-def count_host_blocks(asked: int | None, layout: Cache, pool_blocks: int, device: torch.device, sharers: int) -> int:
-    """For one rank. Unasked, all the ranks that the machine may have take half of its room between them."""
-    if layout.state:  # blocks are of no use without one, and the tiers keep none
+def count_host_blocks(
+    asked: int | None, layout: CacheLayout, pool_blocks: int, device: torch.device, sharers: int
+) -> int:
+    """The size of one rank's host tier. By default, all the ranks that the machine may have share half its room."""
+    if layout.state_bytes:  # blocks are of no use without a state, and the tiers keep none
         if asked:
             raise DisaggError("a model with recurrent layers has no host tier: leave out --kv-host-cache-bytes")
         return 0

@@ -1,14 +1,14 @@
 """Made-up steps that compile every kernel and reach the memory's peak before anything is served."""
 
 from disagg.engine.runner import Runner
-from disagg.engine.sequence import Chunk, Sequence, Step
+from disagg.engine.startup.made_up import PLAIN, MadeUpStep, again
+from disagg.engine.step import Step
 from disagg.protocol.sampling import MAX_LOGPROBS, Job, SamplingParams
 
 # Past this, a longer context costs time but no more memory: attention takes it in bounded pieces.
 _DEEPEST_CONTEXT = 32768
-_STREAM = 64  # tokens, in which any look-up finds a match
+_REPLY = 64  # tokens, enough for any n-gram look-up to find a match
 
-PLAIN = SamplingParams(temperature=0.0, top_k=0, top_p=1.0, min_p=0.0, repetition_penalty=1.0, seed=0)
 _COSTLIEST = SamplingParams(
     temperature=1.0,
     top_k=50,
@@ -21,7 +21,7 @@ _COSTLIEST = SamplingParams(
 )
 
 
-def rehearse(runner: Runner) -> None:
+def warm_up(runner: Runner) -> None:
     limits, on_gpu = runner.limits, runner.device.type == "cuda"
     # A CPU would take many seconds over a deep context. It is given more headroom instead.
     depth = min(limits.max_len, _DEEPEST_CONTEXT) if on_gpu else 0
@@ -32,40 +32,30 @@ def rehearse(runner: Runner) -> None:
     while on_gpu and tokens < limits.max_tokens:
         runner.launch(_step(runner, tokens, min(tokens // 2, limits.max_seqs), 0, PLAIN)).wait()
         tokens *= 2
-    streams = min(limits.max_seqs, limits.max_rows // 2) if limits.longest_run > 1 else 0
-    while streams:
-        _rehearse_drafts(runner, streams)
-        streams = streams // 2 if on_gpu else 0
+    decodes = min(limits.max_seqs, limits.max_rows // 2) if limits.max_verify_tokens > 1 else 0
+    while decodes:
+        _warm_up_drafts(runner, decodes)
+        decodes = decodes // 2 if on_gpu else 0
 
 
-def _rehearse_drafts(runner: Runner, streams: int) -> None:
-    limits, paging = runner.limits, runner.cache.paging
-    if (room := min(limits.longest_run - 1, limits.max_rows // streams - 1, limits.max_len - _STREAM - 1)) < 1:
+def _warm_up_drafts(runner: Runner, decodes: int) -> None:
+    limits, step = runner.limits, MadeUpStep(runner)
+    if (drafts := min(limits.max_verify_tokens - 1, limits.max_rows // decodes - 1, limits.max_len - _REPLY - 1)) < 1:
         return
-    sequences = [
-        Sequence("rehearsal", Job(prompt=[0], output=[0] * _STREAM, params=_COSTLIEST)) for _ in range(streams)
-    ]
-    for seat, sequence in enumerate(sequences):
-        sequence.seat, sequence.tail, sequence.blocks = (
-            seat,
-            [0] * paging.tail,
-            [0] * paging.spanning(_STREAM + 1 + room),
-        )
-    runner.launch([Chunk(sequence, _STREAM - 1, 1, samples=True, fresh=True) for sequence in sequences]).wait()
-    runner.launch([Chunk(sequence, _STREAM, 1, samples=True, fresh=False, room=room) for sequence in sequences]).wait()
+    for _ in range(decodes):
+        step.add(Job(prompt=[0], output=[0] * _REPLY, params=_COSTLIEST), _REPLY - 1, 1, room=1 + drafts)
+    runner.launch(tuple(step.chunks)).wait()
+    verify = [again(chunk)._replace(start=_REPLY, num_speculative_tokens=drafts) for chunk in step.chunks]
+    runner.launch(tuple(verify)).wait()
 
 
 def _step(runner: Runner, tokens: int, sequences: int, depth: int, params: SamplingParams) -> Step:
-    """As many streams as leave the seats for prompts to spend the rest of `tokens`. All use block 0."""
-    longest, paging = runner.limits.max_len - 1, runner.forward.storage.layout.paging
-    counts = []
-    for seats_left in reversed(range(sequences)):
-        counts.append(min(tokens - seats_left, longest))
+    """A step with as many decodes as possible, and as few prompts as it takes to spend the rest of `tokens`."""
+    longest, counts, step = runner.limits.max_len - 1, [], MadeUpStep(runner)
+    for sequences_left in reversed(range(sequences)):
+        counts.append(min(tokens - sequences_left, longest))
         tokens -= counts[-1]
-    step = []
-    for seat, count in enumerate(reversed(counts)):
+    for count in reversed(counts):
         start = max(depth - 1 - count, 0) if count > 1 else 0
-        sequence = Sequence("rehearsal", Job(prompt=[0] * (start + count), params=params))
-        sequence.seat, sequence.tail, sequence.blocks = seat, [0] * paging.tail, [0] * paging.spanning(start + count)
-        step.append(Chunk(sequence, start, count, samples=True, fresh=True))
-    return step
+        step.add(Job(prompt=[0] * (start + count), params=params), start, count)
+    return tuple(step.chunks)

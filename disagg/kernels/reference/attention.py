@@ -53,15 +53,17 @@ class Planner:
         layers, heads, parts, size, _ = self._shape.layout.block_shape
         starts, counts = spans.starts[members, None], spans.counts[members, None]
         queries = np.minimum(np.arange(counts.max()), counts - 1)
-        keys = np.arange((starts + counts).max())
+        # The blocks before the widest window may have been freed.
+        oldest = 0 * starts if 0 in self._shape.windows else np.maximum(starts + 1 - max(self._shape.windows), 0)
+        keys = oldest + np.arange((starts + counts - oldest).max())
         # Padding reads a written slot: an unwritten one may hold NaN, which no mask would hide.
         written = np.minimum(keys, starts + counts - 1)
         blocks = spans.block_tables[spans.request_indices[members, None], written // size].astype(np.int64)
         first = blocks * (layers * heads * parts * size) + written % size
         within = (np.arange(heads) * parts + np.arange(parts)[:, None]) * size
         rows = first[None, :, None, :] + within[:, None, :, None]
-        age = self._tensor((starts + queries)[:, None, :, None]) - self._tensor(keys)
-        masks = {window: self._mask((age >= 0) & (age < (window or len(keys)))) for window in self._shape.windows}
+        age = self._tensor((starts + queries)[:, None, :, None]) - self._tensor(keys[:, None, None])
+        masks = {window: self._mask((age >= 0) & (age < (window or keys.shape[1]))) for window in self._shape.windows}
         if not self._shape.causal:
             masks[0] = self._mask((self._tensor(keys) < self._tensor(starts + counts))[:, None, None])
         places = spans.offsets[members, None] + queries, blocks * size + written % size, rows.ravel()

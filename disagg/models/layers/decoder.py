@@ -83,7 +83,7 @@ class Decoder(Model):
         for index, (block, cache) in enumerate(zip(self.layers, caches, strict=True)):
             x, residual = rms_norm(x, block.attention_norm, residual)
             self._tap(index, residual)
-            x = block.attention(x, cache, metadata)
+            x = block.attention(x, cache, metadata.of_layer(index))
             x, residual = rms_norm(x, block.mlp_norm, residual)
             x = block.mlp(x)
         self._tap(len(self.layers), x := rms_norm(x, self.norm, residual)[0])

@@ -12,7 +12,7 @@ HashChains = Mapping[tuple[str, int], list[int]]
 
 class PrefixIndex:
     def __init__(self, ends_only: bool = False) -> None:
-        self.ends_only = ends_only  # a recurrent model's worker reports only the last block of each prefix
+        self.ends_only = ends_only  # the worker may report a prefix's last block without the earlier ones
         self._held: set[int] = set()
         self._offloaded: set[int] = set()  # the held blocks that are only in the host tier
         self._number: int | None = None  # the number of the last events, or None if some have been missed

@@ -153,18 +153,22 @@ def _prefill(
     peak, mass, total = start_rows(ROWS, PADDED)
 
     # Keys before the diagonal tiles are seen by every row, and need no mask unless there is a window.
-    first = tl.maximum(position - WINDOW + 1, 0) // KEYS * KEYS if WINDOW else 0
+    # A block before the window may have been freed and hold NaN, so the window's oldest key is read in its place.
+    oldest = tl.maximum(position - WINDOW + 1, 0) if WINDOW else 0
+    first = oldest // KEYS * KEYS if WINDOW else 0
     diagonal = (position + 1) // KEYS * KEYS
     for start in range(first, diagonal, KEYS):
         keys = tl.multiple_of(start, KEYS) + tl.arange(0, KEYS)
-        k, v = LOAD(cache, table, keys, end, block_stride, WIDTH, PADDED, BLOCK_SIZE, False, query.dtype)
+        read = tl.maximum(keys, oldest) if WINDOW else keys
+        k, v = LOAD(cache, table, read, end, block_stride, WIDTH, PADDED, BLOCK_SIZE, False, query.dtype)
         scores = product(query.to(k.dtype), tl.trans(k))
         if WINDOW:
             scores = tl.where(keys[None, :] > positions - WINDOW, scores, -float("inf"))
         peak, mass, total = absorb(scores, v, peak, mass, total, scale)
     for start in tl.range(diagonal, end, KEYS, num_stages=1):
         keys = start + tl.arange(0, KEYS)
-        k, v = LOAD(cache, table, keys, end, block_stride, WIDTH, PADDED, BLOCK_SIZE, True, query.dtype)
+        read = tl.maximum(keys, oldest) if WINDOW else keys
+        k, v = LOAD(cache, table, read, end, block_stride, WIDTH, PADDED, BLOCK_SIZE, True, query.dtype)
         seen = keys[None, :] <= positions
         if WINDOW:
             seen = seen & (keys[None, :] > positions - WINDOW)

@@ -11,7 +11,7 @@ from disagg.kernels.gpu.hardware import hardware
 from disagg.kernels.gpu.tiles import Tiling, decode_tiling, prefill_tiling, run_tiling
 from disagg.kernels.interface import AttentionShape, Ints, Spans
 from disagg.kernels.upload import InputBuffer, upload
-from disagg.protocol.paging import blocks_for
+from disagg.protocol.layout import blocks_for
 
 _SPARE_TILES = 8  # in a graph, for prompts that end inside a tile
 _UNCUT_SLACK = 1.04  # how much longer than an equal share the longest lane may be

@@ -1,4 +1,4 @@
-"""Blocks in Valkey or Redis.
+"""KV blocks in Valkey or Redis.
 
 key     disagg:LAYOUT:HASH     LAYOUT is a digest of the KVLayout, shard and all; HASH covers the model and the salt
 value   "DKV", the format's version in a byte, XXH3-128 of the key and the block, and the block
@@ -28,7 +28,7 @@ _TIMEOUT_S = 3.0
 
 
 def open_client(url: str) -> Any:
-    """It connects when it is first used."""
+    """Check the URL, and return a client that connects when it is first used."""
     try:
         from redis import Redis
         from redis.backoff import NoBackoff
@@ -47,10 +47,10 @@ def open_client(url: str) -> Any:
 
 
 class Store:
-    """Its calls wait, and raise `TransferError`."""
+    """The entries of one layout. Its calls block, and raise `TransferError`."""
 
-    def __init__(self, url: str, layout: KVLayout) -> None:
-        self._client = open_client(url)
+    def __init__(self, client: Any, layout: KVLayout) -> None:
+        self._client, self._block_bytes = client, layout.block_bytes
         # Fields at their defaults are left out, so that a later release may add one and still find these keys.
         self._prefix = f"disagg:{sha256(msgspec.json.encode(layout, order='sorted')).hexdigest()[:16]}:".encode()
 
@@ -61,19 +61,33 @@ class Store:
             batch.execute()
 
     def get(self, hashes: Sequence[bytes], blocks: Sequence[NDArray[np.uint8]]) -> tuple[int, bool]:
-        """How many of the first it has filled in, and whether the next was there but damaged."""
+        """Fill in the leading blocks that are there. Return their number, and whether the next one was damaged."""
+        for count, (content, block) in enumerate(zip(self.read(hashes), blocks, strict=True)):
+            if content is None or not len(content):
+                return count, content is not None
+            block[:] = content
+        return len(hashes), False
+
+    def read(self, hashes: Sequence[bytes]) -> list[NDArray[np.uint8] | None]:
+        """The bytes of each block. One that is absent is None, and one that is damaged is empty."""
         with _reporting():
             values = self._client.mget(keys := self._keys(hashes))
-        for count, (key, value, block) in enumerate(zip(keys, values, blocks, strict=True)):
-            content = memoryview(value or b"")[_HEADER_BYTES:]
-            if len(content) != len(block) or value[:_HEADER_BYTES] != _header(key, content):
-                return count, value is not None
-            block[:] = np.frombuffer(content, np.uint8)
-        return len(keys), False
+        return [None if value is None else self._content(key, value) for key, value in zip(keys, values, strict=True)]
+
+    def find(self, hashes: Sequence[bytes]) -> list[bool]:
+        with _reporting(), self._client.pipeline(transaction=False) as batch:
+            for key in self._keys(hashes):
+                batch.exists(key)
+            return list(map(bool, batch.execute()))
 
     def forget(self, hashes: Sequence[bytes]) -> None:
         with _reporting():
             self._client.unlink(*self._keys(hashes))
+
+    def _content(self, key: bytes, value: bytes) -> NDArray[np.uint8]:
+        content = memoryview(value)[_HEADER_BYTES:]
+        is_sound = len(content) == self._block_bytes and value[:_HEADER_BYTES] == _header(key, content)
+        return np.frombuffer(content if is_sound else b"", np.uint8)
 
     def _keys(self, hashes: Sequence[bytes]) -> list[bytes]:
         return [self._prefix + block_hash.hex().encode() for block_hash in hashes]

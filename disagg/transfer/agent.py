@@ -1,4 +1,4 @@
-"""One rank's transports and links, driven by orders that can cross a pipe."""
+"""The transports and links of one storage on one rank, driven by commands that can cross a pipe."""
 
 import secrets
 import threading
@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -18,7 +18,6 @@ from disagg.kernels.interface import Kernels
 from disagg.kvcache.storage import KVStorage
 from disagg.protocol.messages import Export
 from disagg.transfer.cuda_ipc import CudaIpc
-from disagg.transfer.depot import Depot, DepotOrder
 from disagg.transfer.interface import Grants, Link, Site, TransferError, Transport, TransportKind
 from disagg.transfer.nixl import Nixl, has_rdma
 from disagg.transfer.routes import Route, routes_from_peer, routes_from_siblings
@@ -48,7 +47,6 @@ class Open(msgspec.Struct, tag=True):
 class Grant(msgspec.Struct, tag=True):
     name: str
     blocks: list[int]
-    slots: list[int] = []  # of a recurrent state
 
 
 class Revoke(msgspec.Struct, tag=True):
@@ -78,66 +76,69 @@ class Disconnect(msgspec.Struct, tag=True):
     link: str
 
 
-Order = Open | Grant | Revoke | Connect | Pull | Disconnect | DepotOrder
+TransferCommand = Open | Grant | Revoke | Connect | Pull | Disconnect
 
 
 class Choice(msgspec.Struct, frozen=True):
     transport: str
-    passed_over: str  # the better ones, each with its reason
+    passed_over: str  # the better transports, each with the reason why it was not used
     least_bytes: int
 
 
-_Leg = tuple[Route, Link, Choice]
+class _Leg(NamedTuple):
+    """The part of a link that reads one of the peer's ranks."""
+
+    route: Route
+    link: Link
+    choice: Choice
 
 
-class Dock:
+class TransferAgent:
     def __init__(self, storage: KVStorage, kernels: Kernels) -> None:
         self._storage, self._kernels, self._grants = storage, kernels, Grants()
-        self._depot = Depot(storage)
         self._transports: dict[str, Transport] = {}
         self._unavailable: dict[str, str] = {}
         self._links: dict[str, Future[list[_Leg]]] = {}
         self._slow_work = ThreadPoolExecutor(4, "kv-connect")
         self._probing = threading.Lock()  # all probes land in one row
 
-    def handle(self, encoded: bytes) -> Future[bytes]:
-        """Never waits. Grants have taken effect when it returns."""
-        match order := msgspec.msgpack.decode(encoded, type=Order):
+    def handle(self, command: TransferCommand) -> Future[bytes]:
+        """Start on a command without waiting, and return its encoded answer. A grant takes effect at once."""
+        match command:
             case Open():
-                opened = self._slow_work.submit(self._open, order)
-                return _after([opened], opened.result)
+                opened = self._slow_work.submit(self._open, command)
+                return answer_after([opened], opened.result)
             case Grant():
-                self._grants.grant(order.name, order.slots if self._storage.layout.kind == "state" else order.blocks)
+                self._grants.grant(command.name, command.blocks)
             case Revoke():
-                self._grants.revoke(order.name)
+                self._grants.revoke(command.name)
             case Connect():
-                legs = self._links[order.link] = self._slow_work.submit(self._connect, order)
-                return _after([legs], lambda: [choice for _, _, choice in legs.result()])
+                legs = self._links[command.link] = self._slow_work.submit(self._connect, command)
+                return answer_after([legs], lambda: [choice for _, _, choice in legs.result()])
             case Pull():
-                return self._pull(order)
+                return self._pull(command)
             case Disconnect():
-                if order.link in self._links:
-                    self._links.pop(order.link).add_done_callback(_close_legs)
-            case _:
-                done = self._depot.handle(order)
-                return _after([done], done.result)
-        return _after([], lambda: None)
+                if command.link in self._links:
+                    self._links.pop(command.link).add_done_callback(_close_legs)
+        return answer_after([], lambda: None)
 
-    def _open(self, order: Open) -> Export:
+    def _open(self, command: Open) -> Export:
         layout, rows = self._storage.layout, self._storage.rows
         if rows.is_cuda:
             torch.cuda.set_device(rows.device)
-        site = Site(self._storage, self._kernels, self._grants, order.host, order.port and order.port + layout.shard[0])
+        site = Site(
+            self._storage, self._kernels, self._grants, command.host, command.port and command.port + layout.shard[0]
+        )
         addresses: dict[str, bytes] = {}
-        for name in TRANSPORTS if order.transport == "auto" else [order.transport]:
+        for name in TRANSPORTS if command.transport == "auto" else [command.transport]:
             try:
-                if name == "nixl" and order.transport == "auto" and not has_rdma():
+                if name == "nixl" and command.transport == "auto" and not has_rdma():
                     raise TransferError("there is no RDMA device")
                 transport = TRANSPORTS[name](site)
-                addresses |= {name: transport.export()} if order.readable else {}
+                addresses |= {name: transport.export()} if command.readable else {}
                 self._transports[name] = transport
             except Exception as error:  # the driver and the libraries raise their own kinds
-                if order.transport != "auto":
+                if command.transport != "auto":
                     raise DisaggError(
                         f"--kv-transport {name} cannot work here, as {error}; or leave it at auto"
                     ) from None
@@ -147,15 +148,15 @@ class Dock:
         self._grants.grant(_PROBE, [self._storage.num_blocks])
         return Export(layout, addresses, probe_row, self._digest(probe_row))
 
-    def _connect(self, order: Connect) -> list[_Leg]:
+    def _connect(self, command: Connect) -> list[_Leg]:
         ours = self._storage.layout
-        layouts = [export.layout for export in order.exports]
+        layouts = [export.layout for export in command.exports]
         with ExitStack() as on_failure:
             legs = []
-            for route in routes_from_siblings(ours) if order.siblings else routes_from_peer(ours, layouts):
-                link, choice = self._best_link(order.host, order.exports[route.source_rank])
+            for route in routes_from_siblings(ours) if command.siblings else routes_from_peer(ours, layouts):
+                link, choice = self._best_link(command.host, command.exports[route.source_rank])
                 on_failure.callback(link.close)
-                legs.append((route, link, choice))
+                legs.append(_Leg(route, link, choice))
             on_failure.pop_all()
         return legs
 
@@ -194,11 +195,11 @@ class Dock:
     def _digest(self, row: int) -> int:
         return xxhash.xxh3_64_intdigest(self._storage.rows[row].cpu().numpy().data)
 
-    def _pull(self, order: Pull) -> Future[bytes]:
+    def _pull(self, command: Pull) -> Future[bytes]:
         pieces = [
             (choice.transport, piece)
-            for route, link, choice in self._links[order.link].result()
-            for piece in link.pull(order.grant, *route.rows(order.theirs, order.ours, range(*order.layers)))
+            for route, link, choice in self._links[command.link].result()
+            for piece in link.pull(command.grant, *route.rows(command.theirs, command.ours, range(*command.layers)))
         ]
 
         def total() -> dict[str, int]:
@@ -206,7 +207,7 @@ class Dock:
                 raise TransferError("the link was closed")
             return {name: sum(piece.result() for other, piece in pieces if other == name) for name in dict(pieces)}
 
-        return _after([piece for _, piece in pieces], total)
+        return answer_after([piece for _, piece in pieces], total)
 
 
 def _close_legs(legs: Future[list[_Leg]]) -> None:
@@ -214,8 +215,8 @@ def _close_legs(legs: Future[list[_Leg]]) -> None:
         link.close()
 
 
-def _after(waits: Sequence[Future[Any]], result: Callable[[], object]) -> Future[bytes]:
-    """`result()`, encoded, once all of `waits` are done in whatever way."""
+def answer_after(waits: Sequence[Future[Any]], result: Callable[[], object]) -> Future[bytes]:
+    """A future for the encoded `result()`, which is called once all of `waits` have ended, in whatever way."""
     answer: Future[bytes] = Future()
 
     def carry_on(index: int, _: object = None) -> None:

@@ -6,12 +6,12 @@ from typing import Generic, TypeVar
 
 from disagg.protocol.messages import SILENCE_LIMIT_S, Heartbeat, Missing
 
-_REMEMBERED = 4096  # should an older one start again, the next heartbeat releases it
+_REMEMBERED = 4096  # tombstones. If an older attempt starts again, the next heartbeat releases it
 
 Entry = TypeVar("Entry")
 
 
-class Ledger(Generic[Entry]):
+class AttemptTable(Generic[Entry]):
     """`release` is the role's one way out for an attempt, and must call `remove`."""
 
     def __init__(self, release: Callable[[Entry], None]) -> None:
@@ -24,8 +24,8 @@ class Ledger(Generic[Entry]):
     def is_new(self, attempt: str) -> bool:
         return attempt not in self.entries and attempt not in self._ended
 
-    def bury(self, attempt: str) -> None:
-        """A late or repeated message must not start it again."""
+    def tombstone(self, attempt: str) -> None:
+        """Remember that an attempt has ended, so that a late or repeated message does not start it again."""
         self._ended[attempt] = None
         if len(self._ended) > _REMEMBERED:
             self._ended.popitem(last=False)
@@ -33,8 +33,8 @@ class Ledger(Generic[Entry]):
     def release(self, caller: bytes, attempt: str) -> bool:
         if (entry := self.find(caller, attempt)) is not None:
             self._release(entry)
-        elif self.is_new(attempt):  # it has overtaken the start
-            self.bury(attempt)
+        elif self.is_new(attempt):  # the release has overtaken the start
+            self.tombstone(attempt)
         return entry is not None
 
     def add(self, caller: bytes, attempt: str, entry: Entry) -> None:
@@ -42,7 +42,7 @@ class Ledger(Generic[Entry]):
 
     def remove(self, attempt: str) -> None:
         del self.entries[attempt], self._callers[attempt]
-        self.bury(attempt)
+        self.tombstone(attempt)
 
     def find(self, caller: bytes, attempt: str) -> Entry | None:
         return self.entries[attempt] if self._callers.get(attempt) == caller else None

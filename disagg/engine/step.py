@@ -1,0 +1,55 @@
+"""What the scheduler hands the runner, and what it gets back. Both are immutable, so they can cross threads."""
+
+import sys
+from typing import TYPE_CHECKING, NamedTuple
+
+from disagg.kvcache.sequence import TableUpdate
+from disagg.protocol.sampling import Job, Sample
+from disagg.protocol.step_time import Work
+
+if TYPE_CHECKING:  # the simulator needs no tokenizer
+    from disagg.text.constraint import Constraint
+
+
+class NewRequest(NamedTuple):
+    """Tells the runner that a request index has a new occupant, or that what it knew of the old one is void."""
+
+    job: Job
+    max_len: int
+    constraint: "Constraint | None" = None  # the compiled grammar, which only the runner uses from now on
+
+
+class Chunk(NamedTuple):
+    """The positions `start` to `start + count` of one sequence, and what is new about it since its last chunk."""
+
+    request_id: str
+    request_index: int  # its row in the runner's tables
+    start: int
+    count: int  # type: ignore[assignment]
+    samples: bool  # it reaches the last known token, so it gives the next one
+    new_request: NewRequest | None = None
+    new_tokens: tuple[int, ...] = ()
+    new_blocks: tuple[TableUpdate, ...] = ()
+    num_speculative_tokens: int = 0  # the most drafts that may follow its one token
+
+
+Step = tuple[Chunk, ...]  # the decodes come first
+
+
+class ChunkResult(NamedTuple):
+    samples: tuple[Sample, ...] = ()  # one if the chunk samples, and one more for each draft that was accepted
+    num_drafts: int = 0
+    unsettled_from: int = sys.maxsize  # some cache group still lacks the KV from this position on
+
+
+class StepResult(NamedTuple):
+    chunks: tuple[ChunkResult, ...]
+    seconds: float = 0.0  # since the step before it ended, leaving out any wait for requests
+
+
+def work_of(step: Step) -> Work:
+    decodes = [chunk.start for chunk in step if chunk.count == 1]
+    work = Work(len(decodes), len(decodes) + sum(decodes))
+    for chunk in [chunk for chunk in step if chunk.count > 1]:
+        work = work.with_chunk(chunk.start, chunk.count)
+    return work

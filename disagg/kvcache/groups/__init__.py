@@ -1,0 +1,1 @@
+"""The policies of cache groups, one in each file."""

@@ -1,0 +1,50 @@
+"""Full attention, for GQA and MLA: every block is kept, and a sequence can resume at the edge of any of them."""
+
+from collections.abc import Container
+
+from disagg.kvcache.groups.policy import Policy
+from disagg.kvcache.sequence import SequenceKV
+
+
+class FullAttention(Policy):
+    def table_index(self, block: int) -> int:
+        """Where the entries of the sequence's block with this number begin in its table."""
+        return block
+
+    def longest_hit(self, kv: SequenceKV, limit: int, elsewhere: Container[bytes]) -> int:
+        cached, suffix = self.pool.hashes, self._suffix
+        for index, block_hash in enumerate(kv.hashes[:limit]):
+            if (key := block_hash + suffix) not in cached and key not in elsewhere:
+                return index
+        return limit
+
+    def blocks_to_reserve(self, kv: SequenceKV, hit: int) -> int:
+        reused = self.table_index(hit) - self.table_index(0)
+        return self.group.layout.table_length(self.tokens_to_reserve(kv)) - reused
+
+    def grow(self, kv: SequenceKV, end: int) -> int:
+        table, layout = kv.tables[self.id], self.group.layout
+        table += self.pool.take_up_to(layout.table_length(end) - len(table))
+        return (len(table) - layout.extra_blocks) * self.block_size
+
+    def advance(self, kv: SequenceKV, whole: int) -> list[bytes]:
+        if whole <= kv.num_published:
+            return []
+        blocks = self._after_published(kv, whole)
+        for key, block in blocks.items():
+            self.pool.publish(block, key)
+        return list(blocks)
+
+    def begin_load(self, kv: SequenceKV, hit: int) -> dict[bytes, int]:
+        return self._after_published(kv, hit)
+
+    def end_load(self, kv: SequenceKV, hit: int) -> None:
+        table, start, end = kv.tables[self.id], self.table_index(kv.num_published), self.table_index(hit)
+        # Some of the blocks were in the pool all along, after a gap that the load has filled.
+        own, table[start:end] = table[start:end], self.pool.hold(self.keys(kv, kv.num_published, hit))
+        self.pool.give_back(own)
+        self.pool.withdraw(table[end:])  # loaded in vain, and about to be computed
+
+    def _after_published(self, kv: SequenceKV, end: int) -> dict[bytes, int]:
+        blocks = kv.tables[self.id][self.table_index(kv.num_published) : self.table_index(end)]
+        return dict(zip(self.keys(kv, kv.num_published, end), blocks, strict=True))

@@ -1,0 +1,158 @@
+"""The KV cache as the scheduler, the hand-off and the tiers see it. Plain Python, with no tensors, I/O or clock."""
+
+from collections import deque
+from collections.abc import Container, Iterable
+from itertools import cycle, zip_longest
+
+from disagg.kvcache.groups.policy import Hit
+from disagg.kvcache.groups.registry import make_policies
+from disagg.kvcache.hashing import chain_root, extend_chain
+from disagg.kvcache.layout import CacheLayout
+from disagg.kvcache.sequence import NO_BLOCK, SequenceKV, TableUpdate
+
+
+class KVCacheManager:
+    """It puts each question to the policy of every cache group, and gives the answer that suits them all."""
+
+    def __init__(
+        self, layout: CacheLayout, num_blocks: int, num_states: int = 0, fingerprint: str = "", caching: bool = True
+    ) -> None:
+        self.layout, self.block_size, self._lookahead = layout, layout.block_size, layout.lookahead
+        self.capacity_tokens = layout.capacity_tokens(num_blocks)
+        self._sizes, self._fingerprint, self._caching = (num_blocks, num_states), fingerprint, caching
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget every sequence and every cached block."""
+        self.policies = make_policies(self.layout, *self._sizes)
+        self.pools = list(dict.fromkeys(policy.pool for policy in self.policies))
+        self.pool = self.pools[0]  # which holds the KV of attention
+        self.computed_keys: deque[bytes] = deque(maxlen=self.pool.num_blocks)  # the latest, for a tier to take
+
+    @property
+    def resumes_anywhere(self) -> bool:
+        return all(policy.resumes_anywhere for policy in self.policies)
+
+    def most_sequences(self, limit: int) -> int:
+        return min(policy.most_sequences(limit) for policy in self.policies)
+
+    def hashes(self, kv: SequenceKV) -> list[bytes]:
+        """The hash of each of the sequence's whole blocks, or none if it shares no blocks."""
+        is_behind = len(kv.hashes) + self._lookahead < len(kv.tokens) // self.block_size
+        if is_behind and (self._caching or kv.choices_id):
+            root = chain_root(self._fingerprint, kv.cache_salt if self._caching else kv.choices_id)
+            extend_chain(kv.hashes, root, kv.tokens, self.block_size, self._lookahead)
+        return kv.hashes
+
+    def reusable_blocks(self, kv: SequenceKV) -> int:
+        return min(kv.reusable_tokens // self.block_size, len(self.hashes(kv)))
+
+    def lookup(self, kv: SequenceKV, elsewhere: Container[bytes] = ()) -> Hit:
+        """The furthest point at which every group can resume, from the pools and the keys that are `elsewhere`."""
+        matched = hit = self.policies[0].longest_hit(kv, self.reusable_blocks(kv), elsewhere)
+        others, agreed = cycle(self.policies[1:] + self.policies[:1]), 1
+        while agreed < len(self.policies):
+            own = next(others).longest_hit(kv, hit, elsewhere)
+            hit, agreed = own, agreed + 1 if own == hit else 1
+        return Hit(hit, matched)
+
+    def admit(self, kv: SequenceKV) -> bool:
+        """Hold the sequence's prefix hit, and blocks for the rest of its tokens: all of that, or nothing."""
+        hit = self.lookup(kv)
+        reused = {policy: policy.find(kv, hit.blocks) for policy in self.policies}
+        counts = {policy: policy.blocks_to_reserve(kv, hit.blocks) for policy in self.policies}
+        for pool in self.pools:
+            users = [policy for policy in self.policies if policy.pool is pool]
+            if sum(counts[p] for p in users) > pool.num_available(block for p in users for block in reused[p]):
+                return False
+        for policy in self.policies:  # before any is taken, which might evict another group's
+            policy.pool.take(0, reused[policy])
+        kv.tables = [[] for _ in self.policies]
+        for policy in self.policies:
+            policy.admit(kv, hit, reused[policy], policy.pool.take_up_to(counts[policy]))
+        self._resume_after(kv, hit.blocks)
+        return True
+
+    def grow(self, kv: SequenceKV, end: int) -> int:
+        """Make room for the positions before `end` as far as the pools allow, and return how far that is."""
+        if end > kv.capacity:
+            kv.capacity, kv.has_updates = min([policy.grow(kv, end) for policy in self.policies]), True
+        return min(end, kv.capacity)
+
+    def chunk_end(self, kv: SequenceKV, start: int, end: int) -> int:
+        return min([policy.chunk_end(kv, start, end) for policy in self.policies])
+
+    def grow_for_drafts(self, kv: SequenceKV, start: int, end: int) -> int:
+        """Make room for drafts from `start`, and return how far they may go."""
+        return self.grow(kv, min([policy.drafts_end(kv, start, end) for policy in self.policies]))
+
+    def begin_chunk(self, kv: SequenceKV, start: int) -> None:
+        for policy in self.policies:
+            policy.begin_chunk(kv, start)
+
+    def take_updates(self, kv: SequenceKV) -> tuple[TableUpdate, ...]:
+        """The entries of its block tables that are new since the last call."""
+        news = [(group, kv.num_reported[group], table) for group, table in enumerate(kv.tables)]
+        kv.num_reported, kv.has_updates = [len(table) for table in kv.tables], False
+        return tuple(TableUpdate(group, start, tuple(table[start:])) for group, start, table in news if table[start:])
+
+    def advance(self, kv: SequenceKV, computed: int, settled: int, is_local: bool = True) -> None:
+        """The KV before `computed` has been written. Whole blocks become findable, and some may be freed."""
+        kv.computed, kv.settled = computed, settled
+        if (whole := settled // self.block_size) > len(kv.hashes):
+            whole = min(whole, len(self.hashes(kv)))
+        for policy in self.policies:
+            if (keys := policy.advance(kv, whole)) and is_local:
+                self.computed_keys += keys
+        if whole > kv.num_published:
+            kv.num_published = whole
+
+    def commit(self, kv: SequenceKV) -> None:
+        """A hand-off has brought the KV of all the sequence's tokens."""
+        for policy in self.policies:
+            policy.on_received(kv)
+        self.advance(kv, len(kv.tokens), len(kv.tokens), is_local=False)
+
+    def rewind(self, kv: SequenceKV) -> None:
+        """A step has failed. Move `kv.computed` back to where the KV can be trusted."""
+        kv.computed = kv.settled = min([policy.rewind(kv, kv.settled) for policy in self.policies])
+        kv.num_reported, kv.has_updates = [0] * len(kv.tables), True
+
+    def withdraw(self, kv: SequenceKV) -> list[bytes]:
+        """Stop others from finding the sequence's blocks, which may be corrupt, and return their keys."""
+        keys = {policy: policy.keys(kv, 0, len(kv.hashes)) for policy in self.policies}
+        for policy, own in keys.items():
+            policy.pool.forget(own)
+        return [key for own in keys.values() for key in own]
+
+    def free(self, kv: SequenceKV) -> None:
+        for pool in self.pools if kv.tables else ():
+            # The groups' blocks go back position by position, so that a prefix is evicted from its end in all of them.
+            columns = zip_longest(*[p.release(kv) for p in self.policies if p.pool is pool], fillvalue=NO_BLOCK)
+            pool.give_back([block for column in columns for block in column if block != NO_BLOCK])
+        kv.tables, kv.computed, kv.settled = [], 0, 0
+
+    def missing_keys(self, kv: SequenceKV) -> list[bytes]:
+        """The keys that the pool lacks, and that could lengthen an admitted sequence's hit."""
+        span, cached = (kv.num_published, self.reusable_blocks(kv)), self.pool.hashes
+        return [key for policy in self.policies for key in policy.keys(kv, *span) if key not in cached]
+
+    def begin_load(self, kv: SequenceKV, available: Container[bytes]) -> tuple[int, dict[bytes, int]]:
+        """The longest hit that the `available` keys allow, in tokens, and the block to load each needed key into."""
+        hit, cached = max(self.lookup(kv, available).blocks, kv.num_published), self.pool.hashes
+        loads = [policy.begin_load(kv, hit) for policy in self.policies]
+        return hit * self.block_size, {key: block for own in loads for key, block in own.items() if key not in cached}
+
+    def end_load(self, kv: SequenceKV, loaded: Iterable[tuple[bytes, int]]) -> None:
+        """Follow every `begin_load` with this. It lengthens the hit as far as the blocks that were loaded allow."""
+        for key, block in loaded:
+            self.pool.publish(block, key)
+        hit = max(self.lookup(kv).blocks, kv.num_published)
+        for policy in self.policies:
+            policy.end_load(kv, hit)
+        self._resume_after(kv, hit)
+
+    def _resume_after(self, kv: SequenceKV, blocks: int) -> None:
+        kv.computed = kv.settled = kv.num_hit_tokens = blocks * self.block_size
+        kv.num_published, kv.capacity = blocks, 0
+        kv.num_reported, kv.has_updates = [0] * len(kv.tables), True

@@ -1,0 +1,1 @@
+"""The tiers below the pool: host memory and the shared store."""
