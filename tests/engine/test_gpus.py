@@ -87,7 +87,9 @@ def test_ranks_take_the_gpus_from_the_named_one_on_or_else_those_listed():
     ],
 )
 def test_the_kernel_set_is_named_with_a_warning_if_it_is_the_slower_one(monkeypatch, capability, release, name, warns):
-    hardware = triton_kernels().hardware
+    triton_kernels()  # which skips the test where there is no Triton
+    from disagg.kernels.gpu import hardware
+
     monkeypatch.setattr(hardware, "hardware", lambda device: replace(hardware.STAND_IN, capability=capability))
     monkeypatch.setattr("triton.__version__", release)
     found, warning = hardware.kernel_set(torch.device("cuda", 0))

@@ -9,16 +9,22 @@ import pytest
 from huggingface_hub import snapshot_download
 
 from tests.k8s.release import IMAGE, KEY, LAB, ROOT, Release, inside
+from tests.released.source import check_out_release
 from tests.support.checkpoints import SMOL
 
 
 @pytest.fixture(scope="session")
-def lab():
-    """The image has this environment's release of torch. TORCH_INDEX may name where to get its CPU build."""
+def released_source(tmp_path_factory):
+    return check_out_release(tmp_path_factory.mktemp("released"))
+
+
+@pytest.fixture(scope="session")
+def lab(released_source):
+    """The images have this environment's release of torch. TORCH_INDEX may name where to get its CPU build."""
     if os.getuid() != 0:
         pytest.skip("needs root")
     torch = f"TORCH=torch=={version('torch').partition('+')[0]}", f"TORCH_INDEX={os.environ.get('TORCH_INDEX', '')}"
-    subprocess.run([LAB / "images.sh", ROOT, *torch, "EXTRAS="], check=True)
+    subprocess.run([LAB / "images.sh", ROOT, released_source, *torch, "EXTRAS="], check=True)
     try:
         for script in ("cp-up.sh", "node-up.sh"):
             subprocess.run([LAB / script], check=True)

@@ -9,7 +9,7 @@ from tests.support.cluster import wait_for
 ROOT, LAB = Path(__file__).parents[2], Path(__file__).parent / "lab"
 CHART = ROOT / "helm" / "disagg"
 INSIDE = "bash", "-c", f'. {LAB}/env.sh; exec ip netns exec $NS "$@"', "-"
-IMAGE, KEY = "localhost/disagg:1", "key"
+IMAGE, RELEASED_IMAGE, KEY = "localhost/disagg:1", "localhost/released:1", "key"
 NAME = "r" * 53  # the longest that Helm allows
 _WAIT = "--wait", "--timeout", "8m"
 
@@ -40,12 +40,12 @@ def settle(**counts):
 
 class Release:
     def __init__(self, values, folder):
-        self._values = folder / "values.json"
+        self.chart, self._values = CHART, folder / "values.json"
         self._values.write_text(json.dumps(values))
 
     def _helm(self, verb, settings, *flags):
         sets = [word for setting in settings for word in ("--set", setting)]
-        return inside("helm", verb, NAME, CHART, "--values", self._values, *sets, *flags)
+        return inside("helm", verb, NAME, self.chart, "--values", self._values, *sets, *flags)
 
     def install(self, *settings):
         """Gives the notes."""

@@ -3,9 +3,10 @@
 import json
 import sys
 import time
+from contextlib import contextmanager
 
 from tests.k8s import streams
-from tests.k8s.release import INSIDE, KEY, NAME, get, inside, pods, settle
+from tests.k8s.release import CHART, IMAGE, INSIDE, KEY, NAME, RELEASED_IMAGE, get, inside, pods, settle
 from tests.support.cluster import Process, wait_for
 
 # Workers ask for a GPU each and roll as GPU workers do, but the last --device wins, and the node's GPUs are a number.
@@ -19,24 +20,59 @@ def set_gpus(count):
     wait_for(lambda: get("node", "node1")["status"]["allocatable"].get("nvidia.com/gpu") == str(count), 60, pause=1)
 
 
-def test_no_stream_fails_while_pods_scale_die_upgrade_and_roll_back(release):
-    def events(kind, **facts):
-        told = map(json.loads, client.log.splitlines())
+class Traffic:
+    """What a client that streams without a pause, and never retries, has reported."""
+
+    def __init__(self, client):
+        self._client, self._began = client, time.monotonic()
+
+    def events(self, kind, **facts):
+        told = map(json.loads, self._client.log.splitlines())
         return [event for event in told if event.items() >= ({"event": kind} | facts).items()]
 
-    def await_next(kind, **facts):
-        seen = len(events(kind, **facts))
-        return wait_for(lambda: events(kind, **facts)[seen:], 180, pause=0.1)[0]
+    def await_next(self, kind, **facts):
+        seen = len(self.events(kind, **facts))
+        return wait_for(lambda: self.events(kind, **facts)[seen:], 180, pause=0.1)[0]
 
-    def stage(name, **counts):
-        """Waits for the Pods, and then for a whole stream that has begun since, which it gives."""
+    def stage(self, name, **counts):
+        """Wait for the Pods, and then for a whole stream that has begun since, and return that stream."""
         settle(**counts)
-        await_next("began", length=streams.SHORT)
-        stream = await_next("ended", length=streams.SHORT)
-        print(f"{time.monotonic() - began:4.0f} s: {name}, {len(events('ended'))} streams", flush=True)
-        assert events("failed") == []
+        self.await_next("began", length=streams.SHORT)
+        stream = self.await_next("ended", length=streams.SHORT)
+        print(f"{time.monotonic() - self._began:4.0f} s: {name}, {len(self.events('ended'))} streams", flush=True)
+        assert self.events("failed") == []
         return stream
 
+    def assert_every_reply_was_the_same(self):
+        self.await_next("ended", length=streams.LONG)
+        assert self.events("failed") == []
+        (short,), (long,) = ({e["text"] for e in self.events("ended", length=n)} for n in (streams.SHORT, streams.LONG))
+        assert "Paris" in short and long.startswith(short)
+
+
+@contextmanager
+def streaming(release):
+    with Process(sys.executable, streams.__file__, release.url, KEY, command=INSIDE) as client:
+        yield Traffic(client)
+
+
+def test_no_stream_fails_in_an_upgrade_from_the_last_release(release, released_source):
+    def images():
+        return {pod["spec"]["containers"][0]["image"] for pod in get("pods")["items"]}
+
+    set_gpus(4)
+    sizes, counts = (*ON_CPU, "decode.replicas=2", "drainSeconds=100"), {"router": 1, "prefill": 1, "decode": 2}
+    release.chart = released_source / "helm" / "disagg"
+    release.install(*sizes, f"image.repository={RELEASED_IMAGE.partition(':')[0]}")
+    with streaming(release) as traffic:
+        assert traffic.stage("installed the release", **counts)["prefill"] and images() == {RELEASED_IMAGE}
+        release.chart = CHART
+        release.upgrade(*sizes)
+        assert traffic.stage("upgraded", **counts)["prefill"] and images() == {IMAGE}
+        traffic.assert_every_reply_was_the_same()
+
+
+def test_no_stream_fails_while_pods_scale_die_upgrade_and_roll_back(release):
     def uids():
         return {pod["metadata"]["uid"] for pod in get("pods")["items"]}
 
@@ -45,18 +81,18 @@ def test_no_stream_fails_while_pods_scale_die_upgrade_and_roll_back(release):
         lines = "".join(pages).splitlines()
         return sum(float(line.split()[1]) for line in lines if line.startswith("disagg_resumes_total"))
 
-    began = time.monotonic()
     set_gpus(4)
     release.install(*ON_CPU)
     secret = get("secret", NAME)["data"]
-    with Process(sys.executable, streams.__file__, release.url, KEY, command=INSIDE) as client:
+    with streaming(release) as traffic:
+        stage = traffic.stage
         assert stage("installed", router=1, prefill=1, decode=1)["prefill"]
         release.upgrade(*ON_CPU, "router.replicas=2", "prefill.replicas=2", "decode.replicas=2")
         stage("scaled up", router=2, prefill=2, decode=2)
 
         hosts = {worker["id"]: worker["address"].partition(":")[0] for worker in release.workers()}
         names = {pod["status"]["podIP"]: pod["metadata"]["name"] for pod in pods("prefill") + pods("decode")}
-        stream = await_next("began", length=streams.LONG)
+        stream = traffic.await_next("began", length=streams.LONG)
         doomed = [names[hosts[stream[role]]] for role in ("prefill", "decode")]
         inside("kubectl", "delete", "pod", *doomed, "--grace-period", 1)
         stage("deleted both Pods of a stream", prefill=2, decode=2)
@@ -74,9 +110,5 @@ def test_no_stream_fails_while_pods_scale_die_upgrade_and_roll_back(release):
 
         release.upgrade(*ON_CPU, "prefill.replicas=0")
         assert not stage("scaled down to one colocated worker", router=1, prefill=0, decode=1)["prefill"]
-        await_next("ended", length=streams.LONG)
-        assert events("failed") == []
-        texts = [{each["text"] for each in events("ended", length=n)} for n in (streams.SHORT, streams.LONG)]
-    (short,), (long,) = texts
-    assert "Paris" in short and long.startswith(short)
+        traffic.assert_every_reply_was_the_same()
     assert get("secret", NAME)["data"] == secret

@@ -41,6 +41,13 @@ PUBLISHED = {
     "llama-3.1-8b": SHAPES["llama-8b"] | _FEW,
     # The window is shorter than the published 4,096, so that a test's prompts reach past it.
     "mistral-7b": {"model_type": "mistral", "sliding_window": 512, **_FEW},
+    "ministral-8b": {
+        "model_type": "ministral",
+        "head_dim": 128,
+        "sliding_window": 512,
+        "layer_types": ["full_attention", "sliding_attention"],
+        **_FEW,
+    },
     "qwen2.5-7b": {
         "model_type": "qwen2",
         "vocab_size": 152064,

@@ -1,6 +1,6 @@
 #!/bin/bash
-# images.sh CHECKOUT [BUILD_ARG...]: a pause image and the Dockerfile's, built with no registry. Layers are kept.
-set -eu; . "$(dirname "$0")/env.sh"; checkout=$(realpath "$1"); shift
+# images.sh CHECKOUT RELEASE_CHECKOUT [BUILD_ARG...]: a pause image and each checkout's, built with no registry. Layers are kept.
+set -eu; . "$(dirname "$0")/env.sh"; checkout=$(realpath "$1") released=$(realpath "$2"); shift 2
 I=$K/img; mkdir -p $I/{pause,base}; cd $I; rm -f ./*.tar
 B="buildah --root $I/store --runroot $I/run --storage-driver overlay"; export BUILDAH_ISOLATION=chroot TMPDIR=$I
 build() { local name=$1; shift; $B bud --layers --pull-never -t localhost/$name:1 "$@"; }
@@ -23,5 +23,6 @@ build base -q base
 
 for argument in BASE=localhost/base:1 "$@"; do flags+=(--build-arg "$argument"); done
 build disagg "${flags[@]}" "$checkout"
-for name in pause disagg; do $B push -q localhost/$name:1 docker-archive:$I/$name.tar:localhost/$name:1; done
+build released "${flags[@]}" "$released"
+for name in pause disagg released; do $B push -q localhost/$name:1 docker-archive:$I/$name.tar:localhost/$name:1; done
 $B rmi --prune >/dev/null; ls -lh $I/*.tar
