@@ -20,8 +20,8 @@ class GrammarMasks(Extension):
         matchers: list[LLMatcher | None] = []
         latest = None
         for index, constraint in bound.items():
-            request, _, drafts = launch.rows[index]
-            if drafts:
+            request = launch.rows[index].request
+            if drafts := launch.rows[index].drafts:
                 matchers.append(after(matchers[-1], drafts[-1]))
                 continue
             output = request.tokens[request.prompt_len :]

@@ -7,8 +7,9 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from itertools import islice
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
 
 from disagg.engine.forward import Batch, OnScores
 from disagg.engine.step import ChunkResult, NewRequest
@@ -27,8 +28,7 @@ class RequestState:
         self.tokens: list[int] = []
 
 
-@dataclass(slots=True)
-class Span:
+class Span(Struct, gc=False):
     """One chunk on its way through the runner."""
 
     request: RequestState
@@ -47,7 +47,7 @@ class Span:
         return self.samples and self.count == 1 and self.request.prompt_len <= self.start < self.request.max_len - 2
 
 
-class Row(NamedTuple):
+class Row(Struct, gc=False):
     """A token to be sampled."""
 
     request: RequestState
@@ -69,10 +69,10 @@ class Launch:
 
     def wait(self) -> tuple[ChunkResult, ...]:
         self.wait_for_device()
-        samples = iter(self.drawn.read() if self.drawn else ())
+        samples, row = tuple(self.drawn.read() if self.drawn else ()), 0
         for span in self.spans:
             if span.samples:
-                span.sampled = tuple(islice(samples, 1 + len(span.drafts)))
+                span.sampled = samples[row : (row := row + 1 + len(span.drafts))]
         for extension in self.extensions:
             extension.on_completed(self)
         return tuple([ChunkResult(span.sampled, len(span.drafts), span.unsettled_from) for span in self.spans])

@@ -114,7 +114,7 @@ class Runner:
                 self._sampled_rows[request.index] = len(rows)
                 batch.sampled.append(len(batch.tokens) - 1)
                 rows.append(Row(request, end, ()))
-                for count, draft in enumerate(span.drafts, 1):
+                for count, draft in enumerate(span.drafts, 1) if span.drafts else ():
                     batch.sampled.append(len(batch.tokens))
                     batch.tokens.append(draft)
                     rows.append(Row(request, end + count, span.drafts[:count]))

@@ -141,8 +141,7 @@ class Scheduler:
         (step, sequences), outputs = self.in_flight.popleft(), []
         for sequence, chunk, own in zip(sequences, step, result.chunks, strict=True):
             if sequence.state is State.RUNNING:
-                end = chunk.start + chunk.count
-                self.cache.advance(sequence.kv, end, min(end, own.unsettled_from))
+                self.cache.advance(sequence.kv, end := chunk.start + chunk.count, own.unsettled_from)
                 if sequence.num_counted < sequence.prompt_len:
                     self._count_prompt(sequence, "computed")
                 if own.samples:
@@ -152,7 +151,7 @@ class Scheduler:
                 for sample in own.samples[1:]:  # each follows an accepted draft, whose KV the step has written too
                     if sequence.state is State.RUNNING:
                         sequence.scheduled = end = end + 1
-                        self.cache.advance(sequence.kv, end, min(end, own.unsettled_from))
+                        self.cache.advance(sequence.kv, end, own.unsettled_from)
                         outputs.append(self._emit(sequence, sample))
             self.unpin(sequence)
         if self.draft_length:
@@ -207,11 +206,7 @@ class Scheduler:
 
     def _chunk(self, sequence: Sequence, count: int, drafts: int) -> Chunk:
         kv, start = sequence.kv, sequence.scheduled
-        self.cache.begin_chunk(kv, start)
-        if drafts and start >= sequence.prompt_len:  # nobody is preempted to make room for a guess
-            drafts = self.cache.grow_for_drafts(kv, start + 1, min(start + 1 + drafts, kv.max_len - 1)) - (start + 1)
-        else:
-            drafts = 0
+        drafts = self.cache.begin_chunk(kv, start, drafts if start >= kv.prompt_len else 0)
         return sequence.take_chunk(count, self.cache.take_updates(kv) if kv.has_updates else (), drafts)
 
     def _admit_next(self) -> Sequence | None:

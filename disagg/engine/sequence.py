@@ -61,17 +61,15 @@ class Sequence:
         # The last token of all is never fed back.
         return known - self.scheduled if known < self.max_len and (self.constraint or not self.grammar) else 0
 
-    def take_chunk(self, count: int, new_blocks: tuple[TableUpdate, ...], num_speculative_tokens: int) -> Chunk:
+    def take_chunk(self, count: int, new_blocks: tuple[TableUpdate, ...], drafts: int) -> Chunk:
         """Schedule its next `count` positions, which pins it."""
-        samples, sent = count == self.gap, self.num_sent_tokens
-        new_request = None if sent else NewRequest(self.job, self.max_len, self.constraint)
-        news = new_request, tuple(self.tokens[sent:]), new_blocks
-        chunk = Chunk(self.id, self.index, self.scheduled, count, samples, *news, num_speculative_tokens)
-        self.scheduled, self.num_sent_tokens = self.scheduled + count, len(self.tokens)
+        start, sent = self.scheduled, self.num_sent_tokens
+        self.scheduled, self.num_sent_tokens = start + count, len(self.tokens)
         self.pins += 1
-        if samples:
+        if samples := self.scheduled == self.num_sent_tokens + self.unread:
             self.unread += 1
-        return chunk
+        new = None if sent else NewRequest(self.job, self.max_len, self.constraint)
+        return Chunk(self.id, self.index, start, count, samples, new, tuple(self.tokens[sent:]), new_blocks, drafts)
 
     def restart(self) -> None:
         """Go on from the KV that is computed, as if the runner had never seen it."""

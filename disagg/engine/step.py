@@ -1,7 +1,9 @@
 """What the scheduler hands the runner, and what it gets back. Both are immutable, so they can cross threads."""
 
 import sys
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
+
+from msgspec import Struct
 
 from disagg.kvcache.sequence import TableUpdate
 from disagg.protocol.sampling import Job, Sample
@@ -11,7 +13,7 @@ if TYPE_CHECKING:  # the simulator needs no tokenizer
     from disagg.text.constraint import Constraint
 
 
-class NewRequest(NamedTuple):
+class NewRequest(Struct, frozen=True):
     """Tells the runner that a request index has a new occupant, or that what it knew of the old one is void."""
 
     job: Job
@@ -19,13 +21,13 @@ class NewRequest(NamedTuple):
     constraint: "Constraint | None" = None  # the compiled grammar, which only the runner uses from now on
 
 
-class Chunk(NamedTuple):
+class Chunk(Struct, frozen=True, gc=False):
     """The positions `start` to `start + count` of one sequence, and what is new about it since its last chunk."""
 
     request_id: str
     request_index: int  # its row in the runner's tables
     start: int
-    count: int  # type: ignore[assignment]
+    count: int
     samples: bool  # it reaches the last known token, so it gives the next one
     new_request: NewRequest | None = None
     new_tokens: tuple[int, ...] = ()
@@ -36,13 +38,13 @@ class Chunk(NamedTuple):
 Step = tuple[Chunk, ...]  # the decodes come first
 
 
-class ChunkResult(NamedTuple):
+class ChunkResult(Struct, frozen=True, gc=False):
     samples: tuple[Sample, ...] = ()  # one if the chunk samples, and one more for each draft that was accepted
     num_drafts: int = 0
     unsettled_from: int = sys.maxsize  # some cache group still lacks the KV from this position on
 
 
-class StepResult(NamedTuple):
+class StepResult(Struct, frozen=True):
     chunks: tuple[ChunkResult, ...]
     seconds: float = 0.0  # since the step before it ended, leaving out any wait for requests
 

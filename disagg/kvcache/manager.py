@@ -28,10 +28,8 @@ class KVCacheManager:
         self.pools = list(dict.fromkeys(policy.pool for policy in self.policies))
         self.pool = self.pools[0]  # which holds the KV of attention
         self.computed_keys: deque[bytes] = deque(maxlen=self.pool.num_blocks)  # the latest, for a tier to take
-
-    @property
-    def resumes_anywhere(self) -> bool:
-        return all(policy.resumes_anywhere for policy in self.policies)
+        self._checkpointed = [policy for policy in self.policies if not policy.resumes_anywhere]
+        self.resumes_anywhere = not self._checkpointed
 
     def most_sequences(self, limit: int) -> int:
         return min(policy.most_sequences(limit) for policy in self.policies)
@@ -82,13 +80,14 @@ class KVCacheManager:
     def chunk_end(self, kv: SequenceKV, start: int, end: int) -> int:
         return min([policy.chunk_end(kv, start, end) for policy in self.policies])
 
-    def grow_for_drafts(self, kv: SequenceKV, start: int, end: int) -> int:
-        """Make room for drafts from `start`, and return how far they may go."""
-        return self.grow(kv, min([policy.drafts_end(kv, start, end) for policy in self.policies]))
-
-    def begin_chunk(self, kv: SequenceKV, start: int) -> None:
-        for policy in self.policies:
+    def begin_chunk(self, kv: SequenceKV, start: int, drafts: int) -> int:
+        """A chunk joins a step. Return how many of so many drafts can follow its token, with nobody preempted."""
+        for policy in self._checkpointed:
             policy.begin_chunk(kv, start)
+        if not drafts:
+            return 0
+        end = min(start + 1 + drafts, kv.max_len - 1)
+        return self.grow(kv, min([policy.drafts_end(kv, start + 1, end) for policy in self.policies])) - (start + 1)
 
     def take_updates(self, kv: SequenceKV) -> tuple[TableUpdate, ...]:
         """The entries of its block tables that are new since the last call."""
@@ -96,16 +95,17 @@ class KVCacheManager:
         kv.num_reported, kv.has_updates = [len(table) for table in kv.tables], False
         return tuple(TableUpdate(group, start, tuple(table[start:])) for group, start, table in news if table[start:])
 
-    def advance(self, kv: SequenceKV, computed: int, settled: int, is_local: bool = True) -> None:
+    def advance(self, kv: SequenceKV, computed: int, unsettled_from: int, is_local: bool = True) -> None:
         """The KV before `computed` has been written. Whole blocks become findable, and some may be freed."""
-        kv.computed, kv.settled = computed, settled
-        if (whole := settled // self.block_size) > len(kv.hashes):
+        kv.computed, kv.settled = computed, computed if computed < unsettled_from else unsettled_from
+        if (whole := kv.settled // self.block_size) <= kv.num_published and self.resumes_anywhere:
+            return  # as in most decode steps
+        if whole > len(kv.hashes):
             whole = min(whole, len(self.hashes(kv)))
         for policy in self.policies:
             if (keys := policy.advance(kv, whole)) and is_local:
                 self.computed_keys += keys
-        if whole > kv.num_published:
-            kv.num_published = whole
+        kv.num_published = max(whole, kv.num_published)
 
     def commit(self, kv: SequenceKV) -> None:
         """A hand-off has brought the KV of all the sequence's tokens."""

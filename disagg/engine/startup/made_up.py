@@ -2,6 +2,8 @@
 
 from collections import Counter
 
+from msgspec.structs import replace
+
 from disagg.engine.runner import Runner
 from disagg.engine.step import Chunk, NewRequest
 from disagg.kvcache.sequence import TableUpdate
@@ -28,6 +30,6 @@ class MadeUpStep:
         self.chunks.append(Chunk("made-up", len(self.chunks), start, count, True, *news))
 
 
-def again(chunk: Chunk) -> Chunk:
+def again(chunk: Chunk, **changes: int) -> Chunk:
     """The same chunk, for a runner that has seen its sequence."""
-    return chunk._replace(new_request=None, new_tokens=(), new_blocks=())
+    return replace(chunk, new_request=None, new_tokens=(), new_blocks=(), **changes)

@@ -45,7 +45,7 @@ def _warm_up_drafts(runner: Runner, decodes: int) -> None:
     for _ in range(decodes):
         step.add(Job(prompt=[0], output=[0] * _REPLY, params=_COSTLIEST), _REPLY - 1, 1, room=1 + drafts)
     runner.launch(tuple(step.chunks)).wait()
-    verify = [again(chunk)._replace(start=_REPLY, num_speculative_tokens=drafts) for chunk in step.chunks]
+    verify = [again(chunk, start=_REPLY, num_speculative_tokens=drafts) for chunk in step.chunks]
     runner.launch(tuple(verify)).wait()
 
 

@@ -18,7 +18,9 @@ class Hit(NamedTuple):
 
 
 class Policy:
-    resumes_anywhere = True  # a hit is also valid at every earlier block, so a part of a prefix is of use
+    # If so, a hit is also valid at every earlier block, so any part of a prefix is of use. Such a policy gets no
+    # `begin_chunk`, and may get `advance` only when a block is complete.
+    resumes_anywhere = True
 
     def __init__(self, group: CacheGroup, pool: BlockPool, block_size: int) -> None:
         self.group, self.id, self.pool, self.block_size = group, group.id, pool, block_size
