@@ -1,8 +1,7 @@
 """Between GPU workers on one host. It calls the driver itself, since torch's own sharing leaves files in /dev/shm."""
 
-import ctypes
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
@@ -12,12 +11,6 @@ from disagg.kernels.upload import upload
 from disagg.transfer import cuda
 from disagg.transfer.interface import Link, Site, TransferError
 from disagg.transfer.mapped import GatherLink, PeerLink
-
-_LAZY_PEER_ACCESS = 1
-
-
-class _Handle(ctypes.Structure):
-    _fields_: ClassVar[Any] = [("opaque", ctypes.c_ubyte * 64)]
 
 
 class Place(NamedTuple):
@@ -54,28 +47,16 @@ class CudaIpc:
         site.kernels.copy_rows(self._rows, self._rows, upload(np.array([[last, last]]), self._rows.device))
 
     def export(self) -> bytes:
-        # A handle names a whole allocation, of which the pool may be a part.
-        start, base, handle = self._rows.data_ptr(), ctypes.c_uint64(), _Handle()
-        self._call("cuMemGetAddressRange_v2", ctypes.byref(base), None, ctypes.c_uint64(start))
-        self._call("cuIpcGetMemHandle", ctypes.byref(handle), base)
-        # The place follows the handle, where a peer that expects only the handle passes over it.
-        placed = bytes(handle) + msgspec.msgpack.encode(self._place)
-        return msgspec.msgpack.encode((placed, start - base.value, self._rows.nbytes))
+        handle, offset = cuda.export_ipc(self._rows)
+        # The location follows the handle, so a peer that expects only the handle ignores it.
+        return msgspec.msgpack.encode((handle + msgspec.msgpack.encode(self._place), offset, self._rows.nbytes))
 
     def connect(self, host: str, address: bytes) -> Link:
         handle, offset, size = msgspec.msgpack.decode(address, type=tuple[bytes, int, int])
-        base, device = ctypes.c_uint64(), self._rows.device
-        if not (place := handle[ctypes.sizeof(_Handle) :]):
+        if not (place := handle[cuda.IPC_HANDLE_BYTES :]):
             raise TransferError("the peer does not say which GPU it has")
-        require_reachable(self._place, peer := msgspec.msgpack.decode(place, type=Place), device)
-        self._call("cuIpcOpenMemHandle_v2", ctypes.byref(base), _Handle.from_buffer_copy(handle), _LAZY_PEER_ACCESS)
-        # Labelled as on this GPU wherever it lies, since this GPU is the one that reads it.
-        memory = torch._C._construct_storage_from_data_pointer(base.value + offset, device, size)
-        theirs = torch.empty(0, dtype=torch.uint8, device=device).set_(memory)
-        kind = GatherLink if peer.card == self._place.card else PeerLink
-        # Until this is called, a dead peer's pool stays allocated and its replacement would find no room.
-        return kind(self._site, theirs, lambda: self._call("cuIpcCloseMemHandle", base))
-
-    def _call(self, function: str, *arguments: object) -> None:
-        cuda.bind(self._rows.device)
-        cuda.call(function, *arguments)
+        require_reachable(self._place, peer := msgspec.msgpack.decode(place, type=Place), self._rows.device)
+        # Until `unmap` is called, a dead peer's pool stays allocated and its replacement would find no room.
+        base, unmap = cuda.open_ipc(handle[: cuda.IPC_HANDLE_BYTES], self._rows.device)
+        link = GatherLink if peer.card == self._place.card else PeerLink
+        return link(self._site, cuda.Memory(base + offset, size), unmap)

@@ -8,7 +8,7 @@ import msgspec
 import torch
 
 from disagg.transfer.interface import Link, Site, TransferError
-from disagg.transfer.mapped import MappedLink
+from disagg.transfer.mapped import TensorLink
 
 
 class SharedMemory:
@@ -33,4 +33,4 @@ class SharedMemory:
             raise TransferError("the peer's memory cannot be seen from this process") from None
         with warnings.catch_warnings(action="ignore"):  # torch minds that it is read-only
             theirs = torch.frombuffer(memory, dtype=torch.uint8)
-        return MappedLink(self._site, theirs, lambda: None)  # the mapping goes with the tensor
+        return TensorLink(self._site, theirs, lambda: None)  # the mapping goes with the tensor
