@@ -1,1 +1,1 @@
-"""Triton kernels, and their plain-torch twins: the CPU path and the test oracle."""
+"""Triton kernels, and the reference kernels in plain torch that run on a CPU and that tests compare them with."""

@@ -1,4 +1,4 @@
-"""The operations that models are written in. `twins` and `gpu` each provide all of them."""
+"""The operations that models are written in. `reference` and `gpu` each implement all of them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -24,36 +24,43 @@ Ints = NDArray[np.integer[Any]]
 
 @dataclass(frozen=True, slots=True)
 class AttentionShape:
-    """What planning needs to know of a model's attention."""
+    """What an attention planner needs to know about a model."""
 
     layout: KVLayout
-    query_heads: int  # of this shard
-    windows: frozenset[int] = frozenset({0})  # among its layers; 0 is no window
-    # A step whose spans are all this short is a token and its drafts for each, and not prompts.
+    query_heads: int  # on this rank
+    windows: frozenset[int] = frozenset({0})  # the sliding windows that its layers use; 0 is full attention
+    # The most tokens that a request has in a verify step: its last token, and the drafts that follow it.
     max_verify_tokens: int = 1
-    causal: bool = True  # or else a run's tokens all see each other
-    qk_nope_head_dim: int = 0  # MLA only: of the key that a head makes from the latent
+    causal: bool = True  # if False, a request's tokens in a verify step all see each other
+    qk_nope_head_dim: int = 0  # MLA only: the size of the key that each head computes from the latent
 
     @property
-    def group(self) -> int:
-        """The query heads that share a key head."""
+    def gqa_ratio(self) -> int:
+        """The number of query heads that share one KV head."""
         return self.query_heads // len(self.layout.own_heads)
 
     def is_verify_step(self, spans: "Spans") -> bool:
+        """Whether a step has drafts, and no span so long that it must be a prompt."""
         return 1 < spans.max_query_len <= self.max_verify_tokens
 
 
 @dataclass(frozen=True)
 class Spans:
-    """A step on the host: for each sequence, `count` tokens from position `start`, packed one after another."""
+    """A step's tokens, on the host. Each request has a span of `count` tokens from position `start`.
+
+    The spans follow each other in the step's tensors.
+    """
 
     request_indices: Ints
     starts: Ints
     counts: Ints
-    block_tables: Ints  # [seat, block]: any pages of the tail, and then the blocks
+    # [request index, block]: any residual blocks, and then the others: any residual blocks of kvarn4, and then the
+    # others.
+    block_tables: Ints
 
     @cached_property
     def offsets(self) -> Ints:
+        """The index of each span's first token in the step."""
         return self.counts.cumsum() - self.counts
 
     @cached_property
@@ -66,30 +73,31 @@ class Spans:
 
     @cached_property
     def token_coordinates(self) -> tuple[Ints, Ints]:
-        """Each token's seat and position."""
+        """Each token's request index and position."""
         return self.request_indices.repeat(self.counts), np.arange(self.tokens) + (self.starts - self.offsets).repeat(
             self.counts
         )
 
     @cached_property
     def num_decodes(self) -> int:
-        """The leading spans of one token. Later ones count as prompts."""
+        """The number of one-token spans that the step starts with. All spans after them are treated as prefills."""
         longer = self.counts > 1
         return int(longer.argmax()) if longer.any() else len(longer)
 
 
 @dataclass(frozen=True, slots=True)
 class AttentionMetadata:
-    """A step on the device."""
+    """What a step's attention layers need, on the device."""
 
     layout: KVLayout
     positions: Tensor  # [token]
     slot_mapping: Tensor  # [token]: block * block_size + offset, or -1 for a graph's padding
-    block_tables: Tensor  # [seat, block]
+    block_tables: Tensor  # [request index, block]
     plan: Any  # from the same kernels' planner
-    # To call after each layer's attention and its sum over the ranks, which shows that all have written their KV.
+    # Called after each layer's attention and its all-reduce. By then, every rank has written that layer's KV.
     on_attended: Callable[[], None] = lambda: None
-    hidden_state_rows: Tensor | None = None  # [token]: for a drafter, the row of the hidden state that each is fed with
+    # [token]: for a drafter, which of the target model's hidden states is each token's input.
+    hidden_state_rows: Tensor | None = None
     states: StatePlan | None = None
 
 
@@ -99,31 +107,31 @@ class Norm(NamedTuple):
 
 
 class Rotary(NamedTuple):
-    table: Tensor  # float32 [position, width]: cosines, then sines. If it is narrow, later pairs stay as they are
-    interleaved: bool = False  # pairs are neighbours, not half a width apart
+    table: Tensor  # float32 [position, rotary dim]: cosines, then sines. Pairs beyond the table's end are not rotated.
+    interleaved: bool = False  # a pair is two neighbouring channels, and not two that are half a head apart
 
 
 @dataclass(frozen=True, slots=True)
 class Routing:
-    """How a token picks its experts."""
+    """How a token's experts are chosen."""
 
     top_k: int
     sigmoid: bool = False  # scores are sigmoids, not a softmax
     groups: int = 1
     top_groups: int = 1
-    group_best: int = 1  # a group scores the sum of its best one or two
+    group_best: int = 1  # a group of experts is scored by the sum of its best one or two
     normalize: bool = False
     scale: float = 1.0
 
 
 class SamplingTensors(NamedTuple):
-    """The sampler's settings, one entry a row."""
+    """The sampling parameters, with one entry for each row of logits."""
 
     temperature: Tensor  # 0 is greedy
     top_k: Tensor  # 0 is off
     top_p: Tensor
     min_p: Tensor
-    keys: Tensor  # int32 [row, 2]: the noise's key
+    keys: Tensor  # int32 [row, 2]: the key of the row's random numbers
 
 
 class Planner(Protocol):
@@ -133,20 +141,20 @@ class Planner(Protocol):
         """The size of the smallest graph that could run this step, or None if none can."""
 
     def plan(self, spans: Spans, graph_tokens: int | None = None) -> Any:
-        """Lay out a step's attention. For a graph the result is in fixed buffers, and has that graph's sizes."""
+        """Prepare a step's attention. For a graph, the result lies in fixed buffers and has that graph's sizes."""
 
 
 class Kernels(Protocol):
     def planner(self, shape: AttentionShape, max_seqs: int, max_tokens: int, device: torch.device) -> Planner: ...
 
     def linear(self, weight: Tensor, bias: Tensor | None = None) -> Layer:
-        """The product with an `[out, in]` matrix, which it keeps in whatever form it reads fastest."""
+        """Make a linear layer from an `[out, in]` matrix, which it stores in whatever form it reads fastest."""
 
     def quantized_linear(self, weight: QuantizedMatrix, bias: Tensor | None = None) -> Layer:
-        """The product with a quantised matrix, which stays packed."""
+        """Make a linear layer from a quantised matrix, which stays quantised in memory."""
 
     def rms_norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """The norm of `x + residual`, and that sum."""
+        """Return the RMS norm of `x + residual`, and that sum."""
 
     def gated_silu(self, x: Tensor) -> Tensor:
         """SiLU of each row's first half, times its second half."""
@@ -159,42 +167,48 @@ class Kernels(Protocol):
         rotary: Rotary | None = None,
         qk_norms: tuple[Norm, Norm] | None = None,
     ) -> Tensor:
-        """From `[token, query heads + key heads + value heads, width]`: norm, rotate, cache, and return the queries."""
+        """Norm and rotate `[token, query heads + key heads + value heads, head_dim]`, cache K and V, and return Q."""
 
     def attend(self, q: Tensor, cache: Tensor, metadata: AttentionMetadata, scale: float, window: int = 0) -> Tensor:
-        """Causal attention of `[token, head, width]` over the cache, which already holds these tokens."""
+        """Causal attention of `[token, head, head_dim]` over the cache, which already holds these tokens."""
 
     def write_latent(
         self, q_rotary: Tensor, kv: Tensor, cache: Tensor, metadata: AttentionMetadata, rotary: Rotary, norm: Norm
     ) -> Tensor:
-        """Cache MLA's normed latent and rotated key from `[token, width]`, and return `q_rotary` rotated."""
+        """Cache MLA's normed latent and rotated key from `[token, head_dim]`, and return `q_rotary` rotated."""
 
     def attend_latent(
         self, q: Tensor, q_rotary: Tensor, up: Tensor, cache: Tensor, metadata: AttentionMetadata, scale: float
     ) -> Tensor:
-        """MLA. `up` is `[head, key width + value width, latent]`, and turns a latent into a head's key and value."""
+        """MLA attention.
+
+        `up` is `[head, key dim + value dim, latent dim]`, and expands a latent into keys and values.
+        """
 
     def recur(
-        self, x: Tensor, gates: Tensor, rule: DeltaRule, cache: Tensor, work: RecurrentSpans, out: Tensor
+        self, x: Tensor, gates: Tensor, rule: DeltaRule, cache: Tensor, batch: RecurrentSpans, out: Tensor
     ) -> None:
-        """The gated delta rule, from `[token, queries + keys + values]` and `[token, b + a]`, into `out`'s rows."""
+        """Run the gated delta rule on `[token, queries + keys + values]` and `[token, b + a]`, into `out`'s rows."""
 
     def gated_norm(self, x: Tensor, gate: Tensor, norm: Norm) -> Tensor:
-        """The norm of each head of `[token, head, width]`, flattened, times SiLU of `gate`."""
+        """Norm each head of `[token, head, head_dim]`, flatten the heads, and multiply by SiLU of `gate`."""
 
     def route(self, x: Tensor, gate: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
-        """Each token's weights and experts, `[token, top_k]`. `bias` sways the choice but not the weights."""
+        """Choose each token's experts, and return their weights and ids as `[token, top_k]`.
+
+        `bias` affects which experts are chosen, but not their weights.
+        """
 
     def experts(
-        self, x: Tensor, gate_up: Matrix, down: Matrix, weights: Tensor, chosen: Tensor, base: Tensor
+        self, x: Tensor, gate_up: Matrix, down: Matrix, topk_weights: Tensor, topk_ids: Tensor, base: Tensor
     ) -> Tensor:
         """`base` plus the weighted sum of each token's chosen experts."""
 
-    def copy_rows(self, source: Tensor, target: Tensor, pairs: Tensor) -> None:
-        """For each `(a, b)` of `pairs`, `target[b] = source[a]`."""
+    def copy_rows(self, source: Tensor, destination: Tensor, pairs: Tensor) -> None:
+        """Set `destination[b] = source[a]` for each `(a, b)` in `pairs`."""
 
-    def sample(self, logits: Tensor, knobs: SamplingTensors, out: Tensor) -> None:
-        """Gumbel-max over what min-p, then top-k, then top-p leave. Ties at a cut are all kept."""
+    def sample(self, logits: Tensor, params: SamplingTensors, out: Tensor) -> None:
+        """Sample by Gumbel-max from what is left after min-p, top-k and top-p. Tokens that tie at a cut are kept."""
 
 
 def kernels_for(device: torch.device, kv_format: Format = "plain") -> Kernels:
@@ -215,7 +229,7 @@ def kernel_set(device: torch.device) -> tuple[str, str | None]:
     """The name of the kernels that a device gets, and a warning if it could have faster ones."""
     if device.type != "cuda":
         return "the reference kernels, in plain torch", None
-    kernels_for(device)  # which says so if Triton does not load
+    kernels_for(device)  # raises a DisaggError if Triton does not load
     from disagg.kernels.gpu import hardware
 
     return hardware.kernel_set(device)

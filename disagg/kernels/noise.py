@@ -15,6 +15,6 @@ def _mix(x: Tensor) -> Tensor:
 
 
 def uniform(counters: Tensor, key0: Tensor | int, key1: Tensor | int) -> Tensor:
-    """A float32 in (0, 1] for each int32 counter, finest near 0."""
+    """A random float32 in (0, 1] for each int32 counter. The values are spaced most finely near 0."""
     bits = _mix(_mix(counters ^ key0) + key1)
     return (((bits >> 1) & 0x7FFFFFFF).to(torch.float32) + 0.5) * 2.0**-31

@@ -1,4 +1,4 @@
-"""The gated delta rule's shapes and lists of work, which the twin and the Triton kernels share.
+"""The gated delta rule's shapes and lists of work, which the reference and the Triton kernels share.
 
 For each value head, after a short convolution over the inputs:
 
@@ -17,43 +17,51 @@ from disagg.kernels.upload import InputBuffer
 from disagg.protocol.layout import KVLayout
 
 TILE = 64  # tokens of a prompt that are solved together
-UNIT_EPS = 1e-6  # in scaling queries and keys to length 1
+UNIT_EPS = 1e-6  # the epsilon with which queries and keys are scaled to length 1
 
 _Rows = NDArray[np.integer[Any]]
 
 
 @dataclass(frozen=True, slots=True)
 class StateShape:
-    """A row is one key head's: its value heads' float32 matrices, and then the convolution's last inputs."""
+    """The shape of a recurrent state.
+
+    Each key head has one row: the float32 matrices of its value heads, and then the convolution's latest inputs.
+    """
 
     layout: KVLayout
-    group: int  # value heads for each key head
-    key_width: int
-    value_width: int
+    value_heads_per_key: int
+    key_dim: int
+    value_dim: int
 
     @property
     def heads(self) -> int:
         return len(self.layout.own_heads)
 
     @property
-    def widths(self) -> list[int]:
-        """Of a key head's query, key and values."""
-        return [self.key_width, self.key_width, self.group * self.value_width]
+    def head_dims(self) -> list[int]:
+        """The sizes of one key head's query, its key, and all its values."""
+        return [self.key_dim, self.key_dim, self.value_heads_per_key * self.value_dim]
 
     @property
     def channels(self) -> int:
-        return self.heads * sum(self.widths)
+        return self.heads * sum(self.head_dims)
 
     def views(self, cache: Tensor) -> tuple[Tensor, Tensor]:
-        """`[slot, head, value head, key width, value width]`, and `[slot, head, earlier token, channel]`."""
+        """View a pool of states as its matrices and its convolution history.
+
+        They are `[state, head, value head, key dim, value dim]` and `[state, head, earlier token, channel]`.
+        """
         layout, dtype = self.layout, getattr(torch, self.layout.dtype)
         matrices = cache[..., : 4 * layout.head_dim].view(torch.float32)
         history = cache[..., 4 * layout.head_dim :].view(dtype)[..., : layout.history_width]
-        return matrices.unflatten(2, (self.group, self.key_width, -1)), history.unflatten(2, (-1, sum(self.widths)))
+        return matrices.unflatten(2, (self.value_heads_per_key, self.key_dim, -1)), history.unflatten(
+            2, (-1, sum(self.head_dims))
+        )
 
 
 class DeltaRule(NamedTuple):
-    """One layer's."""
+    """One layer's parameters."""
 
     shape: StateShape
     taps: Tensor  # [channel, tap], the oldest first
@@ -62,23 +70,29 @@ class DeltaRule(NamedTuple):
 
 
 class RecurrentSpans(NamedTuple):
-    """Spans, cut into tiles. A span's state is written as it is after `kept` tokens: those after them are drafts."""
+    """Spans of tokens, cut into tiles.
+
+    A span's state is stored as it is after `kept` tokens, since any tokens after those are drafts.
+    """
 
     tile: int  # tokens
-    spans: Tensor  # [span, (first token, tokens, kept, slot to read or -1, slot to write)]
+    spans: Tensor  # [span, (first token, tokens, kept, state to read or -1, state to write)]
     tiles: Tensor  # [tile, (span, tokens before it)]
-    counts: Tensor  # of those two lists
-    about: tuple[int, int]  # the same on the host. For a graph they are guesses, and only size the launch
+    counts: Tensor  # the lengths of `spans` and `tiles`
+    host_counts: tuple[int, int]  # `counts` on the host. For a graph they are guesses, and only size the launch
 
 
 class StatePlan(NamedTuple):
-    """Drafts leave the state as it was, and their inputs in a log. The next step starts with those that held."""
+    """A step's work for the recurrent layers.
 
-    short: RecurrentSpans | None  # streams, with their drafts
-    long: RecurrentSpans | None
+    Drafts do not change a state, and their inputs go to a log. The next step first replays those that were accepted.
+    """
+
+    decodes: RecurrentSpans | None  # with their drafts
+    prefills: RecurrentSpans | None
     accepted: RecurrentSpans | None  # rows of the log
     logs: Tensor  # [layer, token, channels and gates]
-    logging: bool
+    logs_drafts: bool
 
 
 class StatePlanner:
@@ -91,28 +105,33 @@ class StatePlanner:
         max_rows: int,
         device: torch.device,
     ) -> None:
-        self._run_tile, self._drafts = 1 << (max_verify_tokens - 1).bit_length(), max_verify_tokens > 1
+        self._verify_tile, self._has_drafts = 1 << (max_verify_tokens - 1).bit_length(), max_verify_tokens > 1
+        log_rows = max_rows if self._has_drafts else 0
         lists = {"spans": (max_seqs, 5), "tiles": (max_seqs + max_tokens // TILE, 2), "counts": (2,)}
-        names = ("short", "long", "accepted")
+        names = ("decodes", "prefills", "accepted")
         self._buffer = InputBuffer(device, **{name + part: size for name in names for part, size in lists.items()})
-        size = shape.layout.layers, max_rows * self._drafts, shape.channels + 2 * shape.heads * shape.group
+        size = shape.layout.layers, log_rows, shape.channels + 2 * shape.heads * shape.value_heads_per_key
         self._logs = torch.zeros(size, dtype=getattr(torch, shape.layout.dtype), device=device)
 
-    def plan(self, spans: _Rows, short: int, accepted: _Rows, graph_tokens: int | None = None) -> StatePlan:
-        """Both are rows of `RecurrentSpans.spans`. The first `short` spans are streams."""
-        is_verify_step, streams = bool((spans[:short, 1] > 1).any()), graph_tokens and (graph_tokens, graph_tokens)
-        prompts = graph_tokens and short < len(spans) and (1, -(-graph_tokens // TILE))
+    def plan(self, spans: _Rows, num_decodes: int, accepted: _Rows, graph_tokens: int | None = None) -> StatePlan:
+        """Plan a step.
+
+        `spans` and `accepted` are rows of `RecurrentSpans.spans`, and `spans` starts with the decodes.
+        """
+        is_verify_step = bool((spans[:num_decodes, 1] > 1).any())
+        decodes = (graph_tokens, graph_tokens) if graph_tokens else None
+        prefills = (1, -(-graph_tokens // TILE)) if graph_tokens and num_decodes < len(spans) else None
         plan = StatePlan(
-            self._work("short", spans[:short], self._run_tile if is_verify_step else 1, streams or None),
-            self._work("long", spans[short:], TILE, prompts or None),
-            self._work("accepted", accepted, self._run_tile, (self._drafts and streams) or None),
+            self._spans("decodes", spans[:num_decodes], self._verify_tile if is_verify_step else 1, decodes),
+            self._spans("prefills", spans[num_decodes:], TILE, prefills),
+            self._spans("accepted", accepted, self._verify_tile, decodes if self._has_drafts else None),
             self._logs,
             is_verify_step,
         )
         self._buffer.flush()
         return plan
 
-    def _work(self, name: str, spans: _Rows, tile: int, for_graph: tuple[int, int] | None) -> RecurrentSpans | None:
+    def _spans(self, name: str, spans: _Rows, tile: int, for_graph: tuple[int, int] | None) -> RecurrentSpans | None:
         if not (len(spans) or for_graph):
             return None
         host, per_span = self._buffer.host, -(-spans[:, 1] // tile)

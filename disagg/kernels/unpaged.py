@@ -1,4 +1,4 @@
-"""How a packed format comes by a step's keys and values: the plain write, aimed at a buffer with a row a token."""
+"""Lets a quantised KV format reuse the plain KV write, by aiming it at a buffer with one row for each token."""
 
 from dataclasses import replace
 from functools import cache
@@ -16,7 +16,7 @@ def _counting(count: int, device: torch.device) -> Tensor:
 
 
 def unpaged(like: Tensor, metadata: AttentionMetadata) -> tuple[Tensor, AttentionMetadata]:
-    """The buffer, `[token, head, part, 1, width]`, and the metadata with which to write it."""
+    """Make the buffer, `[token, head, part, 1, head_dim]`, and the metadata with which to write it."""
     layout, tokens = msgspec.structs.replace(metadata.layout, format="plain", block_size=1), len(like)
     slots = _counting(max(2**16, 2 ** tokens.bit_length()), like.device)[:tokens]
     return like.new_empty(tokens, *layout.block_shape[1:]), replace(metadata, layout=layout, slot_mapping=slots)

@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 
 _ALIGNMENT = 4  # elements; Triton would compile a kernel again for a pointer that is off 16 bytes
-_MOST_INLINE_BYTES = 65536  # the driver puts so few into its queue of commands, at once and from any memory
+_MAX_INLINE_BYTES = 65536  # the driver copies up to this many straight into its command queue, from any memory
 
 
 def upload(array: NDArray[Any], device: torch.device) -> torch.Tensor:
@@ -19,9 +19,9 @@ def download(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _staged(array: NDArray[Any], device: torch.device) -> torch.Tensor:
-    """Once a copy from this is queued, the array may change."""
+    """A tensor from which to upload the array. Once that copy is queued, the array may change."""
     tensor = torch.from_numpy(array)
-    if device.type == "cuda" and array.nbytes > _MOST_INLINE_BYTES:
+    if device.type == "cuda" and array.nbytes > _MAX_INLINE_BYTES:
         # torch does not reuse pinned memory until the copies from it are done.
         tensor = torch.empty(array.shape, dtype=tensor.dtype, pin_memory=True)
         tensor.numpy()[...] = array  # torch would wake all its threads for this

@@ -32,14 +32,19 @@ def by_definition(layer, inputs):
     shape, rule, inputs = layer.shape, layer.rule, inputs.double()
     x, (b, a) = inputs[:, : shape.channels], inputs[:, shape.channels :].chunk(2, dim=1)
     x = F.silu(F.conv1d(F.pad(x.T, (rule.taps.shape[1] - 1, 0)), rule.taps.double()[:, None], groups=shape.channels).T)
-    q, k, v = (part.unflatten(1, (shape.heads, -1)) for part in x.split([shape.heads * w for w in shape.widths], dim=1))
-    q, k = ((y / (y.square().sum(-1, True) + 1e-6).sqrt()).repeat_interleave(shape.group, dim=1) for y in (q, k))
-    v, state, outputs = v.reshape(len(x), -1, shape.value_width), 0 * k[0, :, :, None], []
+    q, k, v = (
+        part.unflatten(1, (shape.heads, -1)) for part in x.split([shape.heads * w for w in shape.head_dims], dim=1)
+    )
+    q, k = (
+        (y / (y.square().sum(-1, True) + 1e-6).sqrt()).repeat_interleave(shape.value_heads_per_key, dim=1)
+        for y in (q, k)
+    )
+    v, state, outputs = v.reshape(len(x), -1, shape.value_dim), 0 * k[0, :, :, None], []
     for t in range(len(x)):
         state = state * (rule.rates * F.softplus(a[t] + rule.biases)).exp()[:, None, None]
         error = v[t] - (k[t, :, :, None] * state).sum(1)
         state = state + k[t, :, :, None] * (b[t].sigmoid()[:, None] * error)[:, None]
-        outputs.append((q[t, :, :, None] * state).sum(1) * shape.key_width**-0.5)
+        outputs.append((q[t, :, :, None] * state).sum(1) * shape.key_dim**-0.5)
     return torch.stack(outputs)
 
 

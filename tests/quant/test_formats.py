@@ -114,19 +114,19 @@ def test_on_a_gpu_they_are_if_the_checkpoint_declares_it(monkeypatch, name, decl
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
     weights = DummyWeights(torch.bfloat16, torch.device("cuda"))
     scheme = read_quantization(FORMATS[name].config, name).scheme("model.layers.0.mlp.up_proj")
-    assert weights.narrows_inputs(scheme) == declared
+    assert weights.quantizes_inputs(scheme) == declared
     weights.activations = "never"
-    assert not weights.narrows_inputs(scheme)
+    assert not weights.quantizes_inputs(scheme)
 
 
 def test_a_gpu_without_fp8_leaves_them_as_they_are_and_refuses_the_flag(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 0))
     weights = DummyWeights(torch.bfloat16, torch.device("cuda"))
     scheme = read_quantization(FORMATS["w4a8"].config, "w4a8").scheme("model.layers.0.mlp.up_proj")
-    assert not weights.narrows_inputs(scheme)
+    assert not weights.quantizes_inputs(scheme)
     weights.activations = "always"
     with pytest.raises(DisaggError, match=r"--quantize-activations always needs .* 8\.9"):
-        weights.narrows_inputs(scheme)
+        weights.quantizes_inputs(scheme)
 
 
 @pytest.mark.parametrize("name", ["fp8-block", "w4a16-asymmetric", "w4a16-act-order"])

@@ -89,7 +89,7 @@ def test_expert_products_match_their_twin(gpu, name, narrow, count, tokens, widt
     for results in beside_twins(gpu, x, gate_up, down, weights, chosen.int()):
         assert_near(*results)
     ours, twin = (each.experts(x, gate_up, down, weights, chosen.int(), 0 * x).double() for each in (gpu, reference))
-    assert down.narrow_inputs or ((ours - twin).norm(dim=1) < 0.025 * twin.norm(dim=1)).all()
+    assert down.quantize_inputs or ((ours - twin).norm(dim=1) < 0.025 * twin.norm(dim=1)).all()
     assert (ours - twin).norm() < 0.025 * twin.norm()
 
 

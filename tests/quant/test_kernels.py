@@ -119,5 +119,5 @@ def test_expert_products_match_their_twin(gpu, name, narrow, tokens, dtype):
     arguments = x, gate_up, down, weights, chosen.int(), base
     assert_same([kernels.experts(*arguments) for kernels in (gpu, reference)], narrow)
     if narrow:
-        for results in beside_twins(gpu, x, gate_up, replace(down, narrow_inputs=True), weights, chosen.int()):
+        for results in beside_twins(gpu, x, gate_up, replace(down, quantize_inputs=True), weights, chosen.int()):
             assert_same(results, narrow)

@@ -13,7 +13,7 @@ from tests.quant import folders, libraries
 from tests.quant.replies import assert_matches, assert_same_matrices, assert_sized_from_the_config, held
 
 LAYER = "model.layers.1.mlp.up_proj"
-BY_TENSOR = Scheme("fp8", 0, 0, narrow_inputs=True)
+BY_TENSOR = Scheme("fp8", 0, 0, quantize_inputs=True)
 FP8, NVFP4 = {"quant_algo": "FP8"}, {"quant_algo": "NVFP4", "group_size": 16}
 BLOCKS = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 
@@ -45,7 +45,7 @@ def read(tmp_path):
         (None, mixed(**{"model.layers.1.mlp": FP8}), BY_TENSOR),
         (None, mixed(**{"model.layers.10.mlp": FP8}), None),
         (None, {"quant_algo": None, "kv_cache_quant_algo": "FP8"}, None),
-        (BLOCKS, FP8, Scheme("fp8", 128, 128, narrow_inputs=True)),
+        (BLOCKS, FP8, Scheme("fp8", 128, 128, quantize_inputs=True)),
         ({"quant_method": "gptq"}, NVFP4, Scheme("gptq", 128)),
     ],
 )

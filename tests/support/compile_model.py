@@ -35,9 +35,9 @@ class NoWeights(DummyWeights):
     def fill(self, out, name, *shape):
         pass
 
-    def narrows_inputs(self, scheme):
+    def quantizes_inputs(self, scheme):
         """As on the card, which these tensors are not on."""
-        return self.activations == "always" or (scheme.narrow_inputs and hardware(META).has_fp8)
+        return self.activations == "always" or (scheme.quantize_inputs and hardware(META).has_fp8)
 
 
 def launch_steps(name, kv_format="plain", dtype="bfloat16", narrow=False, quantization=None):

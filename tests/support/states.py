@@ -32,7 +32,7 @@ class RecurrentLayer:
         """A span is its tokens, how many are kept, and the slots that it reads and writes."""
         spans = np.column_stack([np.cumsum([0, *(span[0] for span in spans[:-1])]), spans])
         plan, channels = self._planner.plan(spans, short, spans[:0], graph_tokens), self.shape.channels
-        out = inputs.new_empty(len(inputs), len(self.rule.rates), self.shape.value_width)
-        for work in filter(None, (plan.accepted, plan.short, plan.long)):
+        out = inputs.new_empty(len(inputs), len(self.rule.rates), self.shape.value_dim)
+        for work in filter(None, (plan.accepted, plan.decodes, plan.prefills)):
             kernels.recur(inputs[:, :channels], inputs[:, channels:], self.rule, self.storage.layers[1], work, out)
         return out

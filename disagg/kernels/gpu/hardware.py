@@ -43,8 +43,11 @@ def hardware(device: torch.device) -> Hardware:
     return Hardware((card.major, card.minor), card.multi_processor_count, card.shared_memory_per_block_optin)  # type: ignore[attr-defined]
 
 
-def launch_early(device: torch.device) -> dict[str, bool]:
-    """Arguments by which a kernel may start before the one ahead of it ends. It must then call `gdc_wait`."""
+def pdl_arguments(device: torch.device) -> dict[str, bool]:
+    """The launch arguments for programmatic dependent launch, where the GPU has it.
+
+    They let a kernel start before the previous one ends, so it must call `gdc_wait` before it reads that one's results.
+    """
     return {"EARLY": True, "launch_pdl": True} if hardware(device).capability >= _HOPPER else {"EARLY": False}
 
 

@@ -1,6 +1,7 @@
-"""What the Hopper kernels share. They are in Gluon, Triton's lower-level language.
+"""What the Hopper kernels share. They are written in Gluon, Triton's lower-level language.
 
-In each, one group of four warps only fetches tiles into a ring in shared memory, and two other groups compute.
+Each has three warp groups: a producer that only loads tiles into a ring in shared memory, and two consumers that
+compute.
 """
 
 from typing import NamedTuple
@@ -11,7 +12,7 @@ from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrie
 
 from disagg.kernels.gpu.attention.softmax import LOWEST
 
-ROWS = gl.constexpr(64)  # of one group's products
+ROWS = gl.constexpr(64)  # of one consumer's matmuls
 
 # Triton 3.9 has only the first of each pair of names, and 3.6 only the second.
 async_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
@@ -20,7 +21,10 @@ reinterpret = getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.sh
 
 
 class Ring(NamedTuple):
-    """For each stage, a barrier that says it is full and one that says it is empty. Turns use the stages in order."""
+    """A ring buffer's barriers: for each stage, one that says it is full and one that says it is empty.
+
+    A loop's steps use the stages in order.
+    """
 
     full: gl.shared_memory_descriptor
     empty: gl.shared_memory_descriptor
@@ -28,7 +32,7 @@ class Ring(NamedTuple):
 
 @gluon.constexpr_function
 def row_major(width: int, bits: int = 16) -> gl.BlockedLayout:
-    """Sixteen bytes to a thread."""
+    """A row-major layout that gives each thread sixteen bytes."""
     threads = width * bits // 128
     return gl.BlockedLayout([1, 128 // bits], [32 // threads, threads], [4, 1], [1, 0])
 
@@ -47,45 +51,45 @@ def make_tiles(
 
 
 @gluon.jit
-def make_ring(STAGES: gl.constexpr, FETCHERS: gl.constexpr = 128) -> Ring:
+def make_ring(STAGES: gl.constexpr, PRODUCERS: gl.constexpr = 128) -> Ring:
     full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     empty = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     for stage in gl.static_range(STAGES):
-        mbarrier.init(full.index(stage), count=FETCHERS)
-        mbarrier.init(empty.index(stage), count=2)  # each computing group
+        mbarrier.init(full.index(stage), count=PRODUCERS)
+        mbarrier.init(empty.index(stage), count=2)  # one arrival from each consumer
     return Ring(full, empty)
 
 
 @gluon.jit
-def when_empty(ring: Ring, turn: gl.tensor) -> gl.tensor:
-    stage = turn % ring.empty.shape[0]
-    mbarrier.wait(ring.empty.index(stage), (turn // ring.empty.shape[0] & 1) ^ 1)
+def wait_empty(ring: Ring, step: gl.tensor) -> gl.tensor:
+    stage = step % ring.empty.shape[0]
+    mbarrier.wait(ring.empty.index(stage), (step // ring.empty.shape[0] & 1) ^ 1)
     return stage
 
 
 @gluon.jit
-def fetch_rows(tile: gl.shared_memory_descriptor, rows: gl.tensor, real: gl.tensor) -> None:
-    """Rows that are not real become 0, so NaN in an unwritten slot is never read."""
+def fetch_rows(tile: gl.shared_memory_descriptor, rows: gl.tensor, valid: gl.tensor) -> None:
+    """Start loading rows into a tile. Invalid rows become 0, so a NaN in an unwritten slot is never read."""
     columns = gl.arange(0, tile.shape[1], gl.SliceLayout(0, rows.type.layout.parent))
-    async_load(tile, rows[:, None] + columns[None, :], real[:, None], cache_modifier=".cg")
+    async_load(tile, rows[:, None] + columns[None, :], valid[:, None], cache_modifier=".cg")
 
 
 @gluon.jit
 def mark_full(ring: Ring, stage: gl.tensor) -> None:
-    """It takes effect when the fetches have landed."""
+    """Mark a stage as full, once the loads that were started have landed."""
     async_copy.mbarrier_arrive(ring.full.index(stage), increment_count=False)
 
 
 @gluon.jit
-def when_full(ring: Ring, turn: gl.tensor) -> gl.tensor:
-    stage = turn % ring.full.shape[0]
-    mbarrier.wait(ring.full.index(stage), turn // ring.full.shape[0] & 1)
+def wait_full(ring: Ring, step: gl.tensor) -> gl.tensor:
+    stage = step % ring.full.shape[0]
+    mbarrier.wait(ring.full.index(stage), step // ring.full.shape[0] & 1)
     return stage
 
 
 @gluon.jit
-def mark_empty(ring: Ring, turn: gl.tensor) -> None:
-    mbarrier.arrive(ring.empty.index(turn % ring.empty.shape[0]))
+def mark_empty(ring: Ring, step: gl.tensor) -> None:
+    mbarrier.arrive(ring.empty.index(step % ring.empty.shape[0]))
 
 
 @gluon.jit
@@ -94,23 +98,26 @@ def zeros(COLUMNS: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def start_softmax(KEYS: gl.constexpr) -> gl.tuple:
+def init_softmax(KEYS: gl.constexpr) -> gl.tuple:
     layout: gl.constexpr = gl.SliceLayout(1, accumulator(KEYS))
     return gl.full([ROWS], LOWEST, gl.float32, layout), gl.zeros([ROWS], gl.float32, layout)
 
 
 @gluon.jit
-def hide_after(scores: gl.tensor, last_seen: gl.tensor) -> gl.tensor:
+def mask_after(scores: gl.tensor, last_visible: gl.tensor) -> gl.tensor:
     columns = gl.arange(0, scores.shape[1], gl.SliceLayout(0, scores.type.layout))
-    return gl.where(columns[None, :] <= last_seen, scores, -float("inf"))
+    return gl.where(columns[None, :] <= last_visible, scores, -float("inf"))
 
 
 @gluon.jit
-def softmax(scores: gl.tensor, peak: gl.tensor, mass: gl.tensor, scale: float) -> gl.tuple:
-    """This tile's weights, the factor for what came before it, and the new maximum and denominator."""
-    new_peak = gl.maximum(peak, gl.max(scores, 1) * scale)
-    weights, decay = gl.exp2(scores * scale - new_peak[:, None]), gl.exp2(peak - new_peak)
-    return weights, decay, new_peak, mass * decay + gl.sum(weights, 1)
+def softmax(scores: gl.tensor, row_max: gl.tensor, row_sum: gl.tensor, scale: float) -> gl.tuple:
+    """One step of the online softmax.
+
+    It returns this tile's weights, the factor for the earlier accumulator, and the new row maximum and row sum.
+    """
+    new_max = gl.maximum(row_max, gl.max(scores, 1) * scale)
+    weights, decay = gl.exp2(scores * scale - new_max[:, None]), gl.exp2(row_max - new_max)
+    return weights, decay, new_max, row_sum * decay + gl.sum(weights, 1)
 
 
 @gluon.jit
@@ -119,5 +126,5 @@ def as_operand(weights: gl.tensor, values: gl.shared_memory_descriptor) -> gl.te
 
 
 @gluon.jit
-def scale_rows(total: gl.tensor, factors: gl.tensor) -> gl.tensor:
-    return total * gl.convert_layout(factors, gl.SliceLayout(1, total.type.layout))[:, None]
+def scale_rows(acc: gl.tensor, factors: gl.tensor) -> gl.tensor:
+    return acc * gl.convert_layout(factors, gl.SliceLayout(1, acc.type.layout))[:, None]

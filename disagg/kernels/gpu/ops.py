@@ -1,6 +1,7 @@
-"""Every kernel in Triton.
+"""The Triton implementation of `Kernels`.
 
-Nothing may compile while serving, so no argument that changes from step to step is a constant or is specialised on.
+Nothing may compile while serving, so an argument that changes from step to step is never a constant and is never
+specialised on.
 """
 
 from disagg.kernels.gpu.attention.gqa import attend

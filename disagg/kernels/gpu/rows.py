@@ -1,4 +1,4 @@
-"""Operations on rows."""
+"""Linear layers, norms, activations and copies, which all work row by row."""
 
 from functools import partial
 
@@ -21,7 +21,7 @@ def _rms_norm(
     residual: tl.tensor,
     weight: tl.tensor,
     out: tl.tensor,
-    total: tl.tensor,
+    new_residual: tl.tensor,
     x_stride: int,
     eps: float,
     WIDTH: tl.constexpr,
@@ -29,24 +29,26 @@ def _rms_norm(
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, PADDED)
-    inside = columns < WIDTH
-    gain = tl.load(weight + columns, inside).to(tl.float32)
-    value = tl.load(x + row * x_stride + columns, inside, 0.0)
+    in_bounds = columns < WIDTH
+    gain = tl.load(weight + columns, in_bounds).to(tl.float32)
+    value = tl.load(x + row * x_stride + columns, in_bounds, 0.0)
     if residual is not None:
-        value += tl.load(residual + row * WIDTH + columns, inside, 0.0)
-        tl.store(total + row * WIDTH + columns, value, inside)
-    wide = value.to(tl.float32)
-    tl.store(out + row * WIDTH + columns, wide * tl.rsqrt(tl.sum(wide * wide) / WIDTH + eps) * gain, inside)
+        value += tl.load(residual + row * WIDTH + columns, in_bounds, 0.0)
+        tl.store(new_residual + row * WIDTH + columns, value, in_bounds)
+    upcast = value.to(tl.float32)
+    tl.store(out + row * WIDTH + columns, upcast * tl.rsqrt(tl.sum(upcast * upcast) / WIDTH + eps) * gain, in_bounds)
 
 
 def rms_norm(x: Tensor, norm: Norm, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
     tokens, width = x.shape
     out = x.new_empty(tokens, width)
-    total = x if residual is None else torch.empty_like(out)
+    new_residual = x if residual is None else torch.empty_like(out)
     padded = triton.next_power_of_2(width)
     warps = min(max(padded // 512, 1), 16)
-    _rms_norm[(tokens,)](x, residual, norm.weight, out, total, x.stride(0), norm.eps, width, padded, num_warps=warps)
-    return out, total
+    _rms_norm[(tokens,)](
+        x, residual, norm.weight, out, new_residual, x.stride(0), norm.eps, width, padded, num_warps=warps
+    )
+    return out, new_residual
 
 
 @triton.jit
@@ -54,10 +56,10 @@ def _gated_silu(x: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, TILE: tl.cons
     tiles: tl.constexpr = (WIDTH + TILE - 1) // TILE
     row = (tl.program_id(0) // tiles).to(tl.int64)
     columns = tl.program_id(0) % tiles * TILE + tl.arange(0, TILE)
-    inside = columns < WIDTH
-    gate = tl.load(x + row * 2 * WIDTH + columns, inside).to(tl.float32)
-    up = tl.load(x + row * 2 * WIDTH + WIDTH + columns, inside).to(tl.float32)
-    tl.store(out + row * WIDTH + columns, gate * tl.sigmoid(gate) * up, inside)
+    in_bounds = columns < WIDTH
+    gate = tl.load(x + row * 2 * WIDTH + columns, in_bounds).to(tl.float32)
+    up = tl.load(x + row * 2 * WIDTH + WIDTH + columns, in_bounds).to(tl.float32)
+    tl.store(out + row * WIDTH + columns, gate * tl.sigmoid(gate) * up, in_bounds)
 
 
 def gated_silu(x: Tensor) -> Tensor:
@@ -68,13 +70,15 @@ def gated_silu(x: Tensor) -> Tensor:
 
 
 @triton.jit
-def _copy_rows(source: tl.tensor, target: tl.tensor, pairs: tl.tensor, WIDTH: tl.constexpr, TILE: tl.constexpr) -> None:
+def _copy_rows(
+    source: tl.tensor, destination: tl.tensor, pairs: tl.tensor, WIDTH: tl.constexpr, TILE: tl.constexpr
+) -> None:
     pair = pairs + 2 * tl.program_id(0)
     columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
     values = tl.load(source + tl.load(pair).to(tl.int64) * WIDTH + columns, columns < WIDTH)
-    tl.store(target + tl.load(pair + 1).to(tl.int64) * WIDTH + columns, values, columns < WIDTH)
+    tl.store(destination + tl.load(pair + 1).to(tl.int64) * WIDTH + columns, values, columns < WIDTH)
 
 
-def copy_rows(source: Tensor, target: Tensor, pairs: Tensor) -> None:
+def copy_rows(source: Tensor, destination: Tensor, pairs: Tensor) -> None:
     width, tile = source.shape[1], 1024
-    _copy_rows[(len(pairs), triton.cdiv(width, tile))](source, target, pairs, width, tile)
+    _copy_rows[(len(pairs), triton.cdiv(width, tile))](source, destination, pairs, width, tile)

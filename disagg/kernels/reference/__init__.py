@@ -1,4 +1,4 @@
-"""Every kernel in plain, batched torch."""
+"""The reference implementation of `Kernels`, in plain, batched torch."""
 
 from disagg.kernels.reference.attention import Planner as planner
 from disagg.kernels.reference.attention import attend, attend_latent

@@ -1,4 +1,4 @@
-"""Paged attention as a gather and a dense product, for a few groups of like-sized sequences at a time."""
+"""Paged attention as a gather and a dense matmul, for one bucket of similarly sized sequences at a time."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -12,13 +12,13 @@ from torch import Tensor
 from disagg.kernels.interface import AttentionMetadata, AttentionShape, Ints, Spans
 from disagg.protocol.layout import KVLayout
 
-_SHORT_CONTEXT = 256  # padding up to here costs less than another group would
-_GROUP_KEYS = 32768  # bounds the gathered copy
+_SHORT_CONTEXT = 256  # padding up to this length costs less than another bucket would
+_BUCKET_KEYS = 32768  # bounds the gathered copy
 
 
 @dataclass(frozen=True, slots=True)
-class Group:
-    """Sequences padded to the same numbers of queries and keys, by repeating their last."""
+class Bucket:
+    """Sequences that are padded to the same numbers of queries and keys, by repeating the last of each."""
 
     tokens: Tensor  # [sequence, query]: rows of the step
     slots: Tensor  # [sequence, key]
@@ -26,15 +26,15 @@ class Group:
     masks: dict[int, Tensor]  # by window: [sequence, 1, query, key], to add to the scores
 
 
-Gather = Callable[[Tensor, Group, KVLayout], Tensor]  # gives [part, sequence, head, key, width]
+Gather = Callable[[Tensor, Bucket, KVLayout], Tensor]  # gives [part, sequence, head, key, head_dim]
 
 
-def like_sized(spans: Spans) -> Iterator[Ints]:
+def bucket_by_size(spans: Spans) -> Iterator[Ints]:
     contexts = spans.starts + spans.counts
     octaves = np.ceil(np.log2([spans.counts, np.maximum(contexts, _SHORT_CONTEXT)])).T
     for octave in np.unique(octaves, axis=0):
         members = np.flatnonzero((octaves == octave).all(axis=1))
-        at_once = max(1, _GROUP_KEYS // int(contexts[members].max()))
+        at_once = max(1, _BUCKET_KEYS // int(contexts[members].max()))
         yield from (members[i : i + at_once] for i in range(0, len(members), at_once))
 
 
@@ -47,9 +47,9 @@ class Planner:
         return None
 
     def plan(self, spans: Spans, graph_tokens: int | None = None) -> Any:
-        return [self._group(spans, members) for members in like_sized(spans)]
+        return [self._bucket(spans, members) for members in bucket_by_size(spans)]
 
-    def _group(self, spans: Spans, members: Ints) -> Group:
+    def _bucket(self, spans: Spans, members: Ints) -> Bucket:
         layers, heads, parts, size, _ = self._shape.layout.block_shape
         starts, counts = spans.starts[members, None], spans.counts[members, None]
         queries = np.minimum(np.arange(counts.max()), counts - 1)
@@ -66,38 +66,40 @@ class Planner:
             masks[0] = self._mask((self._tensor(keys) < self._tensor(starts + counts))[:, None, None])
         places = spans.offsets[members, None] + queries, blocks * size + written % size, rows.ravel()
         tokens, slots, vectors = map(self._tensor, places)
-        return Group(tokens, slots, vectors, masks)
+        return Bucket(tokens, slots, vectors, masks)
 
-    def _mask(self, seen: Tensor) -> Tensor:
-        return torch.where(seen, 0.0, -torch.inf).to(getattr(torch, self._shape.layout.dtype))
+    def _mask(self, visible: Tensor) -> Tensor:
+        return torch.where(visible, 0.0, -torch.inf).to(getattr(torch, self._shape.layout.dtype))
 
     def _tensor(self, array: Ints) -> Tensor:
         return torch.from_numpy(array).to(self._device)
 
 
-def _gather(cache: Tensor, group: Group, layout: KVLayout) -> Tensor:
-    blocks, heads, parts, size, width = cache.shape
+def _gather(cache: Tensor, bucket: Bucket, layout: KVLayout) -> Tensor:
+    blocks, heads, parts, size, head_dim = cache.shape
     # One layer is a strided view of the pool. As a list of vectors with gaps, it can be gathered in one call.
-    vectors = cache.as_strided(((blocks - 1) * cache.stride(0) // width + heads * parts * size, width), (width, 1))
-    return vectors.index_select(0, group.rows).view(parts, len(group.tokens), heads, -1, width)
+    vectors = cache.as_strided(
+        ((blocks - 1) * cache.stride(0) // head_dim + heads * parts * size, head_dim), (head_dim, 1)
+    )
+    return vectors.index_select(0, bucket.rows).view(parts, len(bucket.tokens), heads, -1, head_dim)
 
 
 def dense(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float) -> Tensor:
-    """Of `[sequence, query, head, width]` over `[sequence, key head, key, width]`."""
-    sequences, queries, _, width = q.shape
-    # With one query, the heads that share a key can pose as its queries, and the keys are read once.
-    grouped = q.view(sequences, k.shape[1], -1, width) if queries == 1 else q.transpose(1, 2)
+    """Attend with `[sequence, query, head, head_dim]` over `[sequence, KV head, key, head_dim]`."""
+    sequences, queries, _, head_dim = q.shape
+    # With one query, the heads that share a KV head can be treated as its queries, so the keys are read once.
+    grouped = q.view(sequences, k.shape[1], -1, head_dim) if queries == 1 else q.transpose(1, 2)
     result = F.scaled_dot_product_attention(grouped, k, v, mask, scale=scale, enable_gqa=queries > 1)
-    return result.reshape(sequences, 1, -1, width) if queries == 1 else result.transpose(1, 2)
+    return result.reshape(sequences, 1, -1, head_dim) if queries == 1 else result.transpose(1, 2)
 
 
 def attend(
     q: Tensor, cache: Tensor, metadata: AttentionMetadata, scale: float, window: int = 0, gather: Gather = _gather
 ) -> Tensor:
     out = q.new_empty(q.shape)
-    for group in metadata.plan:
-        kv = gather(cache, group, metadata.layout)
-        out[group.tokens] = dense(q[group.tokens], kv[0], kv[-1], group.masks[window], scale)
+    for bucket in metadata.plan:
+        kv = gather(cache, bucket, metadata.layout)
+        out[bucket.tokens] = dense(q[bucket.tokens], kv[0], kv[-1], bucket.masks[window], scale)
     return out
 
 

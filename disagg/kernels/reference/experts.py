@@ -1,4 +1,4 @@
-"""Choosing experts, and their products."""
+"""Routing tokens to experts, and running the experts."""
 
 import torch
 import torch.nn.functional as F
@@ -6,34 +6,34 @@ from torch import Tensor
 
 from disagg.kernels.interface import Routing
 from disagg.kernels.quantized import Matrix, QuantizedMatrix
-from disagg.kernels.reference.quantized import packed_product
+from disagg.kernels.reference.quantized import quantized_matmul
 from disagg.kernels.reference.rows import gated_silu
 
 
 def route(x: Tensor, gate: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
     logits = F.linear(x.float(), gate.float())
     scores = logits.sigmoid() if routing.sigmoid else logits.softmax(dim=-1)
-    merit = (scores if bias is None else scores + bias).unflatten(1, (routing.groups, -1))
-    group_merit = merit.topk(routing.group_best, dim=-1).values.sum(dim=-1)
-    closed = torch.ones_like(group_merit, dtype=torch.bool)
-    closed.scatter_(1, group_merit.topk(routing.top_groups, dim=-1).indices, False)
-    chosen = merit.masked_fill(closed[..., None], -torch.inf).flatten(1).topk(routing.top_k, dim=-1).indices
-    weights = scores.gather(1, chosen)
+    biased = (scores if bias is None else scores + bias).unflatten(1, (routing.groups, -1))
+    group_scores = biased.topk(routing.group_best, dim=-1).values.sum(dim=-1)
+    closed = torch.ones_like(group_scores, dtype=torch.bool)
+    closed.scatter_(1, group_scores.topk(routing.top_groups, dim=-1).indices, False)
+    topk_ids = biased.masked_fill(closed[..., None], -torch.inf).flatten(1).topk(routing.top_k, dim=-1).indices
+    topk_weights = scores.gather(1, topk_ids)
     if routing.normalize:
-        weights = weights / (weights.sum(dim=-1, keepdim=True) + 1e-20)
-    return weights * routing.scale, chosen.int()
+        topk_weights = topk_weights / (topk_weights.sum(dim=-1, keepdim=True) + 1e-20)
+    return topk_weights * routing.scale, topk_ids.int()
 
 
-def experts(x: Tensor, gate_up: Matrix, down: Matrix, weights: Tensor, chosen: Tensor, base: Tensor) -> Tensor:
+def experts(x: Tensor, gate_up: Matrix, down: Matrix, topk_weights: Tensor, topk_ids: Tensor, base: Tensor) -> Tensor:
     out = base.to(torch.float32, copy=True)
-    by_expert = chosen.flatten().argsort(stable=True)
-    used, counts = chosen.unique(return_counts=True)
-    for expert, picks in zip(used.tolist(), by_expert.split(counts.tolist()), strict=True):
-        tokens = picks // chosen.shape[1]
-        result = _product(gated_silu(_product(x[tokens], gate_up[expert])), down[expert])
-        out.index_add_(0, tokens, result * weights.flatten()[picks, None])
+    by_expert = topk_ids.flatten().argsort(stable=True)
+    used, counts = topk_ids.unique(return_counts=True)
+    for expert, row_ids in zip(used.tolist(), by_expert.split(counts.tolist()), strict=True):
+        tokens = row_ids // topk_ids.shape[1]
+        result = _matmul(gated_silu(_matmul(x[tokens], gate_up[expert])), down[expert])
+        out.index_add_(0, tokens, result * topk_weights.flatten()[row_ids, None])
     return out.to(x.dtype)
 
 
-def _product(x: Tensor, weight: Matrix) -> Tensor:
-    return packed_product(x, weight) if isinstance(weight, QuantizedMatrix) else F.linear(x, weight)
+def _matmul(x: Tensor, weight: Matrix) -> Tensor:
+    return quantized_matmul(x, weight) if isinstance(weight, QuantizedMatrix) else F.linear(x, weight)

@@ -1,4 +1,4 @@
-"""8-bit KV. A token's entry has two halves, key and value or latent and rotary key, and each has a scale of its own.
+"""FP8 KV. Each half of a token's entry (key and value, or latent and rotary key) has a scale of its own.
 
 A row is `[token, both halves]` in e4m3, and after that `[token, half]` in float16.
 """
@@ -13,18 +13,18 @@ from disagg.kernels.reference import attention, write
 from disagg.kernels.unpaged import unpaged
 from disagg.protocol.layout import KVLayout
 
-LARGEST_CODE = 448.0
-LEAST_SCALE, MOST_SCALE = 2.0**-24, 146.0  # so that a scale and its products are float16's
+FP8_MAX = 448.0
+MIN_SCALE, MAX_SCALE = 2.0**-24, 146.0  # so that a scale, and a scale times a code, fit in float16
 
 
 def views(cache: Tensor, layout: KVLayout) -> tuple[Tensor, Tensor]:
-    """The codes as bytes, `[block, head, token, width]`, and the scales."""
+    """View the cache as its codes, `[block, head, token, both halves]` in bytes, and its scales."""
     size, width = layout.block_size, sum(layout.halves)
     scales = cache[..., layout.row_bytes - 4 * size :].view(torch.float16)
     return cache[..., : size * width].unflatten(-1, (size, width)), scales.unflatten(-1, (size, 2))
 
 
-def dequantise(codes: Tensor, scales: Tensor, layout: KVLayout) -> Tensor:
+def dequantize(codes: Tensor, scales: Tensor, layout: KVLayout) -> Tensor:
     entries = codes.view(torch.float8_e4m3fn).float()
     for half, scale in zip(entries.split(layout.halves, dim=-1), scales.split(1, dim=-1), strict=True):
         half *= scale
@@ -34,10 +34,10 @@ def dequantise(codes: Tensor, scales: Tensor, layout: KVLayout) -> Tensor:
 def store(entries: Tensor, cache: Tensor, metadata: AttentionMetadata) -> None:
     layout, (codes, scales) = metadata.layout, views(cache, metadata.layout)
     halves = entries.flatten(2).float().split(layout.halves, dim=-1)
-    own = [(x.abs().amax(dim=-1, keepdim=True) / LARGEST_CODE).clamp(LEAST_SCALE, MOST_SCALE).half() for x in halves]
+    own = [(x.abs().amax(dim=-1, keepdim=True) / FP8_MAX).clamp(MIN_SCALE, MAX_SCALE).half() for x in halves]
     scaled = torch.cat([x / scale for x, scale in zip(halves, own, strict=True)], dim=-1)
     blocks, tokens = metadata.slot_mapping // layout.block_size, metadata.slot_mapping % layout.block_size
-    codes[blocks, :, tokens] = scaled.clamp(-LARGEST_CODE, LARGEST_CODE).to(torch.float8_e4m3fn).view(torch.uint8)
+    codes[blocks, :, tokens] = scaled.clamp(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn).view(torch.uint8)
     scales[blocks, :, tokens] = torch.cat(own, dim=-1)
 
 
@@ -63,10 +63,10 @@ def write_latent(
     return q
 
 
-def _gather(cache: Tensor, group: attention.Group, layout: KVLayout) -> Tensor:
-    blocks, tokens = group.slots // layout.block_size, group.slots % layout.block_size
+def _gather(cache: Tensor, bucket: attention.Bucket, layout: KVLayout) -> Tensor:
+    blocks, tokens = bucket.slots // layout.block_size, bucket.slots % layout.block_size
     codes, scales = (view[blocks, :, tokens] for view in views(cache, layout))
-    return dequantise(codes, scales, layout).unflatten(-1, (-1, layout.head_dim)).permute(3, 0, 2, 1, 4)
+    return dequantize(codes, scales, layout).unflatten(-1, (-1, layout.head_dim)).permute(3, 0, 2, 1, 4)
 
 
 attend = partial(attention.attend, gather=_gather)

@@ -10,7 +10,7 @@ from torch import Tensor
 from disagg.config.kv_formats import KVARN_RESIDUAL_BLOCKS
 from disagg.kernels import kvarn
 from disagg.kernels.interface import AttentionMetadata, AttentionShape, Ints, Spans
-from disagg.kernels.kvarn import BEFORE_TILES, PAGE, TILE, Plan, Views, page_slots
+from disagg.kernels.kvarn import RESIDUAL_TOKENS, TILE, TILE_TABLE_OFFSET, Plan, Views, residual_slots
 from disagg.kernels.reference import attention, write
 
 write_kv = partial(kvarn.write_rotated, write.write_kv)
@@ -18,16 +18,16 @@ write_kv = partial(kvarn.write_rotated, write.write_kv)
 
 def _deviation(x: Tensor, dim: int) -> Tensor:
     mean = x.mean(dim, keepdim=True)
-    return ((x - mean).square().mean(dim, keepdim=True) + kvarn.FLAT * mean * mean + 1e-20).sqrt()
+    return ((x - mean).square().mean(dim, keepdim=True) + kvarn.VARIANCE_FLOOR * mean * mean + 1e-20).sqrt()
 
 
-def quantise(tile: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """From `[..., row, column]`: the codes, each row's step and offset, and each column's scale."""
-    scale = torch.ones_like(tile[..., :1, :])  # the rows' own scales need no keeping: their steps take them in
+def quantize(tile: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Quantise `[..., row, column]` to its codes, each row's step and offset, and each column's scale."""
+    scale = torch.ones_like(tile[..., :1, :])  # the rows' scales are not kept, since their steps absorb them
     for _ in range(kvarn.ROUNDS):
         x = tile / scale
         scale = scale * _deviation(x / _deviation(x, -1), -2)
-        scale = (scale / scale.mean(dim=-1, keepdim=True)).clamp(kvarn.LEAST_SCALE, kvarn.MOST_SCALE)
+        scale = (scale / scale.mean(dim=-1, keepdim=True)).clamp(kvarn.MIN_SCALE, kvarn.MAX_SCALE)
     scale = scale.half()
     x = tile / scale
     offset = x.amin(dim=-1, keepdim=True).half()
@@ -36,18 +36,18 @@ def quantise(tile: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     return codes.to(torch.uint8), step[..., 0], offset[..., 0], scale[..., 0, :]
 
 
-def pack(entries: Tensor, cache: Views, blocks: Tensor) -> None:
-    """`entries` is `[tile, head, part, token, width]`."""
-    k, k_step, k_offset, k_scale = quantise(entries[:, :, 0].mT.float())
-    v, v_step, v_offset, v_scale = quantise(entries[:, :, 1].float())
+def store_tiles(entries: Tensor, cache: Views, blocks: Tensor) -> None:
+    """Quantise `[tile, head, part, token, head_dim]` into these blocks."""
+    k, k_step, k_offset, k_scale = quantize(entries[:, :, 0].mT.float())
+    v, v_step, v_offset, v_scale = quantize(entries[:, :, 1].float())
     low, high = torch.stack([k.mT, v], dim=2).chunk(2, dim=3)
     cache.codes[blocks] = low | high << 4
     cache.by_channel[blocks] = torch.stack([k_step, k_offset, v_scale], dim=2)
     cache.by_token[blocks] = torch.stack([v_step, v_offset, k_scale], dim=2)
 
 
-def unpack(cache: Views, blocks: Tensor) -> Tensor:
-    """Float32 `[..., head, part, token, width]`."""
+def load_tiles(cache: Views, blocks: Tensor) -> Tensor:
+    """Dequantise these blocks to float32 `[..., head, part, token, head_dim]`."""
     codes = cache.codes[blocks]
     entries = torch.cat([codes & 15, codes >> 4], dim=-2).float()
     k_step, k_offset, v_scale = cache.by_channel[blocks].float()[..., None, :].unbind(-3)
@@ -58,37 +58,37 @@ def unpack(cache: Views, blocks: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True, slots=True)
-class Unpacked:
-    """Where to find some tokens."""
+class Unquantized:
+    """Where some unquantised tokens are: in residual blocks, or in this step."""
 
-    slots: Tensor  # in pages
-    rows: Tensor  # of the step, or negative for a token from before it
+    slots: Tensor  # in residual blocks
+    rows: Tensor  # in this step, or negative for a token from an earlier step
 
-    def read(self, cache: Views, fresh: Tensor) -> Tensor:
-        """`[..., head, part, token, width]`"""
-        paged = cache.pages[self.slots // PAGE, :, :, self.slots % PAGE]
-        own = fresh[self.rows.clamp(min=0)].half()
-        return torch.where(self.rows[..., None, None, None] < 0, paged, own).movedim(-4, -2)
+    def read(self, cache: Views, step_kv: Tensor) -> Tensor:
+        """Gather the tokens, as `[..., head, part, token, head_dim]`."""
+        stored = cache.residual[self.slots // RESIDUAL_TOKENS, :, :, self.slots % RESIDUAL_TOKENS]
+        own = step_kv[self.rows.clamp(min=0)].half()
+        return torch.where(self.rows[..., None, None, None] < 0, stored, own).movedim(-4, -2)
 
 
 @dataclass(frozen=True, slots=True)
-class Group:
+class Bucket:
     tokens: Tensor  # [sequence, query]
-    unpacked: Unpacked  # [sequence, key]
+    unquantized: Unquantized  # [sequence, key]
     tiles: Tensor  # [sequence, tile]: blocks
-    masks: dict[int, Tensor]  # over the unpacked keys and then the tiles'
+    masks: dict[int, Tensor]  # over the unquantised keys, and then the tiles' keys
 
 
 class planner(attention.Planner):
     def __init__(self, shape: AttentionShape, max_seqs: int, max_tokens: int, device: torch.device) -> None:
         super().__init__(shape, max_seqs, max_tokens, device)
-        self._writes = kvarn.Writes(shape, max_seqs, max_tokens, device)
+        self._writes = kvarn.WritePlanner(shape, max_seqs, max_tokens, device)
 
     def plan(self, spans: Spans, graph_tokens: int | None = None) -> Plan:
-        groups = [self._tiled_group(spans, members) for members in attention.like_sized(spans)]
-        return self._writes.plan(spans, graph_tokens, groups)
+        buckets = [self._tiled_bucket(spans, members) for members in attention.bucket_by_size(spans)]
+        return self._writes.plan(spans, graph_tokens, buckets)
 
-    def _tiled_group(self, spans: Spans, members: Ints) -> Group:
+    def _tiled_bucket(self, spans: Spans, members: Ints) -> Bucket:
         request_indices, starts, counts, offsets = (
             x[members, None] for x in (spans.request_indices, spans.starts, spans.counts, spans.offsets)
         )
@@ -97,41 +97,48 @@ class planner(attention.Planner):
         own_start = np.maximum(starts // TILE, 1) * TILE
         own = own_start + np.arange(max((last + 1 - own_start).max(), 0))
         tiles = np.arange(1, last.max() // TILE) + 0 * starts
-        # Padding reads something that is written, but for tiles, where `attend` clears it.
+        # Padding reads a token that has been written. A padding tile may hold anything, so `attend` clears it.
         written = np.minimum(np.hstack([first, own]), last)
         rows = np.where(written < starts, -1, offsets + written - starts)
-        unpacked = Unpacked(self._tensor(page_slots(spans.block_tables, request_indices, written)), self._tensor(rows))
-        blocks = np.where(tiles < last // TILE, spans.block_tables[request_indices, BEFORE_TILES + tiles], -1)
+        unquantized = Unquantized(
+            self._tensor(residual_slots(spans.block_tables, request_indices, written)), self._tensor(rows)
+        )
+        blocks = np.where(tiles < last // TILE, spans.block_tables[request_indices, TILE_TABLE_OFFSET + tiles], -1)
         positions = self._tensor(starts + queries)[:, None, :, None]
         in_tiles = TILE + np.arange(tiles.shape[1] * TILE) + 0 * starts
         first_keys, own_keys, tile_keys = (self._tensor(keys)[:, None, None] for keys in (first, own, in_tiles))
         edge = positions // TILE * TILE
-        seen = torch.cat([first_keys <= positions, (own_keys >= edge) & (own_keys <= positions), tile_keys < edge], -1)
+        visible = torch.cat(
+            [first_keys <= positions, (own_keys >= edge) & (own_keys <= positions), tile_keys < edge], -1
+        )
         age = positions - torch.cat([first_keys, own_keys, tile_keys], dim=-1)
-        masks = {window: self._mask(seen & (age < window) if window else seen) for window in self._shape.windows}
-        return Group(self._tensor(offsets + queries), unpacked, self._tensor(blocks), masks)
+        masks = {window: self._mask(visible & (age < window) if window else visible) for window in self._shape.windows}
+        return Bucket(self._tensor(offsets + queries), unquantized, self._tensor(blocks), masks)
 
 
 def attend(q: Tensor, cache: Tensor, metadata: AttentionMetadata, scale: float, window: int = 0) -> Tensor:
     plan: Plan = metadata.plan
     stored, out = kvarn.views(cache, q.shape[-1]), q.new_empty(q.shape)
-    if count := int(plan.packs[0, 0]):
-        _pack_finished(plan, stored, metadata.block_tables, *plan.packs[1 : 1 + count].long().T)
-    for group in plan.attention:
-        tiles = unpack(stored, group.tiles)
-        tiles[group.tiles < 0] = 0
-        pieces = group.unpacked.read(stored, plan.fresh), tiles.movedim(1, 3).flatten(3, 4)
+    if count := int(plan.finished[0, 0]):
+        _quantize_finished(plan, stored, metadata.block_tables, *plan.finished[1 : 1 + count].long().T)
+    for bucket in plan.attention:
+        tiles = load_tiles(stored, bucket.tiles)
+        tiles[bucket.tiles < 0] = 0
+        pieces = bucket.unquantized.read(stored, plan.step_kv), tiles.movedim(1, 3).flatten(3, 4)
         k, v = torch.cat([piece.to(q.dtype) for piece in pieces], dim=3).unbind(2)
-        out[group.tokens] = attention.dense(q[group.tokens], k, v, group.masks[window], scale)
-    slots = plan.slots[is_paged := plan.slots >= 0]
-    stored.pages[slots // PAGE, :, :, slots % PAGE] = plan.fresh[is_paged].half()
+        out[bucket.tokens] = attention.dense(q[bucket.tokens], k, v, bucket.masks[window], scale)
+    slots = plan.slots[is_residual := plan.slots >= 0]
+    stored.residual[slots // RESIDUAL_TOKENS, :, :, slots % RESIDUAL_TOKENS] = plan.step_kv[is_residual].half()
     return out @ kvarn.rotations(q.shape[-1], q.dtype, q.device)[1]
 
 
-def _pack_finished(plan: Plan, stored: Views, tables: Tensor, request_indices: Tensor, tiles: Tensor) -> None:
+def _quantize_finished(plan: Plan, stored: Views, tables: Tensor, request_indices: Tensor, tiles: Tensor) -> None:
     within = torch.arange(TILE, device=request_indices.device)
     starts, offsets = plan.spans[request_indices].T[..., None]
     ages = tiles[:, None] * TILE + within - starts
-    slots = tables[request_indices, :KVARN_RESIDUAL_BLOCKS][:, within // PAGE] * PAGE + within % PAGE
-    entries = Unpacked(slots, torch.where(ages < 0, -1, offsets + ages)).read(stored, plan.fresh)
-    pack(entries, stored, tables[request_indices, BEFORE_TILES + tiles])
+    slots = (
+        tables[request_indices, :KVARN_RESIDUAL_BLOCKS][:, within // RESIDUAL_TOKENS] * RESIDUAL_TOKENS
+        + within % RESIDUAL_TOKENS
+    )
+    entries = Unquantized(slots, torch.where(ages < 0, -1, offsets + ages)).read(stored, plan.step_kv)
+    store_tiles(entries, stored, tables[request_indices, TILE_TABLE_OFFSET + tiles])

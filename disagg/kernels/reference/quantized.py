@@ -1,41 +1,42 @@
-"""Products with quantised weights. They are widened for each product, a few rows at a time, and never kept so."""
+"""Matmuls with quantised weights, which are dequantised a few rows at a time in every call."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from disagg.kernels.interface import Layer
-from disagg.kernels.quantized import FP8, LARGEST_CODE, LEAST_SCALE, QuantizedMatrix
+from disagg.kernels.quantized import FP8, FP8_MAX, MIN_SCALE, QuantizedMatrix
 
-_WEIGHTS_AT_ONCE = 2**18  # which stay in a core's cache between the passes over them
+_WEIGHTS_AT_ONCE = 2**18  # so few stay in a core's cache between the passes over them
 
 
 def quantized_linear(weight: QuantizedMatrix, bias: Tensor | None = None) -> Layer:
-    return lambda x: packed_product(x, weight) if bias is None else packed_product(x, weight).add_(bias)
+    return lambda x: quantized_matmul(x, weight) if bias is None else quantized_matmul(x, weight).add_(bias)
 
 
-def packed_product(x: Tensor, weight: QuantizedMatrix) -> Tensor:
+def quantized_matmul(x: Tensor, weight: QuantizedMatrix) -> Tensor:
     width = weight.groups * weight.group_size
-    # The place -1 finds a column of the padding.
+    # The index -1 in `order` selects the column of padding.
     rows = F.pad(x, (0, width - x.shape[1])) if weight.order is None else F.pad(x, (0, 1))[:, weight.order]
-    rows = round_tokens(rows.float()) if weight.narrow_inputs else rows.float()
+    rows = round_tokens(rows.float()) if weight.quantize_inputs else rows.float()
     step = max(_WEIGHTS_AT_ONCE // width, len(x))
-    parts = [F.linear(rows, widen(weight, slice(first, first + step))) for first in range(0, weight.outputs, step)]
+    parts = [F.linear(rows, dequantize(weight, slice(first, first + step))) for first in range(0, weight.outputs, step)]
     return torch.cat(parts, dim=1).to(x.dtype)
 
 
 def round_tokens(x: Tensor) -> Tensor:
-    """Each row as it is after a trip through FP8, with its largest value at the largest code."""
-    largest = x.new_full((1,), LARGEST_CODE)  # a GPU would multiply by a number's reciprocal, and move ties
-    scales = (x.abs().amax(dim=1, keepdim=True) / largest).clamp_(min=LEAST_SCALE)
+    """Round each row as FP8 would, with the row's largest value scaled to the largest code."""
+    # Given a Python number, a GPU would multiply by its reciprocal, and round ties differently.
+    largest = x.new_full((1,), FP8_MAX)
+    scales = (x.abs().amax(dim=1, keepdim=True) / largest).clamp_(min=MIN_SCALE)
     return (x * scales.reciprocal()).to(FP8).float() * scales
 
 
-def widen(weight: QuantizedMatrix, outputs: slice = slice(None)) -> Tensor:
-    """float32 `[out, place]`."""
+def dequantize(weight: QuantizedMatrix, outputs: slice = slice(None)) -> Tensor:
+    """Dequantise these outputs to float32 `[out, column]`."""
     codes, scales = weight.codes[:, outputs].transpose(0, 1), weight.scales[:, outputs].transpose(0, 1).float()
     if weight.is_fp8:
-        # A cast is done a value at a time. With the sign kept on top, these bits are a float16 of 1/256 the value.
+        # torch casts FP8 one value at a time. With the sign kept on top, these bits are a float16 of 1/256 the value.
         halves = codes.view(torch.int8).to(torch.int16, memory_format=torch.contiguous_format)
         return (
             halves.bitwise_left_shift_(7)

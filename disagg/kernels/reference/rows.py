@@ -1,4 +1,4 @@
-"""Operations on rows."""
+"""Linear layers, norms, activations and copies, which all work row by row."""
 
 from functools import partial
 
@@ -12,11 +12,11 @@ _TYPICAL_BATCH = 16
 
 
 def linear(weight: Tensor, bias: Tensor | None = None) -> Layer:
-    """A decode step's products are bound by reading the weights, and BLAS is slow at so few rows."""
+    """Make a linear layer that is quick in decode, where reading the weights is the cost and BLAS is slow."""
     if weight.is_cpu and weight.dtype == torch.float32 and torch.backends.cpu.get_cpu_capability().startswith("AVX"):
         weight = weight.contiguous()
         if "fbgemm" in torch.backends.quantized.supported_engines and _fits_16_bits(weight):
-            # Half the bytes to read. Inputs, products and sums are all still float32.
+            # This halves the bytes to read. Inputs, multiplications and sums are all still float32.
             halved = torch.ops.quantized.linear_prepack_fp16(weight, bias)
             return lambda x: torch.ops.quantized.linear_dynamic_fp16.default(x, halved)
         if torch.backends.mkldnn.is_available():
@@ -26,7 +26,7 @@ def linear(weight: Tensor, bias: Tensor | None = None) -> Layer:
 
 
 def _fits_16_bits(weight: Tensor) -> bool:
-    """Whether float16 loses less of it than float32's own rounding does, as with most 16-bit checkpoints."""
+    """Whether float16 holds these weights to within float32's own rounding, as it does for most 16-bit checkpoints."""
     return bool((weight.half() - weight).norm() <= 2**-24 * weight.norm())
 
 
@@ -41,5 +41,5 @@ def gated_silu(x: Tensor) -> Tensor:
     return F.silu(gate).mul_(up)
 
 
-def copy_rows(source: Tensor, target: Tensor, pairs: Tensor) -> None:
-    target.index_copy_(0, pairs[:, 1], source.index_select(0, pairs[:, 0]))
+def copy_rows(source: Tensor, destination: Tensor, pairs: Tensor) -> None:
+    destination.index_copy_(0, pairs[:, 1], source.index_select(0, pairs[:, 0]))

@@ -36,14 +36,14 @@ def write_latent(
 
 def _rotate(x: Tensor, rotary: Rotary, positions: Tensor) -> Tensor:
     cos, sin = rotary.table.index_select(0, positions)[:, None].chunk(2, dim=-1)
-    if unturned := x.shape[-1] // 2 - cos.shape[-1]:
-        cos, sin = F.pad(cos, (0, unturned), value=1.0), F.pad(sin, (0, unturned))
+    if unrotated := x.shape[-1] // 2 - cos.shape[-1]:
+        cos, sin = F.pad(cos, (0, unrotated), value=1.0), F.pad(sin, (0, unrotated))
     a, b = (x[..., 0::2], x[..., 1::2]) if rotary.interleaved else x.chunk(2, dim=-1)
     pair = [torch.addcmul(a * cos, b, sin, value=-1), torch.addcmul(b * cos, a, sin)]
     return (torch.stack(pair, dim=-1).flatten(-2) if rotary.interleaved else torch.cat(pair, dim=-1)).to(x.dtype)
 
 
 def _store(entries: Tensor, cache: Tensor, metadata: AttentionMetadata) -> None:
-    """`entries` is `[token, head, part, width]`."""
+    """Write `[token, head, part, head_dim]` to the step's slots."""
     size = metadata.layout.block_size
     cache[metadata.slot_mapping // size, :, :, metadata.slot_mapping % size] = entries

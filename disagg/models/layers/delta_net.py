@@ -34,7 +34,7 @@ class DeltaNet:
     def __init__(self, name: str, index: int, config: Config, build: Builder, shape: StateShape) -> None:
         self._kernels, self._index, take, hidden = build.kernels, index, build.weights.take, config.hidden_size
         heads = build.tp_group.shard(shape.layout.heads)
-        channels, value_heads = tuple(map(heads.channels, shape.widths)), heads.channels(shape.group)
+        channels, value_heads = tuple(map(heads.channels, shape.head_dims)), heads.channels(shape.value_heads_per_key)
         self._project = build.linear(hidden, {f"{name}.in_proj_qkv": channels, f"{name}.in_proj_z": channels[2]})
         self._gates = build.linear(hidden, {f"{name}.in_proj_b": value_heads, f"{name}.in_proj_a": value_heads})
         self._rule = DeltaRule(
@@ -43,21 +43,25 @@ class DeltaNet:
             rates=take(f"{name}.A_log", value_heads, dtype=torch.float32).exp_().neg_(),
             biases=take(f"{name}.dt_bias", value_heads, dtype=torch.float32),
         )
-        self._norm = build.norm(f"{name}.norm", shape.value_width, config.rms_norm_eps)
+        self._norm = build.norm(f"{name}.norm", shape.value_dim, config.rms_norm_eps)
         self._output = build.row_parallel_linear(f"{name}.out_proj", channels[2], hidden, bias=False)
 
     def write(self, x: Tensor, cache: Tensor, metadata: AttentionMetadata) -> tuple[Tensor, Tensor]:
         """The heads' outputs, and their gates."""
         plan, rule, shape, recur = metadata.states, self._rule, self._rule.shape, self._kernels.recur
         assert plan is not None
-        log, channels, each = plan.logs[self._index], shape.channels, (shape.heads * shape.group, shape.value_width)
+        log, channels, each = (
+            plan.logs[self._index],
+            shape.channels,
+            (shape.heads * shape.value_heads_per_key, shape.value_dim),
+        )
         projected, gates = self._project(x), self._gates(x)
         inputs, out = projected[:, :channels], x.new_empty(len(x), *each)
         if plan.accepted:
             recur(log[:, :channels], log[:, channels:], rule, cache, plan.accepted, x.new_empty(len(log), *each))
-        if plan.logging:
+        if plan.logs_drafts:
             torch.cat([inputs[: len(log)], gates[: len(log)]], dim=1, out=log[: len(x)])
-        for work in (plan.short, plan.long):
+        for work in (plan.decodes, plan.prefills):
             if work:
                 recur(inputs, gates, rule, cache, work, out)
         return out, projected[:, channels:]

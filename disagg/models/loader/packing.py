@@ -45,7 +45,7 @@ def pack(
         codes=weights.empty(count, length, outputs, size if fp8 else size // 2, dtype=FP8 if fp8 else torch.uint8),
         scales=weights.empty(*scales_shape, dtype=torch.float32 if fp8 else None),
         order=None if in_order else weights.empty(count, length * size, dtype=torch.int32),
-        narrow_inputs=weights.narrows_inputs(scheme),
+        quantize_inputs=weights.quantizes_inputs(scheme),
     )
     if weights.has_values:
         with scratch(weights.device):

@@ -25,7 +25,7 @@ class Scheme:
     rows: int = 1  # outputs that share a scale; 0 is all
     symmetric: bool = True
     act_order: bool = False  # a group's inputs are not neighbours
-    narrow_inputs: bool = False  # it was made for 8-bit activations
+    quantize_inputs: bool = False  # it was made for 8-bit activations
 
     def __post_init__(self) -> None:
         if not all(isinstance(size, int) and size >= 0 for size in (self.group, self.rows)):
@@ -115,7 +115,7 @@ class _Fp8(_Uniform):
         _one_of(config, "fmt", "e4m3")
         _one_of(config, "activation_scheme", "dynamic", "static")
         rows, group = config.get("weight_block_size") or (0, 0)
-        super().__init__(config, Scheme("fp8", group, rows, narrow_inputs=True))
+        super().__init__(config, Scheme("fp8", group, rows, quantize_inputs=True))
 
 
 class _Awq(_Uniform):
@@ -206,7 +206,7 @@ class _CompressedTensors(Quantization):
             raise _Unsupported("asymmetric float8 weights", "symmetric ones")
         act_order = weights.get("actorder") in (True, "group", "dynamic")
         container: Literal["fp8", "compressed-tensors"] = "fp8" if kind == "float8" else "compressed-tensors"
-        return Scheme(container, size, rows, symmetric, act_order, narrow_inputs=bool(inputs))
+        return Scheme(container, size, rows, symmetric, act_order, quantize_inputs=bool(inputs))
 
     def scheme(self, name: str) -> Scheme | None:
         return next((scheme for pattern, scheme in self._targets if _matches(pattern, name)), None)
@@ -235,9 +235,9 @@ class _ModelOpt(Quantization):
     def _read(settings: dict[str, Any], mixed: bool) -> Scheme:
         algorithm = settings["quant_algo"].upper()
         if algorithm == "FP8":
-            return Scheme("fp8", 0, 0, narrow_inputs=True)
+            return Scheme("fp8", 0, 0, quantize_inputs=True)
         if algorithm == "FP8_PER_CHANNEL_PER_TOKEN":
-            return Scheme("fp8", 0, 1, narrow_inputs=True)
+            return Scheme("fp8", 0, 1, quantize_inputs=True)
         if algorithm == "FP8_PB_WO":  # per block, and weights only
             return Scheme("fp8", block := settings.get("group_size") or 128, block)
         found = f"{algorithm} in some layers (MIXED_PRECISION)" if mixed else algorithm

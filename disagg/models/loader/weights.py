@@ -15,7 +15,7 @@ from disagg.config.errors import DisaggError
 from disagg.distributed.collectives import TensorParallelGroup
 from disagg.distributed.sharding import Dimension, full_size, local_part, local_size
 from disagg.kernels.noise import uniform
-from disagg.kernels.quantized import FP8, LARGEST_CODE
+from disagg.kernels.quantized import FP8, FP8_MAX
 from disagg.models.loader import formats as containers
 from disagg.models.loader.config import ModelFiles
 from disagg.models.loader.formats import MIDDLE_CODE, Codes
@@ -95,10 +95,10 @@ class Weights(ABC):
         """The same for each expert of one tensor."""
         return lambda index: self.codes(f"{name}.{index}", scheme, outputs, inputs)
 
-    def narrows_inputs(self, scheme: Scheme) -> bool:
+    def quantizes_inputs(self, scheme: Scheme) -> bool:
         """Whether such a layer's activations are quantised. That changes the KV, so the digest tells of it."""
         check_activations(self.activations, self.device)
-        declared = scheme.narrow_inputs and self.device.type == "cuda" and _multiplies_fp8(self.device)
+        declared = scheme.quantize_inputs and self.device.type == "cuda" and _multiplies_fp8(self.device)
         if narrows := self.activations == "always" or (self.activations == "auto" and declared):
             self._narrowed.add(scheme)
         return narrows
@@ -160,7 +160,7 @@ class DummyWeights(Weights):
     def codes(self, name: str, scheme: Scheme, outputs: Dimension, inputs: Dimension) -> Iterator[Codes]:
         fp8, shape = scheme.container == "fp8", (full_size(outputs), full_size(inputs))
         # At 4 bits they are cut down to whole numbers, from 1 to 15.
-        centre, span = (0.0, 2 * LARGEST_CODE) if fp8 else (MIDDLE_CODE + 0.5, 14.99)
+        centre, span = (0.0, 2 * FP8_MAX) if fp8 else (MIDDLE_CODE + 0.5, 14.99)
         values = torch.empty(shape, dtype=FP8 if fp8 else torch.uint8, device=self.device)
         scales, step = values.new_empty(scheme.scales_shape(*shape), dtype=torch.float32), self._SPREAD / span
         self._draw(f"{name}.scales", scales, step, step / 2)

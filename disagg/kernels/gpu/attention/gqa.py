@@ -1,4 +1,4 @@
-"""Paged attention for GQA. A tile's rows are query heads that share a key head, so keys are read once for them all."""
+"""Paged attention for GQA. A tile's rows are query heads that share a KV head, so each key is read only once."""
 
 import torch
 import triton
@@ -8,18 +8,18 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from disagg.kernels.gpu.attention.plan import Plan
 from disagg.kernels.gpu.attention.softmax import (
-    LEAST_MASS,
     LOG2_E,
-    absorb,
+    MIN_ROW_SUM,
+    dot,
     find_blocks,
     finish_segment,
+    init_softmax,
     merge,
-    product,
     read_segment,
     segment_rows,
-    start_rows,
+    update_softmax,
 )
-from disagg.kernels.gpu.hardware import launch_early
+from disagg.kernels.gpu.hardware import pdl_arguments
 from disagg.kernels.gpu.tiles import Tiling, launch_largest, padded
 from disagg.kernels.interface import AttentionMetadata
 
@@ -31,25 +31,25 @@ def _load_keys(
     keys: tl.tensor,
     end: tl.tensor,
     block_stride: int,
-    WIDTH: tl.constexpr,
-    PADDED: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     MASKED: tl.constexpr,
     dtype: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Keys and values at these positions. Slots from `end` on may hold NaN, so they read as 0."""
-    columns = tl.arange(0, PADDED)[None, :]
-    inside = columns < WIDTH
+    """Load the keys and values at these positions. Slots from `end` on may hold NaN, so they are read as 0."""
+    columns = tl.arange(0, PADDED_DIM)[None, :]
+    in_bounds = columns < HEAD_DIM
     if MASKED:
-        inside = inside & (keys < end)[:, None]
+        in_bounds = in_bounds & (keys < end)[:, None]
         blocks = find_blocks(table, keys, end, BLOCK_SIZE)
     else:
         blocks = tl.load(table + keys // BLOCK_SIZE)
-    entries = cache + (blocks.to(tl.int64) * block_stride + keys % BLOCK_SIZE * WIDTH)[:, None] + columns
-    if MASKED or WIDTH != PADDED:
-        k, v = tl.load(entries, inside, 0.0), tl.load(entries + BLOCK_SIZE * WIDTH, inside, 0.0)
+    entries = cache + (blocks.to(tl.int64) * block_stride + keys % BLOCK_SIZE * HEAD_DIM)[:, None] + columns
+    if MASKED or HEAD_DIM != PADDED_DIM:
+        k, v = tl.load(entries, in_bounds, 0.0), tl.load(entries + BLOCK_SIZE * HEAD_DIM, in_bounds, 0.0)
     else:
-        k, v = tl.load(entries), tl.load(entries + BLOCK_SIZE * WIDTH)
+        k, v = tl.load(entries), tl.load(entries + BLOCK_SIZE * HEAD_DIM)
     return k, v
 
 
@@ -59,61 +59,61 @@ def _decode(
     out: tl.tensor,
     cache: tl.tensor,
     tables: tl.tensor,
-    lanes: tl.tensor,
+    partitions: tl.tensor,
     segments: tl.tensor,
     partials: tl.tensor,
-    partial_weights: tl.tensor,
+    partial_lse: tl.tensor,
     positions: tl.tensor,
-    run_lengths: tl.tensor,
+    query_lens: tl.tensor,
     scale: float,
     table_stride: int,
     block_stride: tl.constexpr,
     head_stride: tl.constexpr,
     LOAD: tl.constexpr,
     HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
-    WIDTH: tl.constexpr,
-    PADDED: tl.constexpr,
+    GQA_RATIO: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     QUERIES: tl.constexpr,
     WINDOW: tl.constexpr,
     CAUSAL: tl.constexpr,
-    EARLY: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
-    kv_head, lane = tl.program_id(0), tl.program_id(1)
+    kv_head, partition = tl.program_id(0), tl.program_id(1)
     cache += kv_head * head_stride
-    columns = tl.arange(0, PADDED)[None, :]
-    first_segment, end_segment = tl.load(lanes + lane), tl.load(lanes + lane + 1)
-    if EARLY:
+    columns = tl.arange(0, PADDED_DIM)[None, :]
+    first_segment, end_segment = tl.load(partitions + partition), tl.load(partitions + partition + 1)
+    if USE_PDL:
         gdc_wait()
         gdc_launch_dependents()
     for segment in range(first_segment, end_segment):
         token, request_index, first, end, partial = read_segment(segments, segment)
-        heads, real_heads = segment_rows(run_lengths, token, kv_head, HEADS, GROUP, ROWS, QUERIES)
+        heads, valid_heads = segment_rows(query_lens, token, kv_head, HEADS, GQA_RATIO, ROWS, QUERIES)
         if QUERIES > 1:
-            own = (tl.load(positions + token) + tl.arange(0, ROWS) // GROUP)[:, None]
+            query_positions = (tl.load(positions + token) + tl.arange(0, ROWS) // GQA_RATIO)[:, None]
         table = tables + request_index * table_stride
         query = tl.load(
-            q + (token * HEADS + heads[:, None]) * WIDTH + columns, real_heads[:, None] & (columns < WIDTH), 0.0
+            q + (token * HEADS + heads[:, None]) * HEAD_DIM + columns, valid_heads[:, None] & (columns < HEAD_DIM), 0.0
         )
-        peak, mass, total = start_rows(ROWS, PADDED)
+        row_max, row_sum, acc = init_softmax(ROWS, PADDED_DIM)
         for start in range(first, end, KEYS):
             keys = start + tl.arange(0, KEYS)
-            k, v = LOAD(cache, table, keys, end, block_stride, WIDTH, PADDED, BLOCK_SIZE, True, query.dtype)
-            seen = keys[None, :] < end
+            k, v = LOAD(cache, table, keys, end, block_stride, HEAD_DIM, PADDED_DIM, BLOCK_SIZE, True, query.dtype)
+            visible = keys[None, :] < end
             if QUERIES > 1 and CAUSAL:
-                seen = seen & (keys[None, :] <= own)
+                visible = visible & (keys[None, :] <= query_positions)
             if QUERIES > 1 and WINDOW > 0:
-                seen = seen & (keys[None, :] > own - WINDOW)
-            scores = tl.where(seen, product(query.to(k.dtype), tl.trans(k)), -float("inf"))
-            peak, mass, total = absorb(scores, v, peak, mass, total, scale)
+                visible = visible & (keys[None, :] > query_positions - WINDOW)
+            scores = tl.where(visible, dot(query.to(k.dtype), tl.trans(k)), -float("inf"))
+            row_max, row_sum, acc = update_softmax(scores, v, row_max, row_sum, acc, scale)
         if QUERIES > 1:
-            mass = tl.maximum(mass, LEAST_MASS)
+            row_sum = tl.maximum(row_sum, MIN_ROW_SUM)
         finish_segment(
-            total / mass[:, None], peak + tl.log2(mass), out, partials, partial_weights,
-            token, partial, heads, real_heads, HEADS, WIDTH,
+            acc / row_sum[:, None], row_max + tl.log2(row_sum), out, partials, partial_lse,
+            token, partial, heads, valid_heads, HEADS, HEAD_DIM,
         )  # fmt: skip
 
 
@@ -130,9 +130,9 @@ def _prefill(
     head_stride: tl.constexpr,
     LOAD: tl.constexpr,
     HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
-    WIDTH: tl.constexpr,
-    PADDED: tl.constexpr,
+    GQA_RATIO: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
@@ -144,51 +144,51 @@ def _prefill(
         return
     cache += kv_head * head_stride
     table = tables + request_index * table_stride
-    rows, columns = tl.arange(0, ROWS)[:, None], tl.arange(0, PADDED)[None, :]
-    origin = (token.to(tl.int64) * HEADS + kv_head * GROUP) * WIDTH
-    offsets = (rows // GROUP * HEADS + rows % GROUP) * WIDTH + columns
-    inside = (rows // GROUP < count) & (columns < WIDTH)
-    query = tl.load(q + origin + offsets, inside, 0.0)
-    positions, end = position + rows // GROUP, position + count
-    peak, mass, total = start_rows(ROWS, PADDED)
+    rows, columns = tl.arange(0, ROWS)[:, None], tl.arange(0, PADDED_DIM)[None, :]
+    origin = (token.to(tl.int64) * HEADS + kv_head * GQA_RATIO) * HEAD_DIM
+    offsets = (rows // GQA_RATIO * HEADS + rows % GQA_RATIO) * HEAD_DIM + columns
+    in_bounds = (rows // GQA_RATIO < count) & (columns < HEAD_DIM)
+    query = tl.load(q + origin + offsets, in_bounds, 0.0)
+    positions, end = position + rows // GQA_RATIO, position + count
+    row_max, row_sum, acc = init_softmax(ROWS, PADDED_DIM)
 
     # Keys before the diagonal tiles are seen by every row, and need no mask unless there is a window.
     first = tl.maximum(position - WINDOW + 1, 0) // KEYS * KEYS if WINDOW else 0
     diagonal = (position + 1) // KEYS * KEYS
     for start in range(first, diagonal, KEYS):
         keys = tl.multiple_of(start, KEYS) + tl.arange(0, KEYS)
-        k, v = LOAD(cache, table, keys, end, block_stride, WIDTH, PADDED, BLOCK_SIZE, False, query.dtype)
-        scores = product(query.to(k.dtype), tl.trans(k))
+        k, v = LOAD(cache, table, keys, end, block_stride, HEAD_DIM, PADDED_DIM, BLOCK_SIZE, False, query.dtype)
+        scores = dot(query.to(k.dtype), tl.trans(k))
         if WINDOW:
             scores = tl.where(keys[None, :] > positions - WINDOW, scores, -float("inf"))
-        peak, mass, total = absorb(scores, v, peak, mass, total, scale)
+        row_max, row_sum, acc = update_softmax(scores, v, row_max, row_sum, acc, scale)
     for start in tl.range(diagonal, end, KEYS, num_stages=1):
         keys = start + tl.arange(0, KEYS)
-        k, v = LOAD(cache, table, keys, end, block_stride, WIDTH, PADDED, BLOCK_SIZE, True, query.dtype)
-        seen = keys[None, :] <= positions
+        k, v = LOAD(cache, table, keys, end, block_stride, HEAD_DIM, PADDED_DIM, BLOCK_SIZE, True, query.dtype)
+        visible = keys[None, :] <= positions
         if WINDOW:
-            seen = seen & (keys[None, :] > positions - WINDOW)
-        scores = tl.where(seen, product(query.to(k.dtype), tl.trans(k)), -float("inf"))
-        peak, mass, total = absorb(scores, v, peak, mass, total, scale)
-    tl.store(out + origin + offsets, total / mass[:, None], inside)
+            visible = visible & (keys[None, :] > positions - WINDOW)
+        scores = tl.where(visible, dot(query.to(k.dtype), tl.trans(k)), -float("inf"))
+        row_max, row_sum, acc = update_softmax(scores, v, row_max, row_sum, acc, scale)
+    tl.store(out + origin + offsets, acc / row_sum[:, None], in_bounds)
 
 
 def attend(
     q: Tensor, cache: Tensor, metadata: AttentionMetadata, scale: float, window: int = 0, load: object = _load_keys
 ) -> Tensor:
-    """`load` is how a tile of keys and values is read, which a packed format may do its own way."""
+    """Run a step's prefills and decodes. `load` reads a tile of keys and values, and a quantised format has its own."""
     plan: Plan = metadata.plan
     layout, tables = metadata.layout, metadata.block_tables
-    _, heads, width = q.shape
+    _, heads, head_dim = q.shape
     out = torch.empty_like(q)
-    strides, sizes = (tables.stride(0), cache.stride(0)), (heads, heads // cache.shape[1], width)
-    shape = *strides, cache.stride(1), load, *sizes, padded(width), layout.block_size
+    strides, sizes = (tables.stride(0), cache.stride(0)), (heads, heads // cache.shape[1], head_dim)
+    shape = *strides, cache.stride(1), load, *sizes, padded(head_dim), layout.block_size
     variant = q.device, layout, heads, window, plan.queries
 
     def prefill(tiling: Tiling) -> None:
         assert plan.tiles is not None
         grid, common = (cache.shape[1], len(plan.tiles)), (q, out, cache, tables, plan.tiles, scale * LOG2_E)
-        if tiling.specialised:
+        if tiling.specialized:
             from disagg.kernels.gpu.attention import gqa_hopper
 
             gqa_hopper.prefill[grid](*common, *strides, *sizes, layout.block_size, tiling.columns, tiling.stages)
@@ -196,13 +196,13 @@ def attend(
             _prefill[grid](*common, *shape, tiling.rows, tiling.columns, window, **tiling.launch)
 
     def decode(tiling: Tiling) -> None:
-        work = plan.decodes[window]
-        _decode[(cache.shape[1], len(work.lanes) - 1)](
-            q, out, cache, tables, work.lanes, work.segments, plan.partials, plan.partial_weights, metadata.positions,
-            plan.run_lengths, scale * LOG2_E, *shape, tiling.rows, tiling.columns, plan.queries, window,
-            plan.causal or window > 0, **tiling.launch, **launch_early(q.device),
+        schedule = plan.decodes[window]
+        _decode[(cache.shape[1], len(schedule.partitions) - 1)](
+            q, out, cache, tables, schedule.partitions, schedule.segments, plan.partials, plan.partial_lse,
+            metadata.positions, plan.query_lens, scale * LOG2_E, *shape, tiling.rows, tiling.columns, plan.queries,
+            window, plan.causal or window > 0, **tiling.launch, **pdl_arguments(q.device),
         )  # fmt: skip
-        merge(work, plan, out)
+        merge(schedule, plan, out)
 
     if plan.tiles is not None:
         launch_largest(prefill, plan.prefill_tiling, variant)

@@ -1,4 +1,4 @@
-"""Paged attention for MLA. Decode absorbs the up-projections, and prefill expands the context piece by piece."""
+"""Paged attention for MLA. Decode absorbs the up-projections, and prefill expands the context chunk by chunk."""
 
 from collections.abc import Callable
 
@@ -12,12 +12,12 @@ from disagg.kernels.gpu.attention.plan import Plan
 from disagg.kernels.gpu.attention.softmax import (
     LOG2_E,
     LOWEST,
-    absorb,
+    dot,
     find_blocks,
     finish_segment,
     merge,
-    product,
     read_segment,
+    update_softmax,
 )
 from disagg.kernels.gpu.tiles import Tiling, launch_largest, padded
 from disagg.kernels.interface import AttentionMetadata
@@ -25,9 +25,9 @@ from disagg.protocol.layout import KVLayout
 
 
 @triton.jit
-def _load_rows(rows: tl.tensor, real: tl.tensor, WIDTH: tl.constexpr, PADDED: tl.constexpr) -> tl.tensor:
-    columns = tl.arange(0, PADDED)[None, :]
-    return tl.load(rows[:, None] + columns, real[:, None] & (columns < WIDTH), 0.0)
+def _load_rows(rows: tl.tensor, valid: tl.tensor, HEAD_DIM: tl.constexpr, PADDED_DIM: tl.constexpr) -> tl.tensor:
+    columns = tl.arange(0, PADDED_DIM)[None, :]
+    return tl.load(rows[:, None] + columns, valid[:, None] & (columns < HEAD_DIM), 0.0)
 
 
 @triton.jit
@@ -58,10 +58,10 @@ def _decode(
     out: tl.tensor,
     cache: tl.tensor,
     tables: tl.tensor,
-    lanes: tl.tensor,
+    partitions: tl.tensor,
     segments: tl.tensor,
     partials: tl.tensor,
-    partial_weights: tl.tensor,
+    partial_lse: tl.tensor,
     scale: float,
     table_stride: int,
     block_stride: tl.constexpr,
@@ -75,17 +75,23 @@ def _decode(
     KEYS: tl.constexpr,
     LOAD: tl.constexpr,
 ) -> None:
-    """Everything is transposed, heads last: Hopper's products want 64 rows, which keys and channels have to give."""
-    heads, lane = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1)
-    real_heads = heads < HEADS
-    for segment in range(tl.load(lanes + lane), tl.load(lanes + lane + 1)):
+    """Decode with everything transposed, so that heads are the columns.
+
+    Hopper's matmuls need 64 rows, and there are that many keys and channels, but not always that many heads.
+    """
+    heads, partition = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1)
+    valid_heads = heads < HEADS
+    for segment in range(tl.load(partitions + partition), tl.load(partitions + partition + 1)):
         token, request_index, first, end, partial = read_segment(segments, segment)
         table = tables + request_index * table_stride
-        query = tl.trans(_load_rows(q + (token * HEADS + heads) * LATENT, real_heads, LATENT, PADDED_LATENT))
-        turned = tl.trans(_load_rows(q_rotary + (token * HEADS + heads) * ROTARY, real_heads, ROTARY, PADDED_ROTARY))
-        peak, mass = tl.full([ROWS], LOWEST, tl.float32), tl.zeros([KEYS, ROWS], tl.float32)
-        total = tl.zeros([PADDED_LATENT, ROWS], tl.float32)
-        # Looked up a tile ahead, or Triton would spend pipeline stages on it for which there is no shared memory.
+        query = tl.trans(_load_rows(q + (token * HEADS + heads) * LATENT, valid_heads, LATENT, PADDED_LATENT))
+        rope_query = tl.trans(
+            _load_rows(q_rotary + (token * HEADS + heads) * ROTARY, valid_heads, ROTARY, PADDED_ROTARY)
+        )
+        row_max, row_sum = tl.full([ROWS], LOWEST, tl.float32), tl.zeros([KEYS, ROWS], tl.float32)
+        acc = tl.zeros([PADDED_LATENT, ROWS], tl.float32)
+        # Blocks are looked up one tile ahead. Otherwise Triton would spend pipeline stages on the look-up, and there is
+        # no shared memory for them.
         blocks = find_blocks(table, first + tl.arange(0, KEYS), end, BLOCK_SIZE)
         for start in range(first, end, KEYS):
             keys = start + tl.arange(0, KEYS)
@@ -94,16 +100,16 @@ def _decode(
             latents, rotary = LOAD(
                 rows, keys, end, LATENT, PADDED_LATENT, ROTARY, PADDED_ROTARY, BLOCK_SIZE, query.dtype
             )
-            scores = product(latents, query.to(latents.dtype), product(rotary, turned.to(rotary.dtype)))
+            scores = dot(latents, query.to(latents.dtype), dot(rotary, rope_query.to(rotary.dtype)))
             scores = tl.where(keys[:, None] < end, scores * scale, -float("inf"))
-            new_peak = tl.maximum(peak, tl.max(scores, 0))
-            weights, decay = tl.exp2(scores - new_peak[None, :]), tl.exp2(peak - new_peak)[None, :]
-            total = product(tl.trans(latents), weights.to(latents.dtype), total * decay)
-            peak, mass = new_peak, mass * decay + weights
-        denominator = tl.sum(mass, 0)
+            new_max = tl.maximum(row_max, tl.max(scores, 0))
+            weights, decay = tl.exp2(scores - new_max[None, :]), tl.exp2(row_max - new_max)[None, :]
+            acc = dot(tl.trans(latents), weights.to(latents.dtype), acc * decay)
+            row_max, row_sum = new_max, row_sum * decay + weights
+        denominator = tl.sum(row_sum, 0)
         finish_segment(
-            tl.trans(total / denominator[None, :]), peak + tl.log2(denominator), out, partials, partial_weights,
-            token, partial, heads, real_heads, HEADS, LATENT,
+            tl.trans(acc / denominator[None, :]), row_max + tl.log2(denominator), out, partials, partial_lse,
+            token, partial, heads, valid_heads, HEADS, LATENT,
         )  # fmt: skip
 
 
@@ -115,19 +121,19 @@ def decode_latent(
     scale: float,
     load: object = _load_entries,
 ) -> Tensor:
-    """For queries already in the latent's space, the weighted sum of latents."""
+    """Attend with queries that are already in the latent space, and return the weighted sum of the latents."""
     plan: Plan = metadata.plan
-    layout, tables, work = metadata.layout, metadata.block_tables, plan.decodes[0]
+    layout, tables, schedule = metadata.layout, metadata.block_tables, plan.decodes[0]
     _, heads, latent = absorbed.shape
     out = torch.empty_like(absorbed)
-    grid = triton.cdiv(heads, plan.decode_tiling.rows), len(work.lanes) - 1
+    grid = triton.cdiv(heads, plan.decode_tiling.rows), len(schedule.partitions) - 1
     common = (
-        absorbed, q_rotary, out, cache, tables, work.lanes, work.segments, plan.partials, plan.partial_weights,
+        absorbed, q_rotary, out, cache, tables, schedule.partitions, schedule.segments, plan.partials, plan.partial_lse,
         scale * LOG2_E, tables.stride(0), cache.stride(0), heads,
     )  # fmt: skip
 
     def decode(tiling: Tiling) -> None:
-        if tiling.specialised:
+        if tiling.specialized:
             from disagg.kernels.gpu.attention import mla_hopper
 
             mla_hopper.decode[grid](*common, layout.block_size)
@@ -136,7 +142,7 @@ def decode_latent(
             _decode[grid](*common, *widths, layout.block_size, tiling.rows, tiling.columns, load, **tiling.launch)
 
     launch_largest(decode, plan.decode_tiling, (absorbed.device, layout, heads))
-    merge(work, plan, out)
+    merge(schedule, plan, out)
     return out
 
 
@@ -147,7 +153,7 @@ def _prefill(
     expanded: tl.tensor,
     entries: tl.tensor,
     out: tl.tensor,
-    log_mass: tl.tensor,
+    lse: tl.tensor,
     tiles: tl.tensor,
     scale: float,
     q_stride: int,
@@ -167,27 +173,27 @@ def _prefill(
     token, count, position = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2)
     first_row, first, end = tl.load(tile + 3), tl.load(tile + 4), tl.load(tile + 5)
     rows, columns = tl.arange(0, ROWS), tl.arange(0, PADDED_VALUE)[None, :]
-    real, tokens = rows < count, (token + rows).to(tl.int64)
+    valid, tokens = rows < count, (token + rows).to(tl.int64)
     vectors = tokens * HEADS + head
-    query = _load_rows(q + tokens * q_stride + head * head_stride, real, KEY, PADDED_KEY)
-    turned = _load_rows(q_rotary + vectors * ROTARY, real, ROTARY, PADDED_ROTARY)
+    query = _load_rows(q + tokens * q_stride + head * head_stride, valid, KEY, PADDED_KEY)
+    rope_query = _load_rows(q_rotary + vectors * ROTARY, valid, ROTARY, PADDED_ROTARY)
 
-    # An earlier piece left its normalised result, which weighs as one key of score `log_mass`.
+    # The previous chunk left its normalised result in `out`. It counts as a single key whose score is `lse`.
     resumed = rows < tl.where(first > 0, count, 0)
-    peak, mass = tl.load(log_mass + vectors, resumed, LOWEST), resumed.to(tl.float32)
-    total = _load_rows(out + vectors * VALUE, resumed, VALUE, PADDED_VALUE).to(tl.float32)
+    row_max, row_sum = tl.load(lse + vectors, resumed, LOWEST), resumed.to(tl.float32)
+    acc = _load_rows(out + vectors * VALUE, resumed, VALUE, PADDED_VALUE).to(tl.float32)
     for start in range(first, end, KEYS):
         keys = start + tl.arange(0, KEYS)
         source = first_row - first + keys
         kv = expanded + (source * HEADS + head) * (KEY + VALUE)
         key_rotary = _load_rows(entries + source * (LATENT + ROTARY) + LATENT, keys < end, ROTARY, PADDED_ROTARY)
-        scores = product(turned, tl.trans(key_rotary))
-        scores = product(query, tl.trans(_load_rows(kv, keys < end, KEY, PADDED_KEY)), scores)
+        scores = dot(rope_query, tl.trans(key_rotary))
+        scores = dot(query, tl.trans(_load_rows(kv, keys < end, KEY, PADDED_KEY)), scores)
         scores = tl.where(keys[None, :] <= tl.minimum(position + rows, end - 1)[:, None], scores, -float("inf"))
         values = _load_rows(kv + KEY, keys < end, VALUE, PADDED_VALUE)
-        peak, mass, total = absorb(scores, values, peak, mass, total, scale)
-    tl.store(out + vectors[:, None] * VALUE + columns, total / mass[:, None], real[:, None] & (columns < VALUE))
-    tl.store(log_mass + vectors, peak + tl.log2(mass), real)
+        row_max, row_sum, acc = update_softmax(scores, values, row_max, row_sum, acc, scale)
+    tl.store(out + vectors[:, None] * VALUE + columns, acc / row_sum[:, None], valid[:, None] & (columns < VALUE))
+    tl.store(lse + vectors, row_max + tl.log2(row_sum), valid)
 
 
 def attend_latent(
@@ -200,7 +206,11 @@ def attend_latent(
     load: object = _load_entries,
     gather: Callable[[Tensor, Tensor, KVLayout], Tensor] = _gather,
 ) -> Tensor:
-    """`load` reads a tile of entries in a kernel, and `gather` whole blocks. A packed format has its own."""
+    """Run a step's MLA decodes and prefills.
+
+    `load` reads a tile of cache entries inside a kernel, and `gather` reads whole blocks. A quantised format has its
+    own of each.
+    """
     plan: Plan = metadata.plan
     tokens, heads, key = q.shape
     latent, rotary, value = metadata.layout.latent_dim, metadata.layout.rope_head_dim, up.shape[1] - key
@@ -210,14 +220,14 @@ def attend_latent(
         torch.bmm(q[:count].transpose(0, 1), up[:, :key], out=absorbed.transpose(0, 1))
         latents = decode_latent(absorbed, q_rotary, cache, metadata, scale, load)
         torch.bmm(latents.transpose(0, 1), up[:, key:].mT, out=out[:count].transpose(0, 1))
-    if plan.pieces:
-        log_mass = q.new_empty(tokens, heads, dtype=torch.float32)
+    if plan.context_chunks:
+        lse = q.new_empty(tokens, heads, dtype=torch.float32)
 
         def prefill(tiling: Tiling) -> None:
-            for piece in plan.pieces:
-                entries = gather(cache, piece.blocks, metadata.layout).view(-1, latent + rotary)
-                _prefill[(heads, len(piece.tiles))](
-                    q, q_rotary, F.linear(entries[:, :latent], up.flatten(0, 1)), entries, out, log_mass, piece.tiles,
+            for chunk in plan.context_chunks:
+                entries = gather(cache, chunk.blocks, metadata.layout).view(-1, latent + rotary)
+                _prefill[(heads, len(chunk.tiles))](
+                    q, q_rotary, F.linear(entries[:, :latent], up.flatten(0, 1)), entries, out, lse, chunk.tiles,
                     scale * LOG2_E, q.stride(0), q.stride(1), heads, latent, key, padded(key), rotary, padded(rotary),
                     value, padded(value), tiling.rows, tiling.columns, **tiling.launch,
                 )  # fmt: skip

@@ -1,7 +1,7 @@
 """MLA decode for Hopper, for 64 heads at a time.
 
-One group's registers cannot hold 64 sums of 512 channels, so each computing group takes half of the channels. Both
-compute the same scores, which costs less than waiting for each other would.
+One warp group's registers cannot hold 64 accumulators of 512 channels, so each of the two consumers takes half of the
+channels. Both compute the same scores, which costs less than waiting for each other would.
 """
 
 from typing import NamedTuple
@@ -31,11 +31,11 @@ def _make_vectors(dtype: gl.constexpr, STAGES: gl.constexpr) -> Vectors:
 
 
 @gluon.jit
-def _fill(vectors: Vectors, turn: gl.tensor, latents: gl.tensor, rotaries: gl.tensor, real: gl.tensor) -> None:
-    stage = hopper.when_empty(vectors.ring, turn)
-    hopper.fetch_rows(vectors.parts[0].index(stage), latents, real)
-    hopper.fetch_rows(vectors.parts[1].index(stage), latents + _HALF, real)
-    hopper.fetch_rows(vectors.parts[2].index(stage), rotaries, real)
+def _fill(vectors: Vectors, step: gl.tensor, latents: gl.tensor, rotaries: gl.tensor, valid: gl.tensor) -> None:
+    stage = hopper.wait_empty(vectors.ring, step)
+    hopper.fetch_rows(vectors.parts[0].index(stage), latents, valid)
+    hopper.fetch_rows(vectors.parts[1].index(stage), latents + _HALF, valid)
+    hopper.fetch_rows(vectors.parts[2].index(stage), rotaries, valid)
     hopper.mark_full(vectors.ring, stage)
 
 
@@ -56,16 +56,16 @@ def _fetch(
 ) -> None:
     rows = gl.arange(0, ROWS, gl.SliceLayout(1, hopper.row_major(64)))
     heads = gl.program_id(0) * ROWS + rows
-    turn = 0
+    step = 0
     for segment in range(count):
         token, request_index, first, end, _ = read_segment(segments, segment)
         for start in range(first, end, _KEYS):
             keys = start + rows
             blocks = gl.load(tables + request_index * table_stride + keys // BLOCK_SIZE, keys < end, 0).to(gl.int64)
             sources = cache + blocks * block_stride + keys % BLOCK_SIZE * (2 * _HALF + _ROTARY)
-            _fill(entries, turn, sources, sources + 2 * _HALF, keys < end)
-            turn += 1
-            if start == first:  # not before: the queries' one stage is in use until the last segment ends
+            _fill(entries, step, sources, sources + 2 * _HALF, keys < end)
+            step += 1
+            if start == first:  # the queries have one stage, which is in use until the previous segment ends
                 vectors = token * HEADS + heads
                 _fill(queries, segment, q + vectors * 2 * _HALF, q_rotary + vectors * _ROTARY, heads < HEADS)
 
@@ -78,19 +78,19 @@ def _attend(
     count: gl.tensor,
     out: gl.tensor,
     partials: gl.tensor,
-    partial_weights: gl.tensor,
+    partial_lse: gl.tensor,
     scale: float,
     HEADS: gl.constexpr,
     PART: gl.constexpr,
 ) -> None:
-    turn = 0
+    step = 0
     for segment in range(count):
         token, _, first, end, partial = read_segment(segments, segment)
-        peak, mass = hopper.start_softmax(_KEYS)
-        total = hopper.zeros(_HALF)
-        hopper.when_full(queries.ring, segment)
+        row_max, row_sum = hopper.init_softmax(_KEYS)
+        acc = hopper.zeros(_HALF)
+        hopper.wait_full(queries.ring, segment)
         for start in range(first, end, _KEYS):
-            stage = hopper.when_full(entries.ring, turn)
+            stage = hopper.wait_full(entries.ring, step)
             scores = hopper.zeros(_KEYS)
             # This is 0. If it were a constant, the queries' 36 descriptors would be kept in registers, and would spill.
             only_stage = start >> 30
@@ -98,23 +98,23 @@ def _attend(
                 keys = entries.parts[part].index(stage).permute((1, 0))
                 query = queries.parts[part].index(only_stage)
                 scores = warpgroup_mma(query, keys, scores, use_acc=part > 0, is_async=True)
-            scores = hopper.hide_after(warpgroup_mma_wait(0, deps=[scores]), end - 1 - start)
-            weights, decay, peak, mass = hopper.softmax(scores, peak, mass, scale)
+            scores = hopper.mask_after(warpgroup_mma_wait(0, deps=[scores]), end - 1 - start)
+            weights, decay, row_max, row_sum = hopper.softmax(scores, row_max, row_sum, scale)
             values = entries.parts[PART].index(stage)
-            total = warpgroup_mma(hopper.as_operand(weights, values), values, hopper.scale_rows(total, decay))
-            hopper.mark_empty(entries.ring, turn)
-            turn += 1
+            acc = warpgroup_mma(hopper.as_operand(weights, values), values, hopper.scale_rows(acc, decay))
+            hopper.mark_empty(entries.ring, step)
+            step += 1
         hopper.mark_empty(queries.ring, segment)
 
-        total = hopper.scale_rows(total, 1 / mass)
-        heads = gl.program_id(0) * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, total.type.layout))
-        columns = PART * _HALF + gl.arange(0, _HALF, gl.SliceLayout(0, total.type.layout))[None, :]
+        acc = hopper.scale_rows(acc, 1 / row_sum)
+        heads = gl.program_id(0) * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, acc.type.layout))
+        columns = PART * _HALF + gl.arange(0, _HALF, gl.SliceLayout(0, acc.type.layout))[None, :]
         if partial < 0:
-            gl.store(out + (token * HEADS + heads[:, None]) * 2 * _HALF + columns, total, heads[:, None] < HEADS)
+            gl.store(out + (token * HEADS + heads[:, None]) * 2 * _HALF + columns, acc, heads[:, None] < HEADS)
         else:
-            gl.store(partials + (partial * HEADS + heads[:, None]) * 2 * _HALF + columns, total, heads[:, None] < HEADS)
-            log_mass = gl.convert_layout(peak + gl.log2(mass), heads.type.layout)
-            gl.store(partial_weights + partial * HEADS + heads, log_mass, (heads < HEADS) & (PART == 0))
+            gl.store(partials + (partial * HEADS + heads[:, None]) * 2 * _HALF + columns, acc, heads[:, None] < HEADS)
+            lse = gl.convert_layout(row_max + gl.log2(row_sum), heads.type.layout)
+            gl.store(partial_lse + partial * HEADS + heads, lse, (heads < HEADS) & (PART == 0))
 
 
 @gluon.jit
@@ -124,23 +124,23 @@ def decode(
     out: gl.tensor,
     cache: gl.tensor,
     tables: gl.tensor,
-    lanes: gl.tensor,
+    partitions: gl.tensor,
     segments: gl.tensor,
     partials: gl.tensor,
-    partial_weights: gl.tensor,
+    partial_lse: gl.tensor,
     scale: float,
     table_stride: int,
     block_stride: gl.constexpr,
     HEADS: gl.constexpr,
     BLOCK_SIZE: gl.constexpr,
 ) -> None:
-    first = gl.load(lanes + gl.program_id(1))
-    own, count = segments + first * 5, gl.load(lanes + gl.program_id(1) + 1) - first
+    first = gl.load(partitions + gl.program_id(1))
+    own, count = segments + first * 5, gl.load(partitions + gl.program_id(1) + 1) - first
     queries, entries = _make_vectors(q.dtype.element_ty, 1), _make_vectors(q.dtype.element_ty, 2)
     gl.warp_specialize(
         [
-            (_attend, (queries, entries, own, count, out, partials, partial_weights, scale, HEADS, gl.constexpr(0))),
-            (_attend, (queries, entries, own, count, out, partials, partial_weights, scale, HEADS, gl.constexpr(1))),
+            (_attend, (queries, entries, own, count, out, partials, partial_lse, scale, HEADS, gl.constexpr(0))),
+            (_attend, (queries, entries, own, count, out, partials, partial_lse, scale, HEADS, gl.constexpr(1))),
             (_fetch, (queries, entries, own, count, q, q_rotary, cache, tables, table_stride, block_stride, HEADS,
                       BLOCK_SIZE)),
         ],

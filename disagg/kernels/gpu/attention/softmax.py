@@ -1,70 +1,85 @@
-"""The running softmax that every attention kernel shares, in base 2, and the merging of a split context."""
+"""The online softmax that every attention kernel shares, in base 2, and the merge of a split context.
+
+`row_max` is a row's largest score so far, `row_sum` its denominator, and `acc` its weighted sum of values. `lse` is
+log2 of the whole denominator.
+"""
 
 import math
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from disagg.kernels.gpu.attention.plan import DecodeWork, Plan
-from disagg.kernels.gpu.hardware import launch_early
+from disagg.kernels.gpu.attention.plan import DecodeSchedule, Plan
+from disagg.kernels.gpu.hardware import pdl_arguments
 from disagg.kernels.gpu.tiles import padded
 
 LOG2_E = math.log2(math.e)
 # Stands in for minus infinity as the first maximum, so that a row that has seen no key yet gives 0 and not NaN.
 LOWEST = tl.constexpr(-1.0e30)
 
-LEAST_MASS = tl.constexpr(1.0e-30)  # for the same end: all of a segment's keys may lie after a draft
+MIN_ROW_SUM = tl.constexpr(1.0e-30)  # likewise, since all of a segment's keys may be masked for one query
+
+
+class Segment(NamedTuple):
+    """A row of `DecodeSchedule.segments`."""
+
+    token: tl.tensor
+    request_index: tl.tensor
+    first_key: tl.tensor
+    end_key: tl.tensor
+    partial: tl.tensor
 
 
 @triton.jit
-def product(a: tl.tensor, b: tl.tensor, total: tl.tensor = None) -> tl.tensor:
-    """Triton's default would round float32 operands to 10 bits."""
-    return tl.dot(a, b, total, input_precision="ieee")
+def dot(a: tl.tensor, b: tl.tensor, acc: tl.tensor = None) -> tl.tensor:
+    """A matmul at full precision. Triton's default would round float32 operands to 10 bits."""
+    return tl.dot(a, b, acc, input_precision="ieee")
 
 
 @triton.jit
-def start_rows(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    return tl.full([ROWS], LOWEST, tl.float32), tl.zeros([ROWS], tl.float32), tl.zeros([ROWS, WIDTH], tl.float32)
+def init_softmax(ROWS: tl.constexpr, HEAD_DIM: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    return tl.full([ROWS], LOWEST, tl.float32), tl.zeros([ROWS], tl.float32), tl.zeros([ROWS, HEAD_DIM], tl.float32)
 
 
 @triton.jit
-def absorb(
-    scores: tl.tensor, values: tl.tensor, peak: tl.tensor, mass: tl.tensor, total: tl.tensor, scale: float
+def update_softmax(
+    scores: tl.tensor, values: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor, acc: tl.tensor, scale: float
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Take one more tile of keys into each row's running maximum, denominator and weighted sum."""
-    new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
-    weights = tl.exp2(scores * scale - new_peak[:, None])
-    decay = tl.exp2(peak - new_peak)
-    total = product(weights.to(values.dtype), values, total * decay[:, None])
-    return new_peak, mass * decay + tl.sum(weights, 1), total
+    new_max = tl.maximum(row_max, tl.max(scores, 1) * scale)
+    weights = tl.exp2(scores * scale - new_max[:, None])
+    decay = tl.exp2(row_max - new_max)
+    acc = dot(weights.to(values.dtype), values, acc * decay[:, None])
+    return new_max, row_sum * decay + tl.sum(weights, 1), acc
 
 
 @triton.jit
-def read_segment(segments: tl.tensor, index: tl.tensor) -> tuple[tl.tensor, ...]:
+def read_segment(segments: tl.tensor, index: tl.tensor) -> Segment:
     entry = segments + index * 5
-    return tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3), tl.load(entry + 4)
+    return Segment(tl.load(entry), tl.load(entry + 1), tl.load(entry + 2), tl.load(entry + 3), tl.load(entry + 4))
 
 
 @triton.jit
 def segment_rows(
-    run_lengths: tl.tensor,
+    query_lens: tl.tensor,
     token: tl.tensor,
     kv_head: tl.tensor,
     HEADS: tl.constexpr,
-    GROUP: tl.constexpr,
+    GQA_RATIO: tl.constexpr,
     ROWS: tl.constexpr,
     QUERIES: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Each row's head, counted on through the tokens after the first, and which rows exist."""
+    """Each row's query head, and which rows are valid. The heads of later tokens continue the numbering."""
     rows = tl.arange(0, ROWS)
     if QUERIES == 1:
-        heads, real = kv_head * GROUP + rows, rows < GROUP
+        heads, valid = kv_head * GQA_RATIO + rows, rows < GQA_RATIO
     else:
-        heads = rows // GROUP * HEADS + kv_head * GROUP + rows % GROUP
-        real = rows < tl.load(run_lengths + token) * GROUP
-    return heads, real
+        heads = rows // GQA_RATIO * HEADS + kv_head * GQA_RATIO + rows % GQA_RATIO
+        valid = rows < tl.load(query_lens + token) * GQA_RATIO
+    return heads, valid
 
 
 @triton.jit
@@ -75,67 +90,73 @@ def find_blocks(table: tl.tensor, keys: tl.tensor, end: tl.tensor, BLOCK_SIZE: t
 @triton.jit
 def finish_segment(
     result: tl.tensor,
-    log_mass: tl.tensor,
+    lse: tl.tensor,
     out: tl.tensor,
     partials: tl.tensor,
-    partial_weights: tl.tensor,
+    partial_lse: tl.tensor,
     token: tl.tensor,
     partial: tl.tensor,
     heads: tl.tensor,
-    real_heads: tl.tensor,
+    valid_heads: tl.tensor,
     HEADS: tl.constexpr,
-    WIDTH: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
 ) -> None:
-    """Store `[head, width]`: as the answer if the segment is its whole context, or else for merging."""
+    """Store `[head, head_dim]`, as the output if the segment is a whole context, or else as a partial result."""
     columns = tl.arange(0, result.shape[1])[None, :]
-    inside = real_heads[:, None] & (columns < WIDTH)
+    in_bounds = valid_heads[:, None] & (columns < HEAD_DIM)
     if partial < 0:
-        tl.store(out + (token * HEADS + heads[:, None]) * WIDTH + columns, result, inside)
+        tl.store(out + (token * HEADS + heads[:, None]) * HEAD_DIM + columns, result, in_bounds)
     else:
-        tl.store(partials + (partial * HEADS + heads[:, None]) * WIDTH + columns, result, inside)
-        tl.store(partial_weights + partial * HEADS + heads, log_mass, real_heads)
+        tl.store(partials + (partial * HEADS + heads[:, None]) * HEAD_DIM + columns, result, in_bounds)
+        tl.store(partial_lse + partial * HEADS + heads, lse, valid_heads)
 
 
 @triton.jit
 def _merge(
     merges: tl.tensor,
     partials: tl.tensor,
-    partial_weights: tl.tensor,
+    partial_lse: tl.tensor,
     out: tl.tensor,
     HEADS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    PADDED: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
     AT_ONCE: tl.constexpr,
     QUERIES: tl.constexpr,
-    EARLY: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     head, entry = tl.program_id(0), merges + tl.program_id(1) * 3
     token, first, count = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
-    if EARLY:
-        gdc_wait()  # even with nothing to merge: the next kernel takes this one's end for that of all before it
+    if USE_PDL:
+        # Even with nothing to merge, since the next kernel takes this one's end to mean that all earlier ones have
+        # ended.
+        gdc_wait()
         gdc_launch_dependents()
     if count == 0:
         return
-    columns = tl.arange(0, PADDED)
-    peak, mass, total = tl.full([], LOWEST, tl.float32), 0.0, tl.zeros([PADDED], tl.float32)
+    columns = tl.arange(0, PADDED_DIM)
+    row_max, row_sum, acc = tl.full([], LOWEST, tl.float32), 0.0, tl.zeros([PADDED_DIM], tl.float32)
     for start in range(0, count, AT_ONCE):
         index = start + tl.arange(0, AT_ONCE)
         rows = (first + index * QUERIES) * HEADS + head
-        logs = tl.load(partial_weights + rows, index < count, LOWEST)
-        values = tl.load(partials + rows[:, None] * WIDTH + columns, (index < count)[:, None] & (columns < WIDTH), 0.0)
-        new_peak = tl.maximum(peak, tl.max(logs))
-        weights, decay = tl.exp2(logs - new_peak), tl.exp2(peak - new_peak)
-        total = total * decay + tl.sum(values * weights[:, None], 0)
-        peak, mass = new_peak, mass * decay + tl.sum(weights)
-    tl.store(out + (token * HEADS + head) * WIDTH + columns, total / mass, columns < WIDTH)
+        lse = tl.load(partial_lse + rows, index < count, LOWEST)
+        values = tl.load(
+            partials + rows[:, None] * HEAD_DIM + columns, (index < count)[:, None] & (columns < HEAD_DIM), 0.0
+        )
+        new_max = tl.maximum(row_max, tl.max(lse))
+        weights, decay = tl.exp2(lse - new_max), tl.exp2(row_max - new_max)
+        acc = acc * decay + tl.sum(values * weights[:, None], 0)
+        row_max, row_sum = new_max, row_sum * decay + tl.sum(weights)
+    tl.store(out + (token * HEADS + head) * HEAD_DIM + columns, acc / row_sum, columns < HEAD_DIM)
 
 
-def merge(work: DecodeWork, plan: Plan, out: Tensor) -> None:
-    _, heads, width = out.shape
-    # A large batch has many contexts in a few parts each, and a small one has a few in many.
-    warps, each = (1, 1024) if plan.num_decodes >= 16 else (4, 1024) if len(work.lanes) <= 64 else (8, 2048)
-    at_once = max(each * warps // padded(width), 1)
-    _merge[(heads, len(work.merges))](
-        work.merges, plan.partials, plan.partial_weights, out, heads, width, padded(width), at_once, plan.queries,
-        num_warps=warps, **launch_early(out.device),
+def merge(schedule: DecodeSchedule, plan: Plan, out: Tensor) -> None:
+    _, heads, head_dim = out.shape
+    # A large batch has many contexts with a few segments each, and a small batch has a few with many.
+    warps, per_warp = (
+        (1, 1024) if plan.num_decodes >= 16 else (4, 1024) if len(schedule.partitions) <= 64 else (8, 2048)
+    )
+    at_once = max(per_warp * warps // padded(head_dim), 1)
+    _merge[(heads, len(schedule.merges))](
+        schedule.merges, plan.partials, plan.partial_lse, out, heads, head_dim, padded(head_dim), at_once, plan.queries,
+        num_warps=warps, **pdl_arguments(out.device),
     )  # fmt: skip

@@ -6,13 +6,13 @@ from torch import Tensor
 
 from disagg.kernels.interface import AttentionMetadata, Norm, Rotary
 
-_HEADS_A_PROGRAM = 16
+_HEADS_PER_PROGRAM = 16
 
 
 @triton.jit
-def _pairs(HALF: tl.constexpr, PADDED: tl.constexpr, INTERLEAVED: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """The columns of each rotated pair's first and second member, and which pairs exist."""
-    pair = tl.arange(0, PADDED)[None, :]
+def _pairs(HALF: tl.constexpr, PADDED_DIM: tl.constexpr, INTERLEAVED: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """The columns of each rotated pair's first and second member, and which pairs are valid."""
+    pair = tl.arange(0, PADDED_DIM)[None, :]
     if INTERLEAVED:
         first, second = 2 * pair, 2 * pair + 1
     else:
@@ -45,40 +45,40 @@ def _write_kv(
     QUERY_HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HALF: tl.constexpr,
-    PADDED: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     HEADS: tl.constexpr,
     INTERLEAVED: tl.constexpr,
-    TURNED: tl.constexpr,
+    ROTATED_PAIRS: tl.constexpr,
 ) -> None:
-    WIDTH: tl.constexpr = 2 * HALF
+    HEAD_DIM: tl.constexpr = 2 * HALF
     ALL_HEADS: tl.constexpr = QUERY_HEADS + 2 * KV_HEADS
     token = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
     is_query, is_value = head < QUERY_HEADS, head >= QUERY_HEADS + KV_HEADS
-    first, second, exists = _pairs(HALF, PADDED, INTERLEAVED)
-    inside = exists & (head < ALL_HEADS)
+    first, second, valid = _pairs(HALF, PADDED_DIM, INTERLEAVED)
+    in_bounds = valid & (head < ALL_HEADS)
     slot = tl.load(slots + token).to(tl.int64)
-    source = qkv + (token * ALL_HEADS + head) * WIDTH
-    raw_a = tl.load(source + first, inside, 0.0).to(tl.float32)
-    raw_b = tl.load(source + second, inside, 0.0).to(tl.float32)
+    source = qkv + (token * ALL_HEADS + head) * HEAD_DIM
+    raw_a = tl.load(source + first, in_bounds, 0.0).to(tl.float32)
+    raw_b = tl.load(source + second, in_bounds, 0.0).to(tl.float32)
     a, b = raw_a, raw_b
     if q_gain is not None:
-        shrink = tl.rsqrt(tl.sum(a * a + b * b, 1, keep_dims=True) / WIDTH + eps)
-        a *= shrink * tl.where(is_query, tl.load(q_gain + first, exists), tl.load(k_gain + first, exists))
-        b *= shrink * tl.where(is_query, tl.load(q_gain + second, exists), tl.load(k_gain + second, exists))
+        inverse_rms = tl.rsqrt(tl.sum(a * a + b * b, 1, keep_dims=True) / HEAD_DIM + eps)
+        a *= inverse_rms * tl.where(is_query, tl.load(q_gain + first, valid), tl.load(k_gain + first, valid))
+        b *= inverse_rms * tl.where(is_query, tl.load(q_gain + second, valid), tl.load(k_gain + second, valid))
     if table is not None:
-        a, b = _rotate(a, b, table, tl.load(positions + token), TURNED)
+        a, b = _rotate(a, b, table, tl.load(positions + token), ROTATED_PAIRS)
     a, b = tl.where(is_value, raw_a, a), tl.where(is_value, raw_b, b)
 
-    query = q_out + (token * QUERY_HEADS + head) * WIDTH
-    tl.store(query + first, a, inside & is_query)
-    tl.store(query + second, b, inside & is_query)
+    query = q_out + (token * QUERY_HEADS + head) * HEAD_DIM
+    tl.store(query + first, a, in_bounds & is_query)
+    tl.store(query + second, b, in_bounds & is_query)
     part = tl.where(is_value, 2 * (head - QUERY_HEADS - KV_HEADS) + 1, 2 * (head - QUERY_HEADS))
-    entry = cache + slot // BLOCK_SIZE * block_stride + (part * BLOCK_SIZE + slot % BLOCK_SIZE) * WIDTH
+    entry = cache + slot // BLOCK_SIZE * block_stride + (part * BLOCK_SIZE + slot % BLOCK_SIZE) * HEAD_DIM
     if slot >= 0:
-        tl.store(entry + first, a, inside & (head >= QUERY_HEADS))
-        tl.store(entry + second, b, inside & (head >= QUERY_HEADS))
+        tl.store(entry + first, a, in_bounds & (head >= QUERY_HEADS))
+        tl.store(entry + second, b, in_bounds & (head >= QUERY_HEADS))
 
 
 def write_kv(
@@ -89,15 +89,15 @@ def write_kv(
     qk_norms: tuple[Norm, Norm] | None = None,
 ) -> Tensor:
     layout = metadata.layout
-    tokens, all_heads, width = qkv.shape
+    tokens, all_heads, head_dim = qkv.shape
     query_heads = all_heads - 2 * cache.shape[1]
-    q = qkv.new_empty(tokens, query_heads, width)
+    q = qkv.new_empty(tokens, query_heads, head_dim)
     gains = (qk_norms[0].weight, qk_norms[1].weight, qk_norms[0].eps) if qk_norms else (None, None, 0.0)
     table, interleaved = rotary or (None, False)
-    _write_kv[(tokens, triton.cdiv(all_heads, _HEADS_A_PROGRAM))](
+    _write_kv[(tokens, triton.cdiv(all_heads, _HEADS_PER_PROGRAM))](
         qkv, q, cache, metadata.positions, metadata.slot_mapping, table, *gains, cache.stride(0),
-        query_heads, cache.shape[1], width // 2, triton.next_power_of_2(width // 2), layout.block_size,
-        _HEADS_A_PROGRAM, interleaved, min(rotary.table.shape[1], width) // 2 if rotary else 0,
+        query_heads, cache.shape[1], head_dim // 2, triton.next_power_of_2(head_dim // 2), layout.block_size,
+        _HEADS_PER_PROGRAM, interleaved, min(rotary.table.shape[1], head_dim) // 2 if rotary else 0,
     )  # fmt: skip
     return q
 
@@ -126,18 +126,18 @@ def _write_latent(
     HEADS: tl.constexpr,
     INTERLEAVED: tl.constexpr,
 ) -> None:
-    """The last program of a token writes its entry, and the others rotate its queries."""
+    """Write MLA's cache entries. A token's last program writes its entry, and the others rotate its queries."""
     token = tl.program_id(0).to(tl.int64)
     position = tl.load(positions + token)
-    first, second, exists = _pairs(HALF, PADDED_HALF, INTERLEAVED)
+    first, second, valid = _pairs(HALF, PADDED_HALF, INTERLEAVED)
     if tl.program_id(1) < tl.num_programs(1) - 1:
         head = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
-        inside = exists & (head < QUERY_HEADS)
+        in_bounds = valid & (head < QUERY_HEADS)
         query = q + token * q_stride + head * head_stride
-        qa, qb = _rotate(tl.load(query + first, inside), tl.load(query + second, inside), table, position, HALF)
+        qa, qb = _rotate(tl.load(query + first, in_bounds), tl.load(query + second, in_bounds), table, position, HALF)
         rotated = q_out + (token * QUERY_HEADS + head) * 2 * HALF
-        tl.store(rotated + first, qa, inside)
-        tl.store(rotated + second, qb, inside)
+        tl.store(rotated + first, qa, in_bounds)
+        tl.store(rotated + second, qb, in_bounds)
     else:
         slot = tl.load(slots + token).to(tl.int64)
         source = kv + token * kv_stride
@@ -146,23 +146,23 @@ def _write_latent(
         latent = tl.load(source + columns, columns < LATENT, 0.0).to(tl.float32)
         latent *= tl.rsqrt(tl.sum(latent * latent) / LATENT + eps) * tl.load(gain + columns, columns < LATENT)
         key = source + LATENT
-        ka, kb = _rotate(tl.load(key + first, exists), tl.load(key + second, exists), table, position, HALF)
+        ka, kb = _rotate(tl.load(key + first, valid), tl.load(key + second, valid), table, position, HALF)
         if slot >= 0:
             tl.store(entry + columns, latent, columns < LATENT)
-            tl.store(entry + LATENT + first, ka, exists)
-            tl.store(entry + LATENT + second, kb, exists)
+            tl.store(entry + LATENT + first, ka, valid)
+            tl.store(entry + LATENT + second, kb, valid)
 
 
 def write_latent(
     q_rotary: Tensor, kv: Tensor, cache: Tensor, metadata: AttentionMetadata, rotary: Rotary, norm: Norm
 ) -> Tensor:
     layout = metadata.layout
-    tokens, heads, width = q_rotary.shape
-    out = q_rotary.new_empty(tokens, heads, width)
-    _write_latent[(tokens, triton.cdiv(heads, _HEADS_A_PROGRAM) + 1)](
+    tokens, heads, head_dim = q_rotary.shape
+    out = q_rotary.new_empty(tokens, heads, head_dim)
+    _write_latent[(tokens, triton.cdiv(heads, _HEADS_PER_PROGRAM) + 1)](
         q_rotary, kv, out, cache, metadata.positions, metadata.slot_mapping, rotary.table, norm.weight, norm.eps,
         q_rotary.stride(0), q_rotary.stride(1), kv.stride(0), cache.stride(0),
         heads, layout.latent_dim, triton.next_power_of_2(layout.latent_dim),
-        width // 2, triton.next_power_of_2(width // 2), layout.block_size, _HEADS_A_PROGRAM, rotary.interleaved,
+        head_dim // 2, triton.next_power_of_2(head_dim // 2), layout.block_size, _HEADS_PER_PROGRAM, rotary.interleaved,
     )  # fmt: skip
     return out

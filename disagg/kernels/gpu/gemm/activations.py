@@ -1,4 +1,4 @@
-"""Activations in the order and the type in which a quantised matrix takes them."""
+"""Permutes and quantises activations into the form that a quantised matrix takes."""
 
 import torch
 import triton
@@ -6,18 +6,18 @@ import triton.language as tl
 from torch import Tensor
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from disagg.kernels.gpu.hardware import launch_early
-from disagg.kernels.quantized import FP8, LARGEST_CODE, LEAST_SCALE, QuantizedMatrix
+from disagg.kernels.gpu.hardware import pdl_arguments
+from disagg.kernels.quantized import FP8, FP8_MAX, MIN_SCALE, QuantizedMatrix
 
-_VALUES_A_PROGRAM = 4096
-LARGEST, _LEAST_SCALE = tl.constexpr(LARGEST_CODE), tl.constexpr(LEAST_SCALE)
+_VALUES_PER_PROGRAM = 4096
+TL_FP8_MAX, _MIN_SCALE = tl.constexpr(FP8_MAX), tl.constexpr(MIN_SCALE)
 
 
 @triton.jit(do_not_specialize=["count"])
 def _prepare(
     x: tl.tensor,
     order: tl.tensor,
-    chosen: tl.tensor,
+    topk_ids: tl.tensor,
     out: tl.tensor,
     scales: tl.tensor,
     count: int,
@@ -26,45 +26,49 @@ def _prepare(
     PADDED: tl.constexpr,
     ROWS: tl.constexpr,
     COPIES: tl.constexpr,
-    EARLY: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
-    # Spare rows repeat the last.
+    # Rows past the end repeat the last row.
     row = tl.minimum(tl.program_id(0) * ROWS + tl.arange(0, ROWS), count - 1).to(tl.int64)[:, None]
-    places = tl.arange(0, PADDED)[None, :]
-    if EARLY:
+    columns = tl.arange(0, PADDED)[None, :]
+    if USE_PDL:
         gdc_wait()
         gdc_launch_dependents()
     source = x + row // COPIES * INPUTS
     if order is None:
-        values = tl.load(source + places, places < INPUTS, 0.0)
+        values = tl.load(source + columns, columns < INPUTS, 0.0)
     else:
-        own = order if chosen is None else order + tl.load(chosen + row) * WIDTH
-        inputs = tl.load(own + places, places < WIDTH, -1)
+        expert_order = order if topk_ids is None else order + tl.load(topk_ids + row) * WIDTH
+        inputs = tl.load(expert_order + columns, columns < WIDTH, -1)
         values = tl.load(source + inputs, inputs >= 0, 0.0)
     if scales is not None:
         values = values.to(tl.float32)
-        scale = tl.maximum(tl.div_rn(tl.max(tl.abs(values), 1, keep_dims=True), LARGEST), _LEAST_SCALE)
+        scale = tl.maximum(tl.div_rn(tl.max(tl.abs(values), 1, keep_dims=True), TL_FP8_MAX), _MIN_SCALE)
         tl.store(scales + row, scale)
         values = (values * tl.div_rn(1.0, scale)).to(tl.float8e4nv)
         if out.dtype.element_ty != tl.float8e4nv:
             values = values.to(tl.float16).to(tl.float32)
-    tl.store(out + row * WIDTH + places, values.to(out.dtype.element_ty), places < WIDTH)
+    tl.store(out + row * WIDTH + columns, values.to(out.dtype.element_ty), columns < WIDTH)
 
 
-def prepare(x: Tensor, weight: QuantizedMatrix, chosen: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
-    """The rows, and their scales if they are now codes. Experts that each have an order get a row for each pick."""
+def prepare(x: Tensor, weight: QuantizedMatrix, topk_ids: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+    """Return the rows for a quantised GEMM, and their scales if they were quantised.
+
+    If each expert has its own order of inputs, a token gets one row for each of its experts.
+    """
     x = x.contiguous()
-    if weight.order is None and not weight.narrow_inputs:
+    if weight.order is None and not weight.quantize_inputs:
         return x, None
-    count = len(x) if chosen is None or weight.order is None else chosen.numel()
+    count = len(x) if topk_ids is None or weight.order is None else topk_ids.numel()
     width, padded = weight.groups * weight.group_size, triton.next_power_of_2(weight.groups * weight.group_size)
-    # An 8-bit product is at least 32 deep, which half of a group of 32 is not. Its codes go as floats.
-    narrow = weight.narrow_inputs and (weight.is_fp8 or weight.group_size > 32)
-    out = x.new_empty(count, width, dtype=FP8 if narrow else x.dtype)
-    scales = x.new_empty(count, dtype=torch.float32) if weight.narrow_inputs else None
-    rows = max(_VALUES_A_PROGRAM // padded, 1)
+    # An FP8 matmul is at least 32 deep, and half of a group of 32 is only 16. For such weights, the activations' codes
+    # are stored in the model's type.
+    as_fp8 = weight.quantize_inputs and (weight.is_fp8 or weight.group_size > 32)
+    out = x.new_empty(count, width, dtype=FP8 if as_fp8 else x.dtype)
+    scales = x.new_empty(count, dtype=torch.float32) if weight.quantize_inputs else None
+    rows = max(_VALUES_PER_PROGRAM // padded, 1)
     _prepare[(triton.cdiv(count, rows),)](
-        x, weight.order, chosen, out, scales, count, x.shape[1], width, padded, rows, count // len(x),
-        num_warps=min(rows * padded // 1024, 16), **launch_early(x.device),
+        x, weight.order, topk_ids, out, scales, count, x.shape[1], width, padded, rows, count // len(x),
+        num_warps=min(rows * padded // 1024, 16), **pdl_arguments(x.device),
     )  # fmt: skip
     return out, scales

@@ -1,7 +1,8 @@
-"""The inner loop of every product with quantised weights.
+"""The main loop of the portable GEMMs with quantised weights.
 
-Weights are the left operand, `[channel, input]`, and tokens the right. Hopper takes only the left one from registers,
-where codes are unpacked, and it needs 64 rows of that one but few columns of the other, which suits a decode step.
+Weights are the left operand, `[channel, input]`, and tokens are the right. Hopper takes only the left operand from
+registers, which is where codes are dequantised. It also needs 64 rows on the left but few columns on the right, which
+suits a decode step.
 """
 
 import math
@@ -12,12 +13,12 @@ import torch
 import triton
 import triton.language as tl
 
-from disagg.kernels.gpu.attention.softmax import product
+from disagg.kernels.gpu.attention.softmax import dot
 from disagg.kernels.gpu.hardware import hardware
 from disagg.kernels.quantized import QuantizedMatrix
 
-# Triton would work on one byte at a time, and convert each on a slow unit. These take two or four at once.
-# A code in the low bits of 128 in bfloat16, or of 1024 in float16, is that number plus the code. 0xEA is `a & b | c`.
+# Triton would convert one byte at a time, on a slow unit. This PTX converts two or four at once. A code in the low bits
+# of bfloat16's 128, or of float16's 1024, gives that number plus the code. 0xEA is `a & b | c`.
 _TO_FLOATS = """{
 .reg .b32 low, high;
 cvt.u32.u16 low, $2;
@@ -27,7 +28,8 @@ lop3.b32 $0, low, 0x000F000F, TOP, 0xEA;
 lop3.b32 $1, high, 0x000F000F, TOP, 0xEA;
 }"""
 TO_BFLOAT16, TO_FLOAT16 = (tl.constexpr(_TO_FLOATS.replace("TOP", top)) for top in ("0x43004300", "0x64006400"))
-# In e4m3, a byte of up to 16 is that number over 512, and its top bit is the sign. $3 has the zero in each byte.
+# In e4m3, a byte of up to 16 means that number divided by 512, and the top bit is the sign. $3 holds the zero point in
+# each byte.
 FP8_CODE_UNIT = tl.constexpr(512.0)
 _TO_FP8 = tl.constexpr("""{
 .reg .b32 low, high, above, low_sign, high_sign;
@@ -45,34 +47,34 @@ lop3.b32 $1, high_sign, 0x80808080, high, 0xEA;
 _SPREAD_LOW_BYTE = tl.constexpr("mov.b32 $0, {$1, $1}; prmt.b32 $0, $0, 0, 0;")
 
 
-def describe(weight: QuantizedMatrix) -> dict[str, Any]:
-    """The arguments by which a kernel is given a matrix."""
-    # Triton refuses FP8 tensors on a GPU that has no such type, so there `widen_fp8` is given their bytes.
+def matrix_arguments(weight: QuantizedMatrix) -> dict[str, Any]:
+    """The arguments that pass a quantised matrix to a kernel."""
+    # Triton refuses FP8 tensors on a GPU that has no such type, so there `upcast_fp8` is given their bytes.
     as_bytes = weight.is_fp8 and not hardware(weight.codes.device).has_fp8
     return {
         "codes": weight.codes.view(torch.int8) if as_bytes else weight.codes,
         "scales": weight.scales,
         "OUTPUTS": weight.outputs,
         "GROUPS": weight.groups,
-        "SIZE": weight.group_size,
+        "GROUP_SIZE": weight.group_size,
         "SCALES": weight.scales.shape[-3],
         "PTX": not triton.knobs.runtime.interpret,
     }
 
 
 def variant_of(weight: QuantizedMatrix) -> Hashable:
-    """All that a kernel's use of shared memory may depend on, of a matrix."""
-    return weight.codes.device, weight.codes.dtype, weight.codes.shape, weight.scales.shape, weight.narrow_inputs
+    """The properties of a matrix that a kernel's use of shared memory may depend on."""
+    return weight.codes.device, weight.codes.dtype, weight.codes.shape, weight.scales.shape, weight.quantize_inputs
 
 
-def groups_a_step(weight: QuantizedMatrix, dtype: torch.dtype) -> int:
-    """Small groups are taken several at a time, so that they do not each pay for a turn of the pipeline."""
+def groups_per_step(weight: QuantizedMatrix, dtype: torch.dtype) -> int:
+    """How many groups of inputs one step of the loop takes, so that small groups share the pipeline's overhead."""
     return math.gcd(128 // weight.group_size, weight.groups) if dtype.itemsize <= 2 else 1
 
 
 @triton.jit
-def widen_fp8(codes: tl.tensor) -> tl.tensor:
-    """To float32, by way of float16: a conversion straight to bfloat16 takes a slow unit."""
+def upcast_fp8(codes: tl.tensor) -> tl.tensor:
+    """Convert FP8 to float32 by way of float16, since a direct conversion to bfloat16 uses a slow unit."""
     if codes.dtype == tl.int8:  # with the sign kept on top, these bits are a float16 of 1/256 of the value
         halves = ((codes.to(tl.int16) << 7) & -0x4001).to(tl.float16, bitcast=True) * 256
     else:
@@ -81,8 +83,13 @@ def widen_fp8(codes: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def centred(bytes: tl.tensor, zero: tl.tensor, DTYPE: tl.constexpr, PTX: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The low and the high halves of bytes, less the zero. That is exact in any type. FP8 is in `FP8_CODE_UNIT`s."""
+def unpack_int4(
+    bytes: tl.tensor, zero: tl.tensor, DTYPE: tl.constexpr, PTX: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Unpack the low and the high codes of each byte, and subtract the zero point.
+
+    The result is exact in any type. In FP8 it must be multiplied by `FP8_CODE_UNIT`.
+    """
     if not PTX or tl.float32 == zero.dtype:
         UNIT: tl.constexpr = FP8_CODE_UNIT if DTYPE.is_fp8() else 1.0
         low, high, zero = (bytes & 15).to(tl.float32), (bytes >> 4).to(tl.float32), zero.to(tl.float32)
@@ -102,9 +109,9 @@ def centred(bytes: tl.tensor, zero: tl.tensor, DTYPE: tl.constexpr, PTX: tl.cons
 
 @triton.jit
 def load_codes(
-    codes: tl.tensor, channels: tl.tensor, group: tl.tensor, OUTPUTS: tl.constexpr, SIZE: tl.constexpr
+    codes: tl.tensor, channels: tl.tensor, group: tl.tensor, OUTPUTS: tl.constexpr, GROUP_SIZE: tl.constexpr
 ) -> tl.tensor:
-    BYTES: tl.constexpr = SIZE // 2 if codes.dtype.element_ty == tl.uint8 else SIZE
+    BYTES: tl.constexpr = GROUP_SIZE // 2 if codes.dtype.element_ty == tl.uint8 else GROUP_SIZE
     return tl.load(codes + group * (OUTPUTS * BYTES) + (channels[:, None] * BYTES + tl.arange(0, BYTES)[None, :]))
 
 
@@ -112,7 +119,7 @@ def load_codes(
 def load_scales(
     scales: tl.tensor, channels: tl.tensor, group: tl.tensor, OUTPUTS: tl.constexpr, SCALES: tl.constexpr
 ) -> tl.tensor:
-    """Of FP8 weights, `[channel, 1]`."""
+    """Load the scales of FP8 weights, as `[channel, 1]`."""
     return tl.load(scales + (channels + group * OUTPUTS if SCALES > 1 else channels))[:, None]
 
 
@@ -120,7 +127,7 @@ def load_scales(
 def load_scales_and_zeros(
     pairs: tl.tensor, channels: tl.tensor, group: tl.tensor, OUTPUTS: tl.constexpr, SCALES: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Of 4-bit weights. A pair is read as one word."""
+    """Load the scales and zero points of 4-bit weights. Each pair is read as one word."""
     DTYPE: tl.constexpr = pairs.dtype.element_ty
     WORD: tl.constexpr = tl.uint64 if tl.float32 == DTYPE else tl.uint32
     return scale_and_zero(load_scales(pairs.to(tl.pointer_type(WORD)), channels, group, OUTPUTS, SCALES), DTYPE)
@@ -135,16 +142,16 @@ def scale_and_zero(words: tl.tensor, DTYPE: tl.constexpr) -> tuple[tl.tensor, tl
 
 @triton.jit
 def _load_inputs(
-    rows: tl.tensor, real: tl.tensor, first: tl.tensor, COUNT: tl.constexpr, INPUTS: tl.constexpr, EVEN: tl.constexpr
+    rows: tl.tensor, valid: tl.tensor, first: tl.tensor, COUNT: tl.constexpr, INPUTS: tl.constexpr, EVEN: tl.constexpr
 ) -> tl.tensor:
     inputs = first + tl.arange(0, COUNT)[:, None]
-    return tl.load(rows[None, :] + inputs, real[None, :] if EVEN else real[None, :] & (inputs < INPUTS), 0.0)
+    return tl.load(rows[None, :] + inputs, valid[None, :] if EVEN else valid[None, :] & (inputs < INPUTS), 0.0)
 
 
 @triton.jit
 def accumulate(
     rows: tl.tensor,
-    real: tl.tensor,
+    valid: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
     channels: tl.tensor,
@@ -152,42 +159,45 @@ def accumulate(
     end_step: tl.tensor,
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
-    SIZE: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
     SCALES: tl.constexpr,
     STEP: tl.constexpr,
     STAGES: tl.constexpr,
     PTX: tl.constexpr,
 ) -> tl.tensor:
-    """float32 `[channel, token]`, over steps of `STEP` groups. `rows` point to tokens, if they are `real`."""
+    """Multiply weights by tokens, `STEP` groups at a time, into float32 `[channel, token]`.
+
+    `rows` point to the tokens' activations, where they are `valid`.
+    """
     DTYPE: tl.constexpr = rows.dtype.element_ty
-    EVEN: tl.constexpr = INPUTS % SIZE == 0
-    total = tl.zeros([channels.shape[0], rows.shape[0]], tl.float32)
-    tl.assume(first_step < end_step)  # a path around the loop would have ptxas wait for each of its products
-    # Only a loop that names its stages has its scales fetched ahead too.
+    EVEN: tl.constexpr = INPUTS % GROUP_SIZE == 0
+    acc = tl.zeros([channels.shape[0], rows.shape[0]], tl.float32)
+    tl.assume(first_step < end_step)  # if the loop could be skipped, ptxas would wait for each of its matmuls
+    # Triton prefetches the scales only in a loop that sets `num_stages` itself.
     for step in tl.range(first_step, end_step, num_stages=STAGES):
         for part in tl.static_range(STEP):
             group = step * STEP + part
-            tile = load_codes(codes, channels, group, OUTPUTS, SIZE)
+            tile = load_codes(codes, channels, group, OUTPUTS, GROUP_SIZE)
             if codes.dtype.element_ty != tl.uint8:
-                inputs = _load_inputs(rows, real, group * SIZE, SIZE, INPUTS, EVEN)
+                inputs = _load_inputs(rows, valid, group * GROUP_SIZE, GROUP_SIZE, INPUTS, EVEN)
                 if tile.dtype != DTYPE:
-                    tile = widen_fp8(tile)
+                    tile = upcast_fp8(tile)
                 if SCALES == 1:
-                    total = product(tile.to(DTYPE), inputs, total)
-                elif DTYPE.is_fp8() or rows.shape[0] < SIZE:
-                    total += product(tile.to(DTYPE), inputs) * load_scales(scales, channels, group, OUTPUTS, SCALES)
-                else:  # the weights are no more than the sums, and a second set of those would spill
+                    acc = dot(tile.to(DTYPE), inputs, acc)
+                elif DTYPE.is_fp8() or rows.shape[0] < GROUP_SIZE:
+                    acc += dot(tile.to(DTYPE), inputs) * load_scales(scales, channels, group, OUTPUTS, SCALES)
+                else:  # scale the weights, which are no more than the sums: a second accumulator would spill
                     tile *= load_scales(scales, channels, group, OUTPUTS, SCALES)
-                    total = product(tile.to(DTYPE), inputs, total)
+                    acc = dot(tile.to(DTYPE), inputs, acc)
             else:
                 scale, zero = load_scales_and_zeros(scales, channels, group, OUTPUTS, SCALES)
-                low, high = centred(tile, zero, DTYPE, PTX)
-                first = _load_inputs(rows, real, group * SIZE, SIZE // 2, INPUTS, EVEN)
-                second = _load_inputs(rows, real, group * SIZE + SIZE // 2, SIZE // 2, INPUTS, EVEN)
+                low, high = unpack_int4(tile, zero, DTYPE, PTX)
+                first = _load_inputs(rows, valid, group * GROUP_SIZE, GROUP_SIZE // 2, INPUTS, EVEN)
+                second = _load_inputs(rows, valid, group * GROUP_SIZE + GROUP_SIZE // 2, GROUP_SIZE // 2, INPUTS, EVEN)
                 if DTYPE.is_fp8():
-                    total += product(high, second, product(low, first)) * (scale.to(tl.float32) * FP8_CODE_UNIT)
+                    acc += dot(high, second, dot(low, first)) * (scale.to(tl.float32) * FP8_CODE_UNIT)
                 else:
-                    total = product(high * scale, second, product(low * scale, first, total))
+                    acc = dot(high * scale, second, dot(low * scale, first, acc))
     if codes.dtype.element_ty != tl.uint8 and SCALES == 1:
-        total *= load_scales(scales, channels, 0, OUTPUTS, SCALES)
-    return total
+        acc *= load_scales(scales, channels, 0, OUTPUTS, SCALES)
+    return acc

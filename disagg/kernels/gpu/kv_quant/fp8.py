@@ -1,4 +1,4 @@
-"""8-bit KV, as its twin lays it out. Attention is the plain kernels', which widen each tile as they load it."""
+"""FP8 KV, in the layout of `reference.fp8`. The plain attention kernels dequantise each tile as they load it."""
 
 from functools import partial
 
@@ -9,27 +9,27 @@ from torch import Tensor
 from disagg.kernels.gpu.attention import gqa, mla, write
 from disagg.kernels.gpu.attention.softmax import find_blocks
 from disagg.kernels.interface import AttentionMetadata, Norm, Rotary
-from disagg.kernels.reference import fp8 as twin
+from disagg.kernels.reference import fp8 as reference
 from disagg.kernels.unpaged import unpaged
 from disagg.protocol.layout import KVLayout
 
-LARGEST_CODE, LEAST_SCALE, MOST_SCALE = map(tl.constexpr, (twin.LARGEST_CODE, twin.LEAST_SCALE, twin.MOST_SCALE))
+FP8_MAX, MIN_SCALE, MAX_SCALE = map(tl.constexpr, (reference.FP8_MAX, reference.MIN_SCALE, reference.MAX_SCALE))
 
 
 @triton.jit
 def _scale_pairs(rows: tl.tensor, tokens: tl.tensor, WIDTH: tl.constexpr, BLOCK_SIZE: tl.constexpr) -> tl.tensor:
-    """A token's two scales are read as one word, which is the least that a load can prefetch."""
+    """Point to each token's two scales as one word, since a smaller load cannot be prefetched."""
     ROW_BYTES: tl.constexpr = (BLOCK_SIZE * (WIDTH + 4) + 15) // 16 * 16
     return (rows + (ROW_BYTES - 4 * BLOCK_SIZE)).to(tl.pointer_type(tl.int32)) + tokens
 
 
 @triton.jit
-def _store_half(source: tl.tensor, target: tl.tensor, WIDTH: tl.constexpr, PADDED: tl.constexpr) -> tl.tensor:
+def _store_half(source: tl.tensor, destination: tl.tensor, WIDTH: tl.constexpr, PADDED: tl.constexpr) -> tl.tensor:
     columns = tl.arange(0, PADDED)
     x = tl.load(source + columns, columns < WIDTH, 0.0).to(tl.float32)
-    scale = tl.clamp(tl.max(tl.abs(x)) / LARGEST_CODE, LEAST_SCALE, MOST_SCALE).to(tl.float16)
-    codes = tl.clamp(x / scale.to(tl.float32), -LARGEST_CODE, LARGEST_CODE, tl.PropagateNan.ALL).to(tl.float8e4nv)
-    tl.store(target + columns, codes.to(tl.uint8, bitcast=True), columns < WIDTH)
+    scale = tl.clamp(tl.max(tl.abs(x)) / FP8_MAX, MIN_SCALE, MAX_SCALE).to(tl.float16)
+    codes = tl.clamp(x / scale.to(tl.float32), -FP8_MAX, FP8_MAX, tl.PropagateNan.ALL).to(tl.float8e4nv)
+    tl.store(destination + columns, codes.to(tl.uint8, bitcast=True), columns < WIDTH)
     return scale.to(tl.uint16, bitcast=True).to(tl.int32)
 
 
@@ -51,9 +51,9 @@ def _store(
     if slot >= 0:
         source = entries + (token * tl.num_programs(1) + head) * (FIRST + SECOND)
         row = cache + slot // BLOCK_SIZE * block_stride + head * head_stride
-        target = row + slot % BLOCK_SIZE * (FIRST + SECOND)
-        first = _store_half(source, target, FIRST, PADDED_FIRST)
-        second = _store_half(source + FIRST, target + FIRST, SECOND, PADDED_SECOND)
+        destination = row + slot % BLOCK_SIZE * (FIRST + SECOND)
+        first = _store_half(source, destination, FIRST, PADDED_FIRST)
+        second = _store_half(source + FIRST, destination + FIRST, SECOND, PADDED_SECOND)
         tl.store(_scale_pairs(row, slot % BLOCK_SIZE, FIRST + SECOND, BLOCK_SIZE), first | second << 16)
 
 
@@ -90,14 +90,14 @@ def write_latent(
 def _load_half(
     entries: tl.tensor,
     scale: tl.tensor,
-    real: tl.tensor,
+    valid: tl.tensor,
     WIDTH: tl.constexpr,
     PADDED: tl.constexpr,
     dtype: tl.constexpr,
 ) -> tl.tensor:
-    """To float16 also for a model in bfloat16: the hardware widens to that alone, two at a time."""
+    """Dequantise to float16 even for a bfloat16 model, since the hardware converts FP8 only to that, two at a time."""
     columns = tl.arange(0, PADDED)[None, :]
-    codes = tl.load(entries[:, None] + columns, real[:, None] & (columns < WIDTH), 0)
+    codes = tl.load(entries[:, None] + columns, valid[:, None] & (columns < WIDTH), 0)
     x = codes.to(tl.float8e4nv, bitcast=True).to(tl.float16)
     factor = scale.to(tl.int16).to(tl.float16, bitcast=True)[:, None]
     if dtype == tl.float32:
@@ -117,10 +117,10 @@ def _load_entries(
     BLOCK_SIZE: tl.constexpr,
     dtype: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    entries, real = rows + keys % BLOCK_SIZE * (FIRST + SECOND), keys < end
-    scales = tl.load(_scale_pairs(rows, keys % BLOCK_SIZE, FIRST + SECOND, BLOCK_SIZE), real, 0)
-    first = _load_half(entries, scales, real, FIRST, PADDED_FIRST, dtype)
-    return first, _load_half(entries + FIRST, scales >> 16, real, SECOND, PADDED_SECOND, dtype)
+    entries, valid = rows + keys % BLOCK_SIZE * (FIRST + SECOND), keys < end
+    scales = tl.load(_scale_pairs(rows, keys % BLOCK_SIZE, FIRST + SECOND, BLOCK_SIZE), valid, 0)
+    first = _load_half(entries, scales, valid, FIRST, PADDED_FIRST, dtype)
+    return first, _load_half(entries + FIRST, scales >> 16, valid, SECOND, PADDED_SECOND, dtype)
 
 
 @triton.jit
@@ -141,7 +141,7 @@ def _load_keys(
 
 
 def _gather(cache: Tensor, blocks: Tensor, layout: KVLayout) -> Tensor:
-    return twin.dequantise(*twin.views(cache.index_select(0, blocks), layout), layout)
+    return reference.dequantize(*reference.views(cache.index_select(0, blocks), layout), layout)
 
 
 attend = partial(gqa.attend, load=_load_keys)

@@ -1,77 +1,77 @@
-"""The experts' grouped products, and their weighted sum. Nothing waits for the host, so all of it runs in a graph."""
+"""The experts' grouped GEMMs, and their weighted sum. Nothing waits for the host, so all of it runs in a graph."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from disagg.kernels.gpu.attention.softmax import product
-from disagg.kernels.gpu.gemm.activations import LARGEST, prepare
-from disagg.kernels.gpu.gemm.mainloop import accumulate, describe, groups_a_step, variant_of
-from disagg.kernels.gpu.gemm.tiles import large_tiling, packed_tiling, size_class
-from disagg.kernels.gpu.moe.sorting import Picks, find_expert, find_rows
+from disagg.kernels.gpu.attention.softmax import dot
+from disagg.kernels.gpu.gemm.activations import TL_FP8_MAX, prepare
+from disagg.kernels.gpu.gemm.mainloop import accumulate, groups_per_step, matrix_arguments, variant_of
+from disagg.kernels.gpu.gemm.tiles import hopper_tiling, quantized_tiling, size_class
+from disagg.kernels.gpu.moe.sorting import SortedTokens, find_expert, find_rows
 from disagg.kernels.gpu.tiles import Tiling, expert_tiling, launch_largest
 from disagg.kernels.quantized import Matrix, QuantizedMatrix
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def _grouped_product(
+def _grouped_gemm(
     x: tl.tensor,
     matrices: tl.tensor,
     out: tl.tensor,
-    picks: tl.tensor,
+    sorted_tokens: tl.tensor,
     counts: tl.tensor,
     tokens: int,
     EXPERTS: tl.constexpr,
     PADDED_EXPERTS: tl.constexpr,
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
-    PICKS_A_ROW: tl.constexpr,
+    OUTPUTS_PER_ROW: tl.constexpr,
     GATED: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """`out[pick] = x[pick // PICKS_A_ROW] @ matrices[its expert].T`, through the gated activation if `GATED`."""
-    expert, census = find_expert(counts, EXPERTS, PADDED_EXPERTS, ROWS)
+    """Compute `out[row_id] = x[row_id // OUTPUTS_PER_ROW] @ matrices[its expert].T`, and if `GATED` the activation."""
+    expert, expert_tiles = find_expert(counts, EXPERTS, PADDED_EXPERTS, ROWS)
     if expert >= EXPERTS:
         return
-    rows, real = find_rows(expert, census, ROWS)
-    pick = tl.load(picks + expert * tokens + rows, real, 0).to(tl.int64)
+    rows, valid = find_rows(expert, expert_tiles, ROWS)
+    row_id = tl.load(sorted_tokens + expert * tokens + rows, valid, 0).to(tl.int64)
     columns, depth = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS), tl.arange(0, DEPTH)
-    a = x + (pick // PICKS_A_ROW * INPUTS)[:, None] + depth[None, :]
+    a = x + (row_id // OUTPUTS_PER_ROW * INPUTS)[:, None] + depth[None, :]
     matrix = matrices + expert.to(tl.int64) * (2 if GATED else 1) * OUTPUTS * INPUTS
     b = matrix + (columns % OUTPUTS * INPUTS)[None, :] + depth[:, None]
-    total, up = tl.zeros([ROWS, COLUMNS], tl.float32), tl.zeros([ROWS, COLUMNS], tl.float32)
+    acc, up = tl.zeros([ROWS, COLUMNS], tl.float32), tl.zeros([ROWS, COLUMNS], tl.float32)
     for start in range(0, INPUTS, DEPTH):
         within = depth < (DEPTH if INPUTS % DEPTH == 0 else INPUTS - start)
-        left = tl.load(a + start, real[:, None] & within[None, :], 0.0)
-        total = product(left, tl.load(b + start, within[:, None], 0.0), total)
+        left = tl.load(a + start, valid[:, None] & within[None, :], 0.0)
+        acc = dot(left, tl.load(b + start, within[:, None], 0.0), acc)
         if GATED:
-            up = product(left, tl.load(b + OUTPUTS * INPUTS + start, within[:, None], 0.0), up)
+            up = dot(left, tl.load(b + OUTPUTS * INPUTS + start, within[:, None], 0.0), up)
     if GATED:
-        total *= tl.sigmoid(total) * up
-    tl.store(out + pick[:, None] * OUTPUTS + columns[None, :], total, real[:, None] & (columns < OUTPUTS)[None, :])
+        acc *= tl.sigmoid(acc) * up
+    tl.store(out + row_id[:, None] * OUTPUTS + columns[None, :], acc, valid[:, None] & (columns < OUTPUTS)[None, :])
 
 
 @triton.jit(do_not_specialize=["tokens"])
-def _grouped_packed_product(
+def _grouped_quantized_gemm(
     x: tl.tensor,
     x_scales: tl.tensor,
     out: tl.tensor,
-    picks: tl.tensor,
+    sorted_tokens: tl.tensor,
     counts: tl.tensor,
     tokens: int,
     EXPERTS: tl.constexpr,
     PADDED_EXPERTS: tl.constexpr,
     INPUTS: tl.constexpr,
-    PICKS_A_ROW: tl.constexpr,
+    OUTPUTS_PER_ROW: tl.constexpr,
     GATED: tl.constexpr,
     codes: tl.tensor,
     scales: tl.tensor,
     OUTPUTS: tl.constexpr,
     GROUPS: tl.constexpr,
-    SIZE: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
     SCALES: tl.constexpr,
     STEP: tl.constexpr,
     STAGES: tl.constexpr,
@@ -79,38 +79,39 @@ def _grouped_packed_product(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """The same with quantised matrices. If `GATED`, a tile's first half is gates, and its second what they gate."""
-    expert, census = find_expert(counts, EXPERTS, PADDED_EXPERTS, ROWS)
+    """The grouped GEMM for quantised matrices. If `GATED`, a tile is half gate and half up projection."""
+    expert, expert_tiles = find_expert(counts, EXPERTS, PADDED_EXPERTS, ROWS)
     if expert >= EXPERTS:
         return
-    rows, real = find_rows(expert, census, ROWS)
-    pick = tl.load(picks + expert * tokens + rows, real, 0).to(tl.int64)
+    rows, valid = find_rows(expert, expert_tiles, ROWS)
+    row_id = tl.load(sorted_tokens + expert * tokens + rows, valid, 0).to(tl.int64)
     WIDTH: tl.constexpr = OUTPUTS // 2 if GATED else OUTPUTS
     RESULTS: tl.constexpr = COLUMNS // 2 if GATED else COLUMNS
-    first, lanes = tl.program_id(0) * RESULTS, tl.arange(0, COLUMNS)
-    channels = (first + lanes % RESULTS) % WIDTH + lanes // RESULTS * WIDTH
+    first, offsets = tl.program_id(0) * RESULTS, tl.arange(0, COLUMNS)
+    channels = (first + offsets % RESULTS) % WIDTH + offsets // RESULTS * WIDTH
     before = expert.to(tl.int64) * OUTPUTS
-    A_BYTE: tl.constexpr = 2 if codes.dtype.element_ty == tl.uint8 else 1  # codes, and as many entries to a scale
-    codes += before * (GROUPS * SIZE // A_BYTE)
-    scales += before * (SCALES * A_BYTE)
-    total = accumulate(
-        x + pick // PICKS_A_ROW * INPUTS, real, codes, scales, channels, 0, GROUPS // STEP,
-        INPUTS, OUTPUTS, SIZE, SCALES, STEP, STAGES, PTX,
+    # Codes in a byte, and also the numbers stored for each scale.
+    PER_BYTE: tl.constexpr = 2 if codes.dtype.element_ty == tl.uint8 else 1
+    codes += before * (GROUPS * GROUP_SIZE // PER_BYTE)
+    scales += before * (SCALES * PER_BYTE)
+    acc = accumulate(
+        x + row_id // OUTPUTS_PER_ROW * INPUTS, valid, codes, scales, channels, 0, GROUPS // STEP,
+        INPUTS, OUTPUTS, GROUP_SIZE, SCALES, STEP, STAGES, PTX,
     )  # fmt: skip
     if x_scales is not None:
-        total *= tl.load(x_scales + pick // PICKS_A_ROW)[None, :]
+        acc *= tl.load(x_scales + row_id // OUTPUTS_PER_ROW)[None, :]
     if GATED:
-        gate, up = total.reshape(2, RESULTS, ROWS).permute(1, 2, 0).split()
-        total = gate * tl.sigmoid(gate) * up
+        gate, up = acc.reshape(2, RESULTS, ROWS).permute(1, 2, 0).split()
+        acc = gate * tl.sigmoid(gate) * up
     columns = first + tl.arange(0, RESULTS)[:, None]
-    tl.store(out + pick[None, :] * WIDTH + columns, total, real[None, :] & (columns < WIDTH))
+    tl.store(out + row_id[None, :] * WIDTH + columns, acc, valid[None, :] & (columns < WIDTH))
 
 
 @triton.jit
 def _weighted_sum(
     results: tl.tensor,
     scales: tl.tensor,
-    weights: tl.tensor,
+    topk_weights: tl.tensor,
     base: tl.tensor,
     out: tl.tensor,
     WIDTH: tl.constexpr,
@@ -119,68 +120,77 @@ def _weighted_sum(
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
-    total = tl.load(base + token * WIDTH + columns, columns < WIDTH).to(tl.float32)
+    acc = tl.load(base + token * WIDTH + columns, columns < WIDTH).to(tl.float32)
     for rank in tl.static_range(TOP_K):
-        pick = token * TOP_K + rank
-        weight = tl.load(weights + pick)
+        row_id = token * TOP_K + rank
+        weight = tl.load(topk_weights + row_id)
         if scales is not None:
-            weight *= LARGEST * tl.load(scales + pick)
-        total += weight * tl.load(results + pick * WIDTH + columns, columns < WIDTH)
-    tl.store(out + token * WIDTH + columns, total, columns < WIDTH)
+            weight *= TL_FP8_MAX * tl.load(scales + row_id)
+        acc += weight * tl.load(results + row_id * WIDTH + columns, columns < WIDTH)
+    tl.store(out + token * WIDTH + columns, acc, columns < WIDTH)
 
 
-def experts(x: Tensor, gate_up: Matrix, down: Matrix, weights: Tensor, chosen: Tensor, base: Tensor) -> Tensor:
-    (tokens, top_k), width = chosen.shape, x.shape[1]
-    picks = Picks(chosen, len(down.codes if isinstance(down, QuantizedMatrix) else down))
-    results, scales = products(x, gate_up, down, picks)
+def experts(x: Tensor, gate_up: Matrix, down: Matrix, topk_weights: Tensor, topk_ids: Tensor, base: Tensor) -> Tensor:
+    (tokens, top_k), width = topk_ids.shape, x.shape[1]
+    sorted_tokens = SortedTokens(topk_ids, len(down.codes if isinstance(down, QuantizedMatrix) else down))
+    results, scales = grouped_gemms(x, gate_up, down, sorted_tokens)
     out = torch.empty_like(base)
-    _weighted_sum[(tokens, triton.cdiv(width, 1024))](results, scales, weights, base, out, width, top_k, 1024)
+    _weighted_sum[(tokens, triton.cdiv(width, 1024))](results, scales, topk_weights, base, out, width, top_k, 1024)
     return out
 
 
-def products(x: Tensor, gate_up: Matrix, down: Matrix, picks: Picks) -> tuple[Tensor, Tensor | None]:
-    """A row for each pick. If scales come too, a row is that for inputs of at most 1, which the sum makes up for."""
+def grouped_gemms(
+    x: Tensor, gate_up: Matrix, down: Matrix, sorted_tokens: SortedTokens
+) -> tuple[Tensor, Tensor | None]:
+    """Run both GEMMs, and return a row for each pair of a token and one of its experts.
+
+    If it also returns scales, each row was computed from inputs scaled to at most 1, and the weighted sum undoes that.
+    """
     for matrices, gated in ((gate_up, True), (down, False)):
         if isinstance(matrices, QuantizedMatrix):
-            x, scales = _packed_results(x, matrices, gated, picks)
+            x, scales = _quantized_gemm(x, matrices, gated, sorted_tokens)
         else:
-            x, scales = _plain_results(x, matrices, gated, picks), None
+            x, scales = _plain_gemm(x, matrices, gated, sorted_tokens), None
     return x, scales
 
 
-def _plain_results(x: Tensor, matrices: Tensor, gated: bool, picks: Picks) -> Tensor:
-    outputs = matrices.shape[1] // (1 + gated)
-    results = x.new_empty(picks.total, outputs)
+def _plain_gemm(x: Tensor, matrices: Tensor, gated: bool, sorted_tokens: SortedTokens) -> Tensor:
+    outputs = matrices.shape[1] // (2 if gated else 1)
+    results = x.new_empty(sorted_tokens.total, outputs)
 
     def launch(tiling: Tiling) -> None:
         columns = tiling.columns if gated else 2 * tiling.columns
-        _grouped_product[(triton.cdiv(outputs, columns), picks.most_tiles(tiling.rows))](
-            x, matrices, results, *picks.arguments, x.shape[1], outputs, picks.total // len(x), gated, tiling.rows,
-            columns, tiling.depth, **tiling.launch,
+        _grouped_gemm[(triton.cdiv(outputs, columns), sorted_tokens.max_tiles(tiling.rows))](
+            x, matrices, results, *sorted_tokens.arguments, x.shape[1], outputs, sorted_tokens.total // len(x), gated,
+            tiling.rows, columns, tiling.depth, **tiling.launch,
         )  # fmt: skip
 
-    best = expert_tiling(picks.total / picks.experts, x.element_size())
+    best = expert_tiling(sorted_tokens.total / sorted_tokens.experts, x.element_size())
     launch_largest(launch, best, (x.device, x.dtype, matrices.shape, gated), "depth")
     return results
 
 
-def _packed_results(x: Tensor, matrices: QuantizedMatrix, gated: bool, picks: Picks) -> tuple[Tensor, Tensor | None]:
-    rows, scales = prepare(x, matrices, picks.chosen)
-    # Half of the experts have more picks than the mean, and a second tile would read their weights again.
-    size = size_class(1.25 * picks.total / picks.experts)
-    results = x.new_empty(picks.total, matrices.outputs // (1 + gated))
-    if large := large_tiling(matrices, x, size, picks.experts):
-        from disagg.kernels.gpu.gemm.quantized_hopper import large_product
+def _quantized_gemm(
+    x: Tensor, matrices: QuantizedMatrix, gated: bool, sorted_tokens: SortedTokens
+) -> tuple[Tensor, Tensor | None]:
+    rows, scales = prepare(x, matrices, sorted_tokens.topk_ids)
+    # Half of the experts have more tokens than the mean, and a second tile would read their weights again.
+    size = size_class(1.25 * sorted_tokens.total / sorted_tokens.experts)
+    results = x.new_empty(sorted_tokens.total, matrices.outputs // (2 if gated else 1))
+    if hopper_tiles := hopper_tiling(matrices, x, size, sorted_tokens.experts):
+        from disagg.kernels.gpu.gemm.quantized_hopper import hopper_gemm
 
         now, later = (scales, None) if gated else (None, scales)
-        return large_product(rows, now, matrices, results, large, lists=picks.listed(large.rows)), later
+        return hopper_gemm(
+            rows, now, matrices, results, hopper_tiles, expert_tiles=sorted_tokens.tile_rows(hopper_tiles.rows)
+        ), later
 
     def launch(tiling: Tiling) -> None:
-        _grouped_packed_product[(triton.cdiv(matrices.outputs, tiling.columns), picks.most_tiles(tiling.rows))](
-            rows, scales, results, *picks.arguments, rows.shape[1], picks.total // len(rows), gated,
-            **describe(matrices), STEP=groups_a_step(matrices, rows.dtype), STAGES=tiling.stages, ROWS=tiling.rows,
-            COLUMNS=tiling.columns, **tiling.launch,
+        _grouped_quantized_gemm[(triton.cdiv(matrices.outputs, tiling.columns), sorted_tokens.max_tiles(tiling.rows))](
+            rows, scales, results, *sorted_tokens.arguments, rows.shape[1], sorted_tokens.total // len(rows), gated,
+            **matrix_arguments(matrices), STEP=groups_per_step(matrices, rows.dtype), STAGES=tiling.stages,
+            ROWS=tiling.rows, COLUMNS=tiling.columns, **tiling.launch,
         )  # fmt: skip
 
-    launch_largest(launch, packed_tiling(matrices, size, x.dtype), (variant_of(matrices), rows.dtype, gated), "rows")
+    launch_largest(launch, quantized_tiling(matrices, size, x.dtype), (variant_of(matrices), rows.dtype, gated), "rows")
     return results, None
