@@ -53,9 +53,9 @@ def steps(shape: str = "llama-8b", loads: dict[str, Load] = LOADS, **settings: o
 
 
 def experts(shape: dict[str, object] = QWEN3_30B_A3B, sizes: tuple[int, ...] = EXPERT_TOKENS) -> None:
-    """One layer from its picks to their weighted sum, and its two products alone. Both quantise activations."""
-    from disagg.kernels.gpu.moe.experts import products
-    from disagg.kernels.gpu.moe.sorting import Picks
+    """One layer from its routed tokens to their weighted sum, and its two GEMMs alone. Both quantise activations."""
+    from disagg.kernels.gpu.moe.experts import grouped_gemms
+    from disagg.kernels.gpu.moe.sorting import SortedTokens
 
     device, layers = torch.device("cuda"), {}
     for name, (config, activations) in FORMATS.items():
@@ -65,12 +65,12 @@ def experts(shape: dict[str, object] = QWEN3_30B_A3B, sizes: tuple[int, ...] = E
     columns, first = [], layers["bfloat16"]
     for tokens in sizes:
         x = torch.randn(tokens, first.gate.shape[1], dtype=torch.bfloat16, device=device)
-        picks = first.kernels.route(x, first.gate, None, first.routing)
-        works = [partial(each.kernels.experts, x, each.gate_up, each.down, *picks, x) for each in layers.values()]
+        routed = first.kernels.route(x, first.gate, None, first.routing)
+        works = [partial(each.kernels.experts, x, each.gate_up, each.down, *routed, x) for each in layers.values()]
         columns.append(seconds_in_turn(works))
-    grouped = Picks(picks[1], len(first.gate))
+    grouped = SortedTokens(routed[1], len(first.gate))
     columns.append(
-        seconds_in_turn([partial(products, x, each.gate_up, each.down, grouped) for each in layers.values()])
+        seconds_in_turn([partial(grouped_gemms, x, each.gate_up, each.down, grouped) for each in layers.values()])
     )
     rows = dict(zip(layers, zip(*columns, strict=True), strict=True))
     print_header("Qwen3-30B-A3B's experts", *(f"{tokens} tokens, ms" for tokens in sizes), "Those products alone")

@@ -22,9 +22,9 @@ def run_bench(
     endpoint: Endpoint, workload: Workload, rates: list[float], targets: Targets, as_json: bool, plot: Path | None
 ) -> None:
     if plot:
-        from disagg.bench.load.plot import check_kind, save_plot
+        from disagg.bench.load.plot import check_file_type, save_plot
 
-        check_kind(plot)
+        check_file_type(plot)
     raise_file_limit()
     runs: dict[float, Run] = {}
     try:

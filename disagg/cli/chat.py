@@ -42,7 +42,10 @@ class Conversation:
         self.turns: list[dict[str, str]] = []
 
     def ask(self, text: str) -> None:
-        """What was said of a reply is kept, however it ends. A message that gets no answer is forgotten."""
+        """Send a message and show the reply.
+
+        A reply stays in the conversation even if it is cut short, but a message that gets no answer is dropped.
+        """
         question, shown = _message("user", text), _ShownReply()
         try:
             with self._client.chat(self._fields | {"messages": [*self._opening, *self.turns, question]}) as reply:
@@ -126,7 +129,7 @@ class _ShownReply:
 
 def _converse(conversation: Conversation) -> None:
     with suppress(ImportError):
-        import readline  # which gives `input` its editing keys and history
+        import readline  # importing it gives `input` its editing keys and history
 
         readline.parse_and_bind("set enable-bracketed-paste on")  # pasted lines are then one message
     while True:
@@ -149,7 +152,7 @@ def _converse(conversation: Conversation) -> None:
 
 
 def _prompt() -> str:
-    on_screen = sys.stdout.isatty()  # or `input` would write its prompt among the answers
+    on_screen = sys.stdout.isatty()  # otherwise `input` would write its prompt among the answers
     print(end="\n" if on_screen else "\n> ", file=sys.stderr, flush=True)
     return input("> " if on_screen else "")
 
@@ -164,4 +167,4 @@ def _note(text: str, style: str = "dim") -> None:
 
 
 def _duration(seconds: float) -> str:
-    return f"{seconds:.2f} s" if seconds >= 1 else f"{1e3 * seconds:.{int(seconds < 0.01)}f} ms"
+    return f"{seconds:.2f} s" if seconds >= 1 else f"{1e3 * seconds:.{1 if seconds < 0.01 else 0}f} ms"

@@ -22,7 +22,7 @@ _SILENCE_S = 600.0  # a reply may first wait in the queue
 
 
 class ServerError(DisaggError):
-    """`status` is the HTTP status, or 0 where there was none."""
+    """A failed call to the router. `status` is the HTTP status, or 0 if there was none."""
 
     def __init__(self, message: str, status: int = 0) -> None:
         super().__init__(printable(message))
@@ -37,7 +37,7 @@ class _Models(msgspec.Struct):
     data: list[_Model]
 
 
-class _Complaint(msgspec.Struct):
+class _ErrorBody(msgspec.Struct):
     message: str
 
 
@@ -64,12 +64,12 @@ class Usage(msgspec.Struct):
 class Chunk(msgspec.Struct):
     choices: list[Choice] = []
     usage: Usage | None = None
-    error: _Complaint | None = None
+    error: _ErrorBody | None = None
 
 
 @dataclass(frozen=True)
 class Reply:
-    """One whose first token has come."""
+    """A streamed reply whose first token has arrived."""
 
     prefill_worker: str | None
     decode_worker: str | None
@@ -104,7 +104,7 @@ class Client:
 
     @contextmanager
     def chat(self, fields: dict[str, Any]) -> Iterator[Reply]:
-        """Leaving closes the connection, which is what stops the workers."""
+        """Stream a chat completion. Leaving the block closes the connection, which stops the workers."""
         body = msgspec.json.encode(fields | {"stream": True, "stream_options": {"include_usage": True}})
         with self._open(path := "/v1/chat/completions", body, _SILENCE_S) as response:
             timings = re.findall(r"(\w+);dur=(\d+(?:\.\d+)?)", ", ".join(response.headers.get_all("Server-Timing", [])))
@@ -146,12 +146,12 @@ class Client:
             fault = "refused that API key: check" if self._api_key else "needs its API key: set"
             return f"{self.url} {fault} DISAGG_API_KEY or --api-key"
         try:
-            complaint = msgspec.json.decode(body, type=Chunk).error
+            error_body = msgspec.json.decode(body, type=Chunk).error
         except (ValueError, msgspec.DecodeError):
-            complaint = None
-        if complaint is None or (status == 404 and path != "/v1/chat/completions"):
+            error_body = None
+        if error_body is None or (status == 404 and path != "/v1/chat/completions"):
             return f"{self.url}{path} answers {status}: check that --url names a router"
-        return complaint.message
+        return error_body.message
 
     @contextmanager
     def _reading(self, path: str) -> Iterator[None]:

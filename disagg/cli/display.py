@@ -18,12 +18,12 @@ _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
-    """Text from a model or a server, with whatever would command a terminal spelled out."""
+    """Escape the control characters in text from a model or a server, so that it cannot command the terminal."""
     return _UNPRINTABLE.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r", ""))
 
 
 def plain_console(stderr: bool = False) -> Console:
-    """It finds no markup in text. For a pipe or a file, it wraps no line."""
+    """A console that interprets no markup, and wraps no lines when it writes to a pipe or a file."""
     console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
         console.width = 1000
@@ -32,7 +32,7 @@ def plain_console(stderr: bool = False) -> Console:
 
 @contextmanager
 def showing_progress(title: str, total: int) -> Iterator[Callable[[], None]]:
-    """Gives what to call as each is done. A log gets a line now and then in place of the bar."""
+    """Show a progress bar, and yield the function that advances it. A log gets an occasional line instead."""
     console, said_at = Console(stderr=True, highlight=False), time.monotonic()
     columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     console.print(title)
@@ -57,7 +57,7 @@ def print_table(header: list[str], rows: dict[str, list[str]]) -> None:
 
 
 def milliseconds(*seconds: float | None) -> str:
-    return " / ".join("-" if value is None else f"{1e3 * value:,.{int(value < 0.1)}f}" for value in seconds)
+    return " / ".join("-" if value is None else f"{1e3 * value:,.{1 if value < 0.1 else 0}f}" for value in seconds)
 
 
 def left_out(workload: Workload) -> dict[str, int]:

@@ -137,6 +137,6 @@ def plan(*, as_json: AsJson = False, workload: WorkloadSettings, settings: PlanS
 
 
 def _check_writable(path: Path) -> None:
-    """Before the work, so that none is lost."""
+    """Check an output path before the work starts, so that its result is not lost."""
     if path.is_dir() or not (path.parent.is_dir() and os.access(path if path.exists() else path.parent, os.W_OK)):
         raise DisaggError(f"cannot write {path}: name a file in a folder that exists and may be written")

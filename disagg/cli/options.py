@@ -14,7 +14,7 @@ Model = Annotated[str, typer.Argument(envvar="DISAGG_MODEL", help="A name on the
 
 
 def option(name: str, description: str, **more: Any) -> Any:
-    """Every flag is also a variable."""
+    """Make a flag that can also be set by a `DISAGG_*` variable."""
     return typer.Option(envvar=f"DISAGG_{name.upper()}", help=description, show_envvar=False, **more)
 
 

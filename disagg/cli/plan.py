@@ -18,7 +18,7 @@ from disagg.launch.process import follow_parent
 from disagg.router.scheduling.filters import PATIENCE
 
 _WORTH_IT = 1.05  # a smaller gain is within what another stretch of the trace would change
-_SETTLED = 5  # times as long as a request stays must arrivals last, for a cluster to settle
+_SETTLED = 5  # for a cluster to settle, arrivals must last this many times as long as a request stays
 
 
 def run_plan(

@@ -17,7 +17,7 @@ from disagg.cli.display import plain_console, printable
 
 _STATE_STYLES = {"ready": "green", "starting": "yellow", "draining": "yellow"}
 _ROLE_ORDER = {"prefill": 0, "decode": 1}
-_ROOM_FOR_ALL = 110  # columns
+_WIDE_COLUMNS = 110  # a terminal this wide has room for the addresses and the bars
 _BAR = 10
 
 
@@ -53,7 +53,7 @@ class _Status(msgspec.Struct):
 
 
 def show_status(client: Client, as_json: bool) -> bool:
-    """Whether the cluster can serve."""
+    """Print the status once, and return whether the cluster can serve."""
     status, console = _read(client), plain_console()
     if as_json:
         print(json.dumps(msgspec.to_builtins(status), indent=2))
@@ -63,7 +63,7 @@ def show_status(client: Client, as_json: bool) -> bool:
 
 
 def watch_status(client: Client, interval_s: float, as_json: bool) -> None:
-    """A terminal's table is redrawn in place. A pipe gets one after another, and JSON is a line for each."""
+    """Print the status repeatedly. A terminal's table is redrawn, a pipe gets each table, and JSON gets a line."""
     console = plain_console()
     with suppress(KeyboardInterrupt):
         if console.is_terminal and not console.is_dumb_terminal and not as_json:
@@ -80,7 +80,7 @@ def watch_status(client: Client, interval_s: float, as_json: bool) -> None:
 
 
 def _follow(client: Client, interval_s: float) -> Iterator[_Status]:
-    """A router that is gone may come back, but a wrong key or path will stay wrong."""
+    """Poll the router. One that is gone may come back, so only a wrong key or path ends the polling."""
     while True:
         try:
             yield _read(client)
@@ -111,15 +111,15 @@ def _render(status: _Status, width: int) -> RenderableType:
     title = Text.assemble((printable(status.model or "The cluster"), "bold"), f" at {status.url} is ", verdict)
     if not status.workers:
         return title
-    wide = width >= _ROOM_FOR_ALL
+    wide = width >= _WIDE_COLUMNS
     figures = [Column(name, justify="right") for name in ("Running", "Waiting", "KV in use", "Cached", "KV tokens")]
-    names = ["Worker", *["Address"] * wide, "State"]
+    names = ["Worker", "Address", "State"] if wide else ["Worker", "State"]
     table = Table(*names, *figures, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=not wide)
     problems = []
     for worker in sorted(status.workers, key=lambda worker: _ROLE_ORDER.get(worker.role or "", 2)):
         name, address = printable(worker.id or worker.address), printable(worker.address)
         state = Text(printable(worker.state), _STATE_STYLES.get(worker.state, "red"))
-        table.add_row(name, *[address] * wide, state, *_figures(worker.load, wide))
+        table.add_row(name, *([address] if wide else []), state, *_figures(worker.load, wide))
         if worker.problem:
             problems.append(Text(f"The worker at {address} {printable(worker.problem)}.", "red"))
     return Group(title, "", table, "", *problems)

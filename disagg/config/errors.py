@@ -2,7 +2,7 @@
 
 
 class DisaggError(Exception):
-    """Says what was found and what to do."""
+    """An error whose message says what was found and what to do."""
 
 
 class InvalidRequest(DisaggError, ValueError):

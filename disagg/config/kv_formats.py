@@ -5,5 +5,5 @@ from typing import Literal
 Format = Literal["plain", "fp8", "kvarn4"]
 
 KVARN_TILE = 128  # tokens that kvarn4 quantises together
-KVARN_RESIDUAL_BLOCKS = 4  # blocks that hold one tile before it is quantised
+KVARN_RESIDUAL_BLOCKS = 4  # blocks that hold one tile's tokens while it is not quantised
 KVARN_HEAD_DIMS = (64, 128, 256)

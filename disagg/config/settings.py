@@ -1,4 +1,4 @@
-"""Every setting, once. The command line, its `DISAGG_*` variables and `LLM`'s arguments are made from these."""
+"""The one definition of every setting. The flags, the `DISAGG_*` variables and `LLM`'s arguments come from it."""
 
 import json
 import re
@@ -89,14 +89,14 @@ class EngineSettings(Settings):
 
     @field_validator("block_size")
     @classmethod
-    def _the_formats_own(cls, size: int | None, others: ValidationInfo) -> int | None:
+    def _block_size_fits_format(cls, size: int | None, others: ValidationInfo) -> int | None:
         if others.data.get("kv_cache_dtype") == "kvarn4" and size not in (None, KVARN_TILE):
             raise ValueError(f"--kv-cache-dtype kvarn4 has blocks of {KVARN_TILE}: leave this out")
         return size
 
     @property
     def kv_storage(self) -> tuple[Format, int]:
-        """The format, and its block size."""
+        """The KV format and the block size."""
         if self.kv_cache_dtype == "kvarn4":
             return "kvarn4", KVARN_TILE
         return "plain" if self.kv_cache_dtype == "auto" else "fp8", self.block_size or 16
@@ -185,7 +185,7 @@ class RouterSettings(Settings):
 
     @field_validator("allowed_origins")
     @classmethod
-    def _with_commas(cls, text: str | None) -> str | None:
+    def _normalise_origins(cls, text: str | None) -> str | None:
         origins = json.loads(text) if text and text.lstrip().startswith("[") else (text or "").split(",")
         origins = [origin for each in origins if (origin := str(each).strip().rstrip("/").lower())]
         if not all(origin in ("*", "null") or (origin.count("/") == 2 and "://" in origin) for origin in origins):

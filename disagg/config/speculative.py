@@ -21,7 +21,7 @@ class SpeculativeConfig(BaseModel):
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        """Raises ValueError, in one line."""
+        """Parse the flag's JSON, or raise a ValueError of one line."""
         try:
             return cls.model_validate_json(text)
         except ValidationError as error:
@@ -51,7 +51,7 @@ class SpeculativeConfig(BaseModel):
         return fields
 
     @model_validator(mode="after")
-    def _makes_sense(self) -> Self:
+    def _check_consistent(self) -> Self:
         if self.method in ("ngram", "mtp"):
             if self.model not in (None, self.method):
                 raise ValueError(f"the method {self.method} takes no model")
@@ -61,6 +61,6 @@ class SpeculativeConfig(BaseModel):
             raise ValueError("prompt_lookup_min is more than prompt_lookup_max")
         return self
 
-    def kv_format(self, targets: Format) -> Format:
-        """Never kvarn4, whose tiles cannot be taken back."""
-        return "fp8" if (self.kv_cache_dtype or targets).startswith("fp8") else "plain"
+    def kv_format(self, target_format: Format) -> Format:
+        """The drafter's KV format. It is never kvarn4, since a quantised tile cannot be rolled back."""
+        return "fp8" if (self.kv_cache_dtype or target_format).startswith("fp8") else "plain"

@@ -54,9 +54,7 @@ class Spans:
     request_indices: Ints
     starts: Ints
     counts: Ints
-    # [request index, block]: any residual blocks, and then the others: any residual blocks of kvarn4, and then the
-    # others.
-    block_tables: Ints
+    block_tables: Ints  # [request index, block]: any residual blocks of kvarn4, and then the others
 
     @cached_property
     def offsets(self) -> Ints:
@@ -74,9 +72,8 @@ class Spans:
     @cached_property
     def token_coordinates(self) -> tuple[Ints, Ints]:
         """Each token's request index and position."""
-        return self.request_indices.repeat(self.counts), np.arange(self.tokens) + (self.starts - self.offsets).repeat(
-            self.counts
-        )
+        positions = np.arange(self.tokens) + (self.starts - self.offsets).repeat(self.counts)
+        return self.request_indices.repeat(self.counts), positions
 
     @cached_property
     def num_decodes(self) -> int:

@@ -62,13 +62,8 @@ def rotations(head_dim: int, dtype: torch.dtype, device: torch.device) -> tuple[
 
 
 def residual_slots(tables: Ints, request_indices: Ints, positions: Ints) -> Ints:
-    return (
-        tables[
-            request_indices, positions % TILE // RESIDUAL_TOKENS + np.where(positions < TILE, KVARN_RESIDUAL_BLOCKS, 0)
-        ]
-        * RESIDUAL_TOKENS
-        + positions % RESIDUAL_TOKENS
-    )
+    columns = positions % TILE // RESIDUAL_TOKENS + np.where(positions < TILE, KVARN_RESIDUAL_BLOCKS, 0)
+    return tables[request_indices, columns] * RESIDUAL_TOKENS + positions % RESIDUAL_TOKENS
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,10 +89,8 @@ class WritePlanner:
 
     def plan(self, spans: Spans, graph_tokens: int | None, attention: Any) -> Plan:
         host, count, (request_indices, positions) = self._buffer.host, spans.tokens, spans.token_coordinates
-        host["slots"][:count], host["slots"][count:graph_tokens] = (
-            residual_slots(spans.block_tables, request_indices, positions),
-            -1,
-        )
+        host["slots"][:count] = residual_slots(spans.block_tables, request_indices, positions)
+        host["slots"][count:graph_tokens] = -1
         host["spans"].T[:, spans.request_indices] = spans.starts, spans.offsets
         (last,) = ((positions % TILE == TILE - 1) & (positions > TILE)).nonzero()
         host["finished"][0] = len(last)

@@ -55,9 +55,8 @@ class StateShape:
         layout, dtype = self.layout, getattr(torch, self.layout.dtype)
         matrices = cache[..., : 4 * layout.head_dim].view(torch.float32)
         history = cache[..., 4 * layout.head_dim :].view(dtype)[..., : layout.history_width]
-        return matrices.unflatten(2, (self.value_heads_per_key, self.key_dim, -1)), history.unflatten(
-            2, (-1, sum(self.head_dims))
-        )
+        by_value_head = matrices.unflatten(2, (self.value_heads_per_key, self.key_dim, -1))
+        return by_value_head, history.unflatten(2, (-1, sum(self.head_dims)))
 
 
 class DeltaRule(NamedTuple):
@@ -114,10 +113,7 @@ class StatePlanner:
         self._logs = torch.zeros(size, dtype=getattr(torch, shape.layout.dtype), device=device)
 
     def plan(self, spans: _Rows, num_decodes: int, accepted: _Rows, graph_tokens: int | None = None) -> StatePlan:
-        """Plan a step.
-
-        `spans` and `accepted` are rows of `RecurrentSpans.spans`, and `spans` starts with the decodes.
-        """
+        """Plan a step from rows like those of `RecurrentSpans.spans`. `spans` starts with the decodes."""
         is_verify_step = bool((spans[:num_decodes, 1] > 1).any())
         decodes = (graph_tokens, graph_tokens) if graph_tokens else None
         prefills = (1, -(-graph_tokens // TILE)) if graph_tokens and num_decodes < len(spans) else None

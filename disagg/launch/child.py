@@ -1,7 +1,7 @@
 """A component under the launcher: `python -m disagg.launch.child ROLE LIFELINE_FD HTTP_FD`.
 
-The lifeline brings its settings and takes back the reason for a failed start. It closes when the launcher dies,
-however that happens, and the child then ends too.
+The lifeline is a socket to the launcher. The child reads its settings from it, and writes to it why a start failed.
+It closes when the launcher dies, however that happens, and the child then ends too.
 """
 
 import os

@@ -26,7 +26,7 @@ class RouterSpec(BaseModel):
     model: str | None
     revision: str | None
     workers: list[tuple[str, int]]
-    selector: str | None = None  # of Pods, in place of `workers`
+    selector: str | None = None  # a label selector for Pods, in place of `workers`
     namespace: str | None = None
     settings: RouterSettings
     cluster: ClusterSettings
@@ -51,7 +51,7 @@ class WorkerSpec(BaseModel):
     cluster: ClusterSettings
     ports: PortSettings = PortSettings()
     tokenizer: str | None = None
-    sharers: int = 1  # the ranks, of all workers, on its device
+    sharers: int = 1  # how many ranks, of all workers, share its device
 
     def run(self, http: socket.socket, stopping: asyncio.Event) -> Coroutine[Any, Any, None]:
         from disagg.decode.role import DecodeRole
@@ -70,7 +70,10 @@ def _print_error(message: str) -> None:
 def run_component(
     spec: RouterSpec | WorkerSpec, http: socket.socket, report: Callable[[str], None] = _print_error
 ) -> NoReturn:
-    """SIGTERM drains, and SIGINT ends it at once. Neither waits for threads, which may be in a step or a download."""
+    """Run a router or a worker until it ends. SIGTERM drains it, and SIGINT ends it at once.
+
+    Neither signal waits for threads, which may be in the middle of a step or a download.
+    """
     import uvloop
 
     start_logging(spec.role, spec.cluster)
@@ -79,7 +82,7 @@ def run_component(
     raise_file_limit()
     try:
         loop, stopping = uvloop.new_event_loop(), asyncio.Event()
-        gc.disable()  # a fifth of the imports' time would go to collecting, and find nothing
+        gc.disable()  # collecting would take a fifth of the imports' time, and find nothing
         running = spec.run(http, stopping)
         gc.freeze()
         gc.enable()

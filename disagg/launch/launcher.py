@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 _LOOPBACK = "127.0.0.1"
 _POLL_S = 0.1
 _PROBE_S = 5.0
-# A worker is replaced after so many probes in a row. It cannot answer any until it has imported torch.
+# A worker is replaced after this many bad probes in a row. It cannot answer any until it has imported torch.
 _FAILED_PROBES, _UNANSWERED_PROBES, _UNANSWERED_PROBES_AT_START = 3, 6, 60
 _GRACE_S = 3.0
 _LONGEST_BACKOFF_S = 30.0
@@ -33,7 +33,7 @@ _STEADY_AFTER_S = 60.0  # a process that lived this long is restarted at once
 
 
 class Child:
-    """The launcher keeps the listening socket, so a replacement has the same address and no port can be lost."""
+    """A supervised process. The launcher keeps its listening socket, so a replacement has the same address."""
 
     def __init__(self, spec: RouterSpec | WorkerSpec, http: socket.socket) -> None:
         self.spec, self.http = spec, http
@@ -70,8 +70,11 @@ class Child:
         return f"the {self.spec.role} process ended with {f'signal {-code}' if code < 0 else f'status {code}'}"
 
     def kill(self) -> None:
-        """With its ranks: one that is frozen, or still importing, would not notice that the first had gone."""
-        if self._restart_at is not None:  # they are gone already, and the number may be another process's by now
+        """Kill the process and its ranks.
+
+        A rank that is frozen or still importing would not notice that rank 0 had gone.
+        """
+        if self._restart_at is not None:  # they are gone already, and the pid may be another process's by now
             return
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self.process.pid, signal.SIGKILL)
@@ -91,7 +94,7 @@ class Child:
             self._spawn()
 
     def _probe(self) -> None:
-        status = _status(*_reach(self.http), "/health")
+        status = _status(*_local_address(self.http), "/health")
         self._failed_probes = 0 if status == 200 else self._failed_probes + 1
         self._has_answered |= status is not None
         if status is not None:
@@ -115,27 +118,27 @@ def launch(
     cluster: ClusterSettings,
 ) -> None:
     start_logging("launcher", cluster)
-    front, model, device = listen(address.host, address.port), specs[0].model, specs[0].engine.device
-    doors = _listen_for_workers(address.host, worker_port, len(specs))
+    router_listener, model, device = listen(address.host, address.port), specs[0].model, specs[0].engine.device
+    listeners = _listen_for_workers(address.host, worker_port, len(specs))
     gpus = count_gpus(device) if has_nvidia_gpu() else 0  # counting them imports torch, which takes seconds
-    seats = assign_devices(device, [spec.engine.tensor_parallel_size for spec in specs], gpus)
-    if specs[0].role == "prefill" and any(sharers > 1 and name != "cpu" for name, sharers in seats):
+    assignments = assign_devices(device, [spec.engine.tensor_parallel_size for spec in specs], gpus)
+    if specs[0].role == "prefill" and any(sharers > 1 and name != "cpu" for name, sharers in assignments):
         logger.warning("there are too few GPUs, so workers split them: --prefill 0 is the faster choice here")
     signals: list[int] = []
     for stop in (signal.SIGINT, signal.SIGTERM):
         signal.signal(stop, lambda number, _: signals.append(number))
     children: list[Child] = []
     try:
-        for spec, (name, sharers), door in zip(specs, seats, doors, strict=True):
+        for spec, (name, sharers), listener in zip(specs, assignments, listeners, strict=True):
             settings = spec.engine.model_copy(update={"device": name})
-            children.append(Child(spec.model_copy(update={"engine": settings, "sharers": sharers}), door))
-        workers = [_reach(door) for door in doors]
-        # Told no model, the router takes the workers': a wrong name then has one message, which is theirs.
+            children.append(Child(spec.model_copy(update={"engine": settings, "sharers": sharers}), listener))
+        workers = [_local_address(listener) for listener in listeners]
+        # Given no model, the router takes the workers'. A wrong name then gives only one error message, the workers'.
         router = RouterSpec(
             model=None, revision=None, workers=workers, settings=routing, cluster=cluster, wait_for_all=True
         )
-        children.append(Child(router, front))
-        _supervise(children, front, signals, routing.served_model_name or model, bool(routing.api_key))
+        children.append(Child(router, router_listener))
+        _supervise(children, router_listener, signals, routing.served_model_name or model, bool(routing.api_key))
         if signals == [signal.SIGTERM]:  # the router finishes its streams, unless a second signal comes
             children[-1].process.terminate()
             deadline = time.monotonic() + cluster.drain_timeout + _GRACE_S
@@ -153,14 +156,14 @@ def _listen_for_workers(host: str, first_port: int | None, count: int) -> list[s
     return [listen(host, first_port and first_port + number, "--worker-port") for number in range(count)]
 
 
-def _reach(listener: socket.socket) -> tuple[str, int]:
-    """Where a process on this machine finds it."""
+def _local_address(listener: socket.socket) -> tuple[str, int]:
+    """The address at which a process on this machine reaches a listener."""
     host, port = listener.getsockname()[:2]
     return {"0.0.0.0": _LOOPBACK, "::": "::1"}.get(host, host), port
 
 
 def assign_devices(device: str, ranks: list[int], gpus: int) -> list[tuple[str, int]]:
-    """Each worker's `--device`, and the most ranks that share one of its GPUs. Each takes the least busy GPUs."""
+    """Give each worker the least busy GPUs, and return its `--device` and the most ranks that share one of them."""
     if device == "cpu" or not gpus:
         return [("cpu" if device == "auto" else device, sum(ranks))] * len(ranks)
     names, load = [], Counter[int]()
@@ -172,18 +175,20 @@ def assign_devices(device: str, ranks: list[int], gpus: int) -> list[tuple[str, 
     return [(name, max(load[gpu] for gpu in named_gpus(name, count))) for name, count in zip(names, ranks, strict=True)]
 
 
-def _supervise(children: list[Child], front: socket.socket, signals: list[int], name: str, keyed: bool) -> None:
-    host, port = _reach(front)
+def _supervise(
+    children: list[Child], router_listener: socket.socket, signals: list[int], name: str, has_api_key: bool
+) -> None:
+    host, port = _local_address(router_listener)
     while _status(host, port, "/ready") != 200:
         for child in children:
-            if child.process.poll() is not None:  # it would only fail the same way again
+            if child.process.poll() is not None:  # a restart would only fail in the same way
                 raise DisaggError(child.cause_of_death())
         if signals:
             return
         time.sleep(_POLL_S)
     for child in children:
         child.note_ready()
-    print(_welcome(f"http://{authority(host, port)}", name, keyed), flush=True)
+    print(_welcome(f"http://{authority(host, port)}", name, has_api_key), flush=True)
     while not signals:
         for child in children:
             child.keep_alive()
@@ -199,9 +204,9 @@ def _status(host: str, port: int, path: str) -> int | None:
             return None
 
 
-def _welcome(url: str, name: str, keyed: bool) -> str:
+def _welcome(url: str, name: str, has_api_key: bool) -> str:
     body = {"model": name, "prompt": "The capital of France is", "max_tokens": 24, "temperature": 0}
-    key = ' -H "Authorization: Bearer $DISAGG_API_KEY"' if keyed else ""
+    key = ' -H "Authorization: Bearer $DISAGG_API_KEY"' if has_api_key else ""
     command = (
         f"curl -i {url}/v1/completions{key} -H 'Content-Type: application/json' -d {shlex.quote(json.dumps(body))}"
     )

@@ -8,14 +8,14 @@ from contextlib import suppress
 
 
 def raise_file_limit() -> int:
-    """A stream is a file, and the usual soft limit is 1,024. Gives the limit that now holds."""
+    """Raise the limit on open files as far as allowed, and return it. The usual 1,024 is too few for many streams."""
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
 
 def follow_parent() -> None:
-    """For a process of a pool. Ctrl-C is the parent's to handle, and its death ends this one too."""
+    """Make a pool's process ignore Ctrl-C, which its parent handles, and end when that parent dies."""
     from multiprocessing import parent_process
 
     def watch() -> None:

@@ -1,1 +1,1 @@
-"""One file a family, the layers that they share, and weight loading."""
+"""One file for each family of models, the layers that they share, and weight loading."""

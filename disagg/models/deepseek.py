@@ -1,4 +1,4 @@
-"""DeepSeek-V2 and V3, GLM-4-MoE-Lite, and Youtu, which is their attention with a dense MLP."""
+"""DeepSeek-V2 and V3, GLM-4-MoE-Lite, and Youtu, which has the same attention and a dense MLP."""
 
 import math
 
@@ -13,17 +13,21 @@ from disagg.models.layers.decoder import Attention, Decoder, MtpNames
 from disagg.models.layers.experts import Experts
 from disagg.models.loader.config import Config
 
-_LATENT_EPS = 1e-6  # the two inner norms do not follow the config
+_LATENT_EPS = 1e-6  # the two inner norms ignore the config's epsilon
 
 
 class LatentAttention:
-    """MLA: each token keeps one small latent and one rotary key, from which every head's key and value follow."""
+    """MLA: each token caches one small latent and one rotary key, from which all heads' keys and values are made."""
 
     def __init__(self, name: str, config: Config, build: Builder, heads: Shard, rotary: Rotary) -> None:
         self.kernels, self.rotary = build.kernels, rotary
         hidden, latent, value = config.hidden_size, config.kv_lora_rank, config.v_head_dim
-        self.widths = [config.qk_nope_head_dim, config.qk_rope_head_dim]
-        queries, entry, bias = heads.channels(sum(self.widths)), latent + config.qk_rope_head_dim, config.attention_bias
+        self.qk_dims = [config.qk_nope_head_dim, config.qk_rope_head_dim]
+        queries, entry, bias = (
+            heads.channels(sum(self.qk_dims)),
+            latent + config.qk_rope_head_dim,
+            config.attention_bias,
+        )
         self.q_rank = config.q_lora_rank
         if self.q_rank:
             self.q_norm = build.norm(f"{name}.q_a_layernorm", self.q_rank, _LATENT_EPS)
@@ -34,16 +38,16 @@ class LatentAttention:
         biased = {q_name: bias and bool(self.q_rank), kv_name: bias}
         self.down = build.linear(hidden, outputs, biased)
         self.kv_norm = build.norm(f"{name}.kv_a_layernorm", latent, _LATENT_EPS)
-        up = build.matrix(f"{name}.kv_b_proj", heads.channels(self.widths[0] + value), latent)
+        up = build.matrix(f"{name}.kv_b_proj", heads.channels(self.qk_dims[0] + value), latent)
         self.up = up.view(len(heads), -1, latent)
         self.output = build.row_parallel_linear(f"{name}.o_proj", heads.channels(value), hidden, bias)
-        self.scale = sum(self.widths) ** -0.5 * _yarn_gain(config) ** 2
+        self.scale = sum(self.qk_dims) ** -0.5 * _yarn_gain(config) ** 2
 
     def write(self, x: Tensor, cache: Tensor, metadata: AttentionMetadata) -> tuple[Tensor, Tensor]:
         q, kv = self.down(x).split(self.split, dim=1)
         if self.q_rank:
             q = self.q_up(self.kernels.rms_norm(q, self.q_norm)[0])
-        q, q_rotary = q.unflatten(1, (len(self.up), -1)).split(self.widths, dim=2)
+        q, q_rotary = q.unflatten(1, (len(self.up), -1)).split(self.qk_dims, dim=2)
         return q, self.kernels.write_latent(q_rotary, kv, cache, metadata, self.rotary, self.kv_norm)
 
     def __call__(self, x: Tensor, cache: Tensor, metadata: AttentionMetadata) -> Tensor:
@@ -126,5 +130,6 @@ class DeepseekV3(DeepseekV2):
 
 class Glm4MoeLite(DeepseekV3):
     def is_dense(self, layer: int) -> bool:
-        kinds = self.config.mlp_layer_types
-        return layer < len(kinds) and kinds[layer] != "sparse"  # the multi-token head is not listed, and has experts
+        layer_types = self.config.mlp_layer_types
+        # The multi-token head is not listed, and has experts.
+        return layer < len(layer_types) and layer_types[layer] != "sparse"

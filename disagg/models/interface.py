@@ -12,8 +12,9 @@ from disagg.kernels.recurrence import StateShape
 class Model(ABC):
     attention: AttentionShape
     head: Layer  # hidden states to logits
-    state: StateShape | None = None  # of its recurrent layers, whose caches follow the others
+    # The shape of its recurrent layers' state. Their caches follow the attention layers'.
+    state: StateShape | None = None
 
     @abstractmethod
     def forward(self, tokens: Tensor, metadata: AttentionMetadata, caches: Iterable[Tensor]) -> Tensor:
-        """The last hidden state of each of a step's tokens. It takes each layer's cache when it gets to that layer."""
+        """Return the last hidden state of each of a step's tokens. A layer's cache is taken only when it is reached."""

@@ -1,4 +1,4 @@
-"""Llama, and the families that differ from it by a detail of attention."""
+"""Llama, and the families that differ from it only in a detail of attention."""
 
 from disagg.distributed.sharding import Shard
 from disagg.kernels.interface import AttentionShape, Norm
@@ -11,12 +11,12 @@ from disagg.models.loader.config import Config
 class Llama(Decoder):
     def __init__(self, config: Config, build: Builder) -> None:
         layers, heads = config.num_hidden_layers, config.num_attention_heads
-        width = getattr(config, "head_dim", None) or config.hidden_size // heads
+        head_dim = getattr(config, "head_dim", None) or config.hidden_size // heads
         self.windows = [self.window(config, layer) for layer in range(layers)]
-        layout = build.layout("gqa", layers, config.num_key_value_heads, width)
+        layout = build.layout("gqa", layers, config.num_key_value_heads, head_dim)
         self.heads = build.query_heads(heads, layout.heads)
         self.attention = AttentionShape(layout, len(self.heads), frozenset(self.windows))
-        self.rotary = build.rotary(config, width)
+        self.rotary = build.rotary(config, head_dim)
         super().__init__(config, build)
 
     def make_attention(self, name: str, layer: int, inputs: int = 0) -> Attention:
@@ -39,7 +39,7 @@ class Llama(Decoder):
         )
 
     def biases(self) -> tuple[bool, bool]:
-        """Of the query, key and value projections, and of the output's."""
+        """Whether the QKV projection has a bias, and whether the output projection has one."""
         return self.config.attention_bias, self.config.attention_bias
 
     def qk_norms(self, name: str) -> tuple[Norm, Norm] | None:
@@ -50,14 +50,14 @@ class Llama(Decoder):
 
 
 class Mistral(Llama):
-    """Sliding windows, on every layer unless the config lists kinds of layer."""
+    """Llama with a sliding window, on every layer unless the config has `layer_types`."""
 
     def biases(self) -> tuple[bool, bool]:
         return False, False
 
     def window(self, config: Config, layer: int) -> int:
-        kinds = getattr(config, "layer_types", None)
-        return 0 if kinds and kinds[layer] != "sliding_attention" else config.sliding_window or 0
+        layer_types = getattr(config, "layer_types", None)
+        return 0 if layer_types and layer_types[layer] != "sliding_attention" else config.sliding_window or 0
 
 
 class Qwen2(Mistral):
@@ -69,5 +69,5 @@ class Qwen3(Mistral):
     biases = Llama.biases
 
     def qk_norms(self, name: str) -> tuple[Norm, Norm] | None:
-        width, eps = self.attention.layout.head_dim, self.config.rms_norm_eps
-        return self.build.norm(f"{name}.q_norm", width, eps), self.build.norm(f"{name}.k_norm", width, eps)
+        head_dim, eps = self.attention.layout.head_dim, self.config.rms_norm_eps
+        return self.build.norm(f"{name}.q_norm", head_dim, eps), self.build.norm(f"{name}.k_norm", head_dim, eps)

@@ -1,4 +1,4 @@
-"""Mixtral and Qwen3-MoE: grouped attention, and experts picked by a softmax."""
+"""Mixtral and Qwen3-MoE: grouped-query attention, and experts chosen by a softmax."""
 
 from disagg.kernels.interface import Layer, Routing
 from disagg.models.layers.experts import Experts
@@ -8,7 +8,7 @@ from disagg.models.llama import Mistral, Qwen3
 class Mixtral(Mistral):
     def make_mlp(self, name: str, layer: int) -> Layer:
         config, build = self.config, self.build
-        if not build.weights.has_layer(f"{name}.gate"):  # as it is published
+        if not build.weights.has_layer(f"{name}.gate"):  # the name in published checkpoints
             name = name.removesuffix("mlp") + "block_sparse_moe"
         routing = Routing(config.num_experts_per_tok, normalize=True)
         return build.all_reduced(

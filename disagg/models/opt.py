@@ -1,4 +1,4 @@
-"""OPT. Its 350M alone norms after each branch, and embeds at a smaller width than it computes at."""
+"""OPT. Only its 350M model norms after each branch, and has embeddings smaller than its hidden size."""
 
 from collections.abc import Iterable
 
@@ -12,7 +12,7 @@ from disagg.models.layers.builder import Builder
 from disagg.models.loader.config import Config
 
 _EPS = 1e-5
-_UNUSED_POSITIONS = 2  # the first rows of the table of positions
+_UNUSED_POSITIONS = 2  # the position table starts with this many unused rows
 
 
 def _unchanged(x: Tensor) -> Tensor:
@@ -21,18 +21,18 @@ def _unchanged(x: Tensor) -> Tensor:
 
 class DecoderLayer:
     def __init__(self, name: str, config: Config, build: Builder) -> None:
-        width, bias, affine = config.hidden_size, config.enable_bias, config.layer_norm_elementwise_affine
-        heads, inner = build.tp_group.shard(width), build.tp_group.shard(config.ffn_dim)
+        hidden, bias, affine = config.hidden_size, config.enable_bias, config.layer_norm_elementwise_affine
+        heads, inner = build.tp_group.shard(hidden), build.tp_group.shard(config.ffn_dim)
         self.attention = GroupedAttention(
             build.kernels,
-            qkv=build.linear(width, {f"{name}.self_attn.{part}_proj": heads for part in "qkv"}, bias),
-            output=build.row_parallel_linear(f"{name}.self_attn.out_proj", heads, width, bias),
-            scale=(width // config.num_attention_heads) ** -0.5,
+            qkv=build.linear(hidden, {f"{name}.self_attn.{part}_proj": heads for part in "qkv"}, bias),
+            output=build.row_parallel_linear(f"{name}.self_attn.out_proj", heads, hidden, bias),
+            scale=(hidden // config.num_attention_heads) ** -0.5,
         )
-        self.attention_norm = build.layer_norm(f"{name}.self_attn_layer_norm", width, _EPS, affine)
-        self.up = build.linear(width, {f"{name}.fc1": inner}, bias)
-        self.down = build.row_parallel_linear(f"{name}.fc2", inner, width, bias)
-        self.mlp_norm = build.layer_norm(f"{name}.final_layer_norm", width, _EPS, affine)
+        self.attention_norm = build.layer_norm(f"{name}.self_attn_layer_norm", hidden, _EPS, affine)
+        self.up = build.linear(hidden, {f"{name}.fc1": inner}, bias)
+        self.down = build.row_parallel_linear(f"{name}.fc2", inner, hidden, bias)
+        self.mlp_norm = build.layer_norm(f"{name}.final_layer_norm", hidden, _EPS, affine)
         self.activation = activation(config.activation_function)
         self.norm_first = config.do_layer_norm_before
 
@@ -46,27 +46,27 @@ class DecoderLayer:
 
 class OPT(Model):
     def __init__(self, config: Config, build: Builder) -> None:
-        name, width, narrow = "model.decoder", config.hidden_size, config.word_embed_proj_dim
+        name, hidden, embed_dim = "model.decoder", config.hidden_size, config.word_embed_proj_dim
         layers, heads = config.num_hidden_layers, config.num_attention_heads
-        layout = build.layout("gqa", layers, heads, width // heads)
+        layout = build.layout("gqa", layers, heads, hidden // heads)
         self.attention = AttentionShape(layout, len(build.query_heads(heads, heads)))
-        self.embed, self.head = build.vocabulary(f"{name}.embed_tokens.weight", config, narrow)
+        self.embed, self.head = build.vocabulary(f"{name}.embed_tokens.weight", config, embed_dim)
         rows = config.max_position_embeddings + _UNUSED_POSITIONS
-        self.positions = build.weights.take(f"{name}.embed_positions.weight", rows, width)[_UNUSED_POSITIONS:]
+        self.positions = build.weights.take(f"{name}.embed_positions.weight", rows, hidden)[_UNUSED_POSITIONS:]
         self.layers = [DecoderLayer(f"{name}.layers.{layer}", config, build) for layer in range(layers)]
-        self.widen: Layer = _unchanged
-        self.narrow: Layer = _unchanged
+        self.project_in: Layer = _unchanged
+        self.project_out: Layer = _unchanged
         self.norm: Layer = _unchanged
-        if narrow != width:
-            self.widen = build.linear(narrow, {f"{name}.project_in": width})
-            self.narrow = build.linear(width, {f"{name}.project_out": narrow})
+        if embed_dim != hidden:
+            self.project_in = build.linear(embed_dim, {f"{name}.project_in": hidden})
+            self.project_out = build.linear(hidden, {f"{name}.project_out": embed_dim})
         if config.do_layer_norm_before and not config._remove_final_layer_norm:
-            self.norm = build.layer_norm(f"{name}.final_layer_norm", width, _EPS, config.layer_norm_elementwise_affine)
+            self.norm = build.layer_norm(f"{name}.final_layer_norm", hidden, _EPS, config.layer_norm_elementwise_affine)
         else:
             build.weights.ignore(r"decoder\.final_layer_norm\..*")
 
     def forward(self, tokens: Tensor, metadata: AttentionMetadata, caches: Iterable[Tensor]) -> Tensor:
-        x = self.widen(self.embed(tokens)) + self.positions.index_select(0, metadata.positions)
-        for block, cache in zip(self.layers, caches, strict=True):
-            x = block(x, cache, metadata)
-        return self.narrow(self.norm(x))
+        x = self.project_in(self.embed(tokens)) + self.positions.index_select(0, metadata.positions)
+        for layer, cache in zip(self.layers, caches, strict=True):
+            x = layer(x, cache, metadata)
+        return self.project_out(self.norm(x))

@@ -21,10 +21,10 @@ _RECURRENT, _FULL = "linear_attention", "full_attention"
 
 @dataclass(frozen=True)
 class GatedAttention:
-    """Each query is followed by its head's gate."""
+    """Attention whose output is gated. In the projection, each head's gate follows its query."""
 
     project: Layer
-    inner: GroupedAttention  # from those projections, to its heads' outputs
+    inner: GroupedAttention  # takes the projected tokens
     heads: int
 
     def write(self, x: Tensor, cache: Tensor, metadata: AttentionMetadata) -> Tensor:
@@ -41,18 +41,18 @@ class GatedAttention:
 
 class Qwen35(Decoder):
     def __init__(self, config: Config, build: Builder) -> None:
-        self.kinds = kinds = config.layer_types
-        if set(kinds) != {_RECURRENT, _FULL}:
+        self.layer_types = layer_types = config.layer_types
+        if set(layer_types) != {_RECURRENT, _FULL}:
             raise DisaggError(
-                f"this family needs layers of {_RECURRENT} and {_FULL}, not {', '.join(sorted(set(kinds)))}"
+                f"this family needs layers of {_RECURRENT} and {_FULL}, not {', '.join(sorted(set(layer_types)))}"
             )
-        layout = build.layout("gqa", kinds.count(_FULL), config.num_key_value_heads, config.head_dim)
+        layout = build.layout("gqa", layer_types.count(_FULL), config.num_key_value_heads, config.head_dim)
         self.heads = build.query_heads(config.num_attention_heads, layout.heads)
         self.attention = AttentionShape(layout, len(self.heads))
-        self.state = state_shape(config, build, kinds.count(_RECURRENT))
-        turned = int(layout.head_dim * config.rope_parameters.get("partial_rotary_factor", 1.0))
-        self.rotary = build.rotary(config, turned, partial=True)
-        self._order = self._order_of_channels(turned).to(build.weights.device)
+        self.state = state_shape(config, build, layer_types.count(_RECURRENT))
+        rotary_dim = int(layout.head_dim * config.rope_parameters.get("partial_rotary_factor", 1.0))
+        self.rotary = build.rotary(config, rotary_dim, partial=True)
+        self._order = self._channel_order(rotary_dim).to(build.weights.device)
         build.weights.ignore(r"(mtp|visual)\..*")
         if getattr(config, "mtp_num_hidden_layers", 0):
             parts = "pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "layers.0", "norm"
@@ -61,19 +61,19 @@ class Qwen35(Decoder):
 
     def forward(self, tokens: Tensor, metadata: AttentionMetadata, caches: Iterable[Tensor]) -> Tensor:
         caches, attending = list(caches), self.attention.layout.layers
-        of_kind = {_FULL: iter(caches[:attending]), _RECURRENT: iter(caches[attending:])}
-        return super().forward(tokens, metadata, [next(of_kind[kind]) for kind in self.kinds])
+        by_type = {_FULL: iter(caches[:attending]), _RECURRENT: iter(caches[attending:])}
+        return super().forward(tokens, metadata, [next(by_type[layer_type]) for layer_type in self.layer_types])
 
     def make_norm(self, name: str, width: int = 0) -> Norm:
-        """Its gain is kept less 1."""
+        """Load a norm. The checkpoint stores its gain minus 1."""
         gain = self.build.weights.take(f"{name}.weight", width or self.config.hidden_size, dtype=torch.float32)
         return Norm(gain.add_(1), self.config.rms_norm_eps)
 
     def make_attention(self, name: str, layer: int) -> Attention:
         config, build, layout, order = self.config, self.build, self.attention.layout, self._order
-        if self.kinds[layer : layer + 1] == [_RECURRENT]:
+        if self.layer_types[layer : layer + 1] == [_RECURRENT]:
             assert self.state is not None
-            name, index = name.removesuffix("self_attn") + "linear_attn", self.kinds[:layer].count(_RECURRENT)
+            name, index = name.removesuffix("self_attn") + "linear_attn", self.layer_types[:layer].count(_RECURRENT)
             return DeltaNet(name, index, config, build, self.state)
         width, bias = layout.head_dim, config.attention_bias
         keys = Shard(layout.heads, layout.own_heads).channels(width)
@@ -89,11 +89,13 @@ class Qwen35(Decoder):
         )  # fmt: skip
         return GatedAttention(project, inner, len(self.heads))
 
-    def _order_of_channels(self, turned: int) -> Tensor:
-        """Leaves the gates out, and puts the rotated channels where the kernels pair them: half a head apart."""
+    def _channel_order(self, rotary_dim: int) -> Tensor:
+        """The order of channels that drops the gates, and puts each rotated pair half a head apart for the kernels."""
         width, queries, keys = self.attention.layout.head_dim, len(self.heads), len(self.attention.layout.own_heads)
         halves = zip(
-            torch.arange(turned).view(2, -1), torch.arange(turned, width).view(2, (width - turned) // 2), strict=True
+            torch.arange(rotary_dim).view(2, -1),
+            torch.arange(rotary_dim, width).view(2, (width - rotary_dim) // 2),
+            strict=True,
         )
         within = torch.cat([part for half in halves for part in half])
         starts = width * torch.cat([2 * torch.arange(queries), 2 * queries + torch.arange(keys)])

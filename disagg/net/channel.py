@@ -27,7 +27,7 @@ _READS_AT_ONCE = 64
 
 @dataclass(frozen=True)
 class Wire:
-    """What all of a process's control sockets share. A handler returns whether its message had any effect."""
+    """What all of a process's control sockets share: the cluster's secret, and the count of ignored messages."""
 
     secret: str | None = field(repr=False)
     ignored: Counter
@@ -40,12 +40,13 @@ class Wire:
         return cls(secret, ignored)
 
     def keys(self, end: bytes) -> tuple[bytes, bytes]:
-        """CURVE's public and private key for one end of every connection. Both follow from the secret."""
+        """CURVE's public and private key for one end of every connection. Both are derived from the secret."""
         assert self.secret is not None
         private = z85.encode(hmac.digest(self.secret.encode(), b"disagg control " + end, "sha256"))
         return zmq.curve_public(private), private
 
     def take(self, frame: bytes, handle: Callable[[Message], bool]) -> None:
+        """Decode a frame and pass it to a handler, which returns whether the message had any effect."""
         try:
             if not handle(decode(frame)):
                 self.ignored.labels("stale").inc()
@@ -98,15 +99,15 @@ def _open(context: zmq.Context[zmq.Socket[bytes]], kind: int, host: str) -> zmq.
 
 
 class Listener:
-    """A worker's end: any number of callers, each known by an opaque address."""
+    """A worker's end of the control connection. It takes any number of callers, each known by an opaque address."""
 
     def __init__(self, wire: Wire, host: str, port: int, on_message: Callable[[bytes, Message], bool]) -> None:
-        context = zmq.Context()  # of its own, since the doorman serves a whole context
+        context = zmq.Context()  # a context of its own, since one authenticator serves a whole context
         raw = _open(context, zmq.ROUTER, host)
         if wire.secret is not None:
             self._member_key = z85.decode(wire.keys(b"caller")[0])
-            self._doorman = _Socket(context.socket(zmq.REP), self._check_caller)
-            self._doorman.raw.bind("inproc://zeromq.zap.01")
+            self._authenticator = _Socket(context.socket(zmq.REP), self._check_caller)
+            self._authenticator.raw.bind("inproc://zeromq.zap.01")
             raw.curve_server, (raw.curve_publickey, raw.curve_secretkey) = True, wire.keys(b"listener")
         try:
             raw.bind(f"tcp://{authority(host, port)}")
@@ -122,9 +123,9 @@ class Listener:
         self._socket.send([caller, encode(message)])
 
     def _check_caller(self, request: list[bytes]) -> None:
-        """ZeroMQ's authentication protocol: the request ends with the key that the caller proved to hold."""
+        """Answer a request of ZeroMQ's authentication protocol, which ends with the key that the caller has proved."""
         status = b"200" if hmac.compare_digest(request[-1], self._member_key) else b"400"
-        self._doorman.send([*request[:2], status, b"", b"", b""])
+        self._authenticator.send([*request[:2], status, b"", b"", b""])
 
 
 class Caller:
@@ -137,7 +138,8 @@ class Caller:
         if wire.secret is not None:
             raw.curve_serverkey = wire.keys(b"listener")[0]
             raw.curve_publickey, raw.curve_secretkey = wire.keys(b"caller")
-        # Its own name: the default is made from the descriptor, which the next socket may reuse before it is free.
+        # Give the monitor a unique name. The default is made from the descriptor, which the next socket may reuse
+        # before the name is free.
         events = f"inproc://events-{secrets.token_hex(8)}"
         monitor = raw.get_monitor_socket(zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED, events)
         self._monitor = _Socket(monitor, lambda _: on_lost())

@@ -12,8 +12,11 @@ from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_l
 
 @asynccontextmanager
 async def serve_http(app: web.Application, listener: socket.socket) -> AsyncIterator[Callable[[], None]]:
-    """Gives a call that ends each open connection once its reply, if any, is done. New ones are still taken."""
-    if hasattr(socket, "TCP_USER_TIMEOUT"):  # connections inherit it, and so end if what is sent is never taken
+    """Serve an app, and yield a function that closes each open connection once any reply on it is done.
+
+    New connections are still accepted after that function is called.
+    """
+    if hasattr(socket, "TCP_USER_TIMEOUT"):  # connections inherit it, and so end if a client stops reading
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 60_000)
     busy: set[web.RequestHandler] = set()
 
@@ -44,9 +47,9 @@ def exposition(registry: CollectorRegistry) -> web.Response:
     return web.Response(body=generate_latest(registry), headers={"Content-Type": CONTENT_TYPE_LATEST})
 
 
-async def until_first(*works: Awaitable[object]) -> None:
-    """Until one of them ends or raises. The others are cancelled."""
-    tasks = [asyncio.ensure_future(work) for work in works]
+async def until_first(*awaitables: Awaitable[object]) -> None:
+    """Wait until one of the awaitables ends or raises, and cancel the others."""
+    tasks = [asyncio.ensure_future(each) for each in awaitables]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         done.pop().result()

@@ -1,4 +1,7 @@
-"""What a transport is. It moves *rows* between two pools, and knows nothing of layers, heads or requests."""
+"""What a transport is. It moves *rows* between two pools, and knows nothing of layers, heads or requests.
+
+A pull is cut into *pieces*, each of which is one copy that succeeds or fails as a whole.
+"""
 
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
@@ -18,7 +21,7 @@ class TransferError(Exception):
 
 
 class Grants:
-    """Which blocks may be read under which name. Only a transport that passes through the source can enforce it."""
+    """Which blocks may be read under which name. Only a transport in which the source takes part can enforce it."""
 
     def __init__(self) -> None:
         self._blocks: dict[str, set[int]] = {}
@@ -35,7 +38,7 @@ class Grants:
 
 @dataclass(frozen=True)
 class Site:
-    """One rank's end of every transport."""
+    """What a transport is given on one rank: the pool, and where to listen."""
 
     storage: KVStorage
     kernels: Kernels
@@ -45,15 +48,18 @@ class Site:
 
 
 class Link(Protocol):
-    """The receiver pulls, so only it ever writes to its pool."""
+    """A connection to one peer's pool. The receiver pulls, so no other process ever writes to its pool."""
 
-    least_bytes: int  # a copy that is smaller is not worth starting before the prefill has ended
+    least_bytes: int  # a smaller copy is not worth starting before the prefill has ended
 
     def pull(self, grant: str, theirs: Ints, ours: Ints) -> list[Future[int]]:
-        """A future for each piece, which gives its bytes. Its rows may be written until it is done."""
+        """Start copying rows, and return a future for each piece, which gives its size in bytes.
+
+        A piece's rows may be written at any time until its future is done.
+        """
 
     def close(self) -> None:
-        """Does not wait. Pieces that have not begun are cancelled."""
+        """Cancel the pieces that have not begun, without waiting for the others."""
 
 
 class Transport(Protocol):
@@ -61,7 +67,7 @@ class Transport(Protocol):
         """Make this pool readable, and give the address by which a peer connects."""
 
     def connect(self, host: str, address: bytes) -> Link:
-        """Like the constructor and `export`, it raises `TransferError` with the reason if it cannot work."""
+        """Link to a peer. Like the constructor and `export`, it raises `TransferError` if the transport cannot work."""
 
 
 TransportKind = Callable[[Site], Transport]
@@ -72,7 +78,7 @@ def piece_rows(row_bytes: int) -> int:
 
 
 def run_starts(*lists: Ints) -> Ints:
-    """The indices at which a stretch begins that is contiguous in every one of the lists."""
+    """The index at which each run starts, where a run is a range that is contiguous in all of the lists."""
     return np.flatnonzero(np.append(True, (np.diff(lists) != 1).any(axis=0)))
 
 

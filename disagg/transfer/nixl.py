@@ -40,7 +40,7 @@ def has_rdma() -> bool:
 class _Pool(NamedTuple):
     start: int
     rows: int
-    kind: str
+    memory_type: str
     device: int
 
 
@@ -48,7 +48,7 @@ class Nixl:
     def __init__(self, site: Site) -> None:
         os.environ.setdefault("NIXL_LOG_LEVEL", "ERROR")
         if ipaddress.ip_address(site.host).is_loopback:
-            os.environ.setdefault("UCX_NET_DEVICES", "lo")  # or it would listen on every interface
+            os.environ.setdefault("UCX_NET_DEVICES", "lo")  # otherwise UCX would listen on every interface
         try:
             import nixl
         except ImportError:
@@ -61,7 +61,7 @@ class Nixl:
         self._agent: Any = None
         with self.agent():
             self._agent = nixl.nixl_agent(f"disagg-{secrets.token_hex(8)}", nixl.nixl_agent_config(backends=["UCX"]))
-            self._agent.register_memory([(self.pool.start, rows.nbytes, self.pool.device, "")], self.pool.kind)
+            self._agent.register_memory([(self.pool.start, rows.nbytes, self.pool.device, "")], self.pool.memory_type)
 
     @contextmanager
     def agent(self) -> Iterator[Any]:
@@ -70,7 +70,7 @@ class Nixl:
                 if self._device.type == "cuda":  # UCX uses the calling thread's context, and a new thread has none
                     cuda.bind(self._device)
                 yield self._agent
-            except Exception as error:  # its kinds share no base
+            except Exception as error:  # NIXL's exceptions have no common base class
                 raise TransferError(f"NIXL failed: {error}") from None
 
     def export(self) -> bytes:
@@ -104,10 +104,13 @@ class _NixlLink:
 
     def close(self) -> None:
         self._threads.shutdown(wait=False, cancel_futures=True)
-        threading.Thread(target=self._let_go, daemon=True).start()
+        threading.Thread(target=self._release, daemon=True).start()
 
     def _pull(self, theirs: Ints, ours: Ints) -> int:
-        """NIXL cannot abort, so this has no deadline. Until it returns the rows stay pinned, in quarantine."""
+        """Read one piece, with no deadline, since NIXL cannot abort.
+
+        Until it returns, the rows stay pinned in quarantine.
+        """
         if theirs.min() < 0 or theirs.max() >= self._pool.rows:
             raise TransferError("a block lies outside the peer's pool")
         # One descriptor for each run that is contiguous on both sides.
@@ -133,8 +136,8 @@ class _NixlLink:
     def _describe(self, agent: Any, pool: _Pool, firsts: Ints, lengths: Ints) -> Any:
         size = self._nixl.row_bytes
         runs = np.stack([pool.start + firsts * size, lengths * size, np.full(len(firsts), pool.device)], axis=1)
-        return agent.get_xfer_descs(runs.astype(np.uint64), pool.kind)
+        return agent.get_xfer_descs(runs.astype(np.uint64), pool.memory_type)
 
-    def _let_go(self) -> None:
+    def _release(self) -> None:
         self._threads.shutdown()
         self._nixl.disconnect(self._peer)

@@ -1,4 +1,4 @@
-"""Which rank gets which heads from which, between workers of any two tensor-parallel degrees."""
+"""Which rank pulls which heads from which rank, between workers of any two tensor-parallel sizes."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from disagg.protocol.layout import KVLayout
 @dataclass(frozen=True, slots=True)
 class Route:
     source: KVLayout
-    target: KVLayout
+    destination: KVLayout
     heads: range
 
     @property
@@ -21,7 +21,7 @@ class Route:
         return self.source.shard[0]
 
     def rows(self, theirs: Sequence[int], ours: Sequence[int], layers: range) -> tuple[Ints, Ints]:
-        return self._rows(self.source, theirs, layers), self._rows(self.target, ours, layers)
+        return self._rows(self.source, theirs, layers), self._rows(self.destination, ours, layers)
 
     def _rows(self, layout: KVLayout, blocks: Sequence[int], layers: range) -> Ints:
         own = layout.own_heads
@@ -36,7 +36,7 @@ def first_holder(layout: KVLayout) -> int:
 
 
 def routes_from_peer(ours: KVLayout, theirs: Sequence[KVLayout]) -> list[Route]:
-    """A head that several of our ranks hold leaves the peer once, for the first of them."""
+    """This rank's routes from the peer's ranks. If several of our ranks hold a head, only the first pulls it."""
     if first_holder(ours) != ours.shard[0]:
         return []
     sources = [layout for layout in theirs if first_holder(layout) == layout.shard[0]]
@@ -45,7 +45,7 @@ def routes_from_peer(ours: KVLayout, theirs: Sequence[KVLayout]) -> list[Route]:
 
 
 def routes_from_siblings(ours: KVLayout) -> list[Route]:
-    """The others then take it from that first one."""
+    """This rank's route from the first rank of its own worker that holds the same heads, unless it is that rank."""
     first = first_holder(ours)
     return [] if first == ours.shard[0] else [Route(replace(ours, shard=(first, ours.shard[1])), ours, ours.own_heads)]
 

@@ -1,4 +1,4 @@
-"""Between CPU workers on one host. The pool is an anonymous memory file, opened through its owner's descriptor."""
+"""The transport between CPU workers on one host. The pool is a memfd, opened through its owner's descriptor."""
 
 import mmap
 import os
@@ -31,6 +31,6 @@ class SharedMemory:
                 memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         except OSError:
             raise TransferError("the peer's memory cannot be seen from this process") from None
-        with warnings.catch_warnings(action="ignore"):  # torch minds that it is read-only
+        with warnings.catch_warnings(action="ignore"):  # torch warns that it is read-only
             theirs = torch.frombuffer(memory, dtype=torch.uint8)
-        return TensorLink(self._site, theirs, lambda: None)  # the mapping goes with the tensor
+        return TensorLink(self._site, theirs, lambda: None)  # the mapping is freed with the tensor

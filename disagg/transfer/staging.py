@@ -1,4 +1,4 @@
-"""Between scattered rows of a pool and a contiguous buffer on the host."""
+"""Copies between scattered rows of a pool and a contiguous buffer on the host."""
 
 import weakref
 
@@ -11,10 +11,10 @@ from disagg.transfer import cuda
 from disagg.transfer.interface import piece_rows, run_starts
 
 
-class Stage:
+class StagingBuffer:
     """A buffer for one piece, used by one thread at a time. A copy has completed when its call returns.
 
-    For a pool on a GPU it is pinned and has a side stream, and takes no memory on the device.
+    For a pool on a GPU, the buffer is pinned and has a side stream. It takes no memory on the device.
     """
 
     def __init__(self, storage: KVStorage) -> None:
@@ -45,14 +45,14 @@ class Stage:
             self._copy(*self._runs(rows), self._stream)
 
     def _runs(self, rows: Ints) -> tuple[Ints, Ints, Ints]:
-        """The addresses in the pool and on the host, and the bytes, of each contiguous run."""
+        """Each contiguous run's address in the pool, its address on the host, and its size in bytes."""
         assert rows.min() >= 0 and rows.max() < len(self._rows), "the driver would not notice"
         starts, size = run_starts(rows), self._row_bytes
         in_pool, on_host = self._rows.data_ptr() + rows[starts] * size, self._host.data_ptr() + starts * size
         return in_pool, on_host, np.diff(starts, append=len(rows)) * size
 
-    def _copy(self, targets: Ints, sources: Ints, sizes: Ints, stream: torch.cuda.Stream) -> None:
+    def _copy(self, destinations: Ints, sources: Ints, sizes: Ints, stream: torch.cuda.Stream) -> None:
         try:
-            cuda.copy_many(targets, sources, sizes, stream)
+            cuda.copy_many(destinations, sources, sizes, stream)
         finally:
             stream.record_event(self._done).synchronize()

@@ -23,7 +23,7 @@ from disagg.kernels.interface import Ints
 from disagg.kvcache.storage import KVStorage, MemoryFile
 from disagg.net.listen import listen
 from disagg.transfer.interface import PIECE_BYTES, Link, Site, TransferError, in_pieces, piece_rows
-from disagg.transfer.staging import Stage
+from disagg.transfer.staging import StagingBuffer
 
 SOCKETS = 4  # for each pair of ranks; one socket is bound by one core
 DEPTH = 4  # pieces under way on a socket: one being staged at each end, one on the wire, and one ready to follow it
@@ -49,7 +49,7 @@ class Tcp:
 
     def connect(self, host: str, address: bytes) -> Link:
         port, _, key = address.partition(b":")
-        return _TcpLink(self._site.storage, [_Lane((host, int(port)), key) for _ in range(SOCKETS)])
+        return _TcpLink(self._site.storage, [_Channel((host, int(port)), key) for _ in range(SOCKETS)])
 
     def _accept(self, listener: socket.socket) -> None:
         while True:
@@ -58,14 +58,14 @@ class Tcp:
                 threading.Thread(target=self._serve, args=(connection,), name="kv-serve", daemon=True).start()
 
     def _serve(self, connection: socket.socket) -> None:
-        """Each connection has threads and buffers of its own, so a slow receiver holds up no other."""
+        """Serve one connection. It has its own threads and buffers, so a slow receiver holds up no other."""
         with connection, ExitStack() as threads, suppress(OSError, TransferError):
             _greet(connection, self._key, b"source", b"puller")
             tune(connection, receive_timeout_s=0)  # a link may be idle; keep-alive finds one that is dead
             senders = [threads.enter_context(ThreadPoolExecutor(1, "kv-send")) for _ in range(DEPTH)]
             sending: deque[Future[None]] = deque(maxlen=DEPTH)
-            # In strict turn. The kernel reads a buffer until the peer has received it, which it has by the time that
-            # it asks for the piece that takes the buffer next.
+            # The senders take strict turns. The kernel reads a buffer until the peer has received it, and the peer has
+            # done so by the time that it asks for the next piece that uses this buffer.
             for sender in itertools.cycle(senders):
                 request = self._next_request(connection)
                 if len(sending) == DEPTH:
@@ -74,19 +74,19 @@ class Tcp:
 
     def _reply(self, connection: socket.socket, name: str, rows: Ints, ahead: Future[None] | None) -> None:
         try:
-            stage, blocks = _own_stage(self._site.storage), rows // self._site.storage.layout.block_rows
+            buffer, blocks = _thread_buffer(self._site.storage), rows // self._site.storage.layout.block_rows
             if granted := self._site.grants.cover(name, blocks):
-                stage.read(rows)
+                buffer.read(rows)
             # Again, since a revoked block may have been reused during the copy.
             granted = granted and self._site.grants.cover(name, blocks)
-            payload = stage.payload(len(rows) if granted else 0)
+            payload = buffer.payload(len(rows) if granted else 0)
             header = _REPLY.pack(granted, _checksum(payload))
             if ahead is not None:
                 ahead.result()
             connection.sendall(header)
-            _send(connection, payload, stage.file)
+            _send(connection, payload, buffer.file)
         except Exception:
-            connection.shutdown(socket.SHUT_RDWR)  # or the next reply would take the place of this one
+            connection.shutdown(socket.SHUT_RDWR)  # otherwise the next reply would be taken for this one
             raise
 
     def _next_request(self, connection: socket.socket) -> tuple[str, Ints]:
@@ -97,8 +97,8 @@ class Tcp:
         return name, np.frombuffer(_receive(connection, 8 * count), "<i8")
 
 
-class _Lane:
-    """One socket. Threads read replies in the order in which they sent requests."""
+class _Channel:
+    """One socket of a link. Threads read their replies in the order in which they sent their requests."""
 
     def __init__(self, address: tuple[str, int], key: bytes) -> None:
         self._address, self._key = address, key
@@ -109,7 +109,7 @@ class _Lane:
         self._closed = False
 
     def exchange(self, request: bytes, payload: memoryview) -> int | None:
-        """The payload's checksum, or None if it was not granted."""
+        """Send a request, receive the reply into `payload`, and return its checksum, or None if it was not granted."""
         connection, read = None, threading.Event()
         try:
             with self._lock:
@@ -132,7 +132,7 @@ class _Lane:
             self._connection = None
         with suppress(OSError):
             if connection is not None:
-                connection.shutdown(socket.SHUT_RDWR)  # which, unlike closing, wakes a thread that waits on it
+                connection.shutdown(socket.SHUT_RDWR)  # unlike closing, this wakes a thread that waits on it
 
     def close(self) -> None:
         self._closed = True
@@ -153,38 +153,41 @@ class _Lane:
 class _TcpLink:
     least_bytes = 0
 
-    def __init__(self, storage: KVStorage, lanes: list[_Lane]) -> None:
+    def __init__(self, storage: KVStorage, channels: list[_Channel]) -> None:
         self._storage = storage
-        self._lanes = [(lane, ThreadPoolExecutor(DEPTH, "kv-receive")) for lane in lanes]
-        self._turns = itertools.cycle(self._lanes)
+        self._channels = [(channel, ThreadPoolExecutor(DEPTH, "kv-receive")) for channel in channels]
+        self._turns = itertools.cycle(self._channels)
 
     def pull(self, grant: str, theirs: Ints, ours: Ints) -> list[Future[int]]:
         pieces = in_pieces(theirs, ours, piece_rows(self._storage.layout.row_bytes))
         return [
-            threads.submit(self._pull, lane, grant.encode(), *piece)
-            for piece, (lane, threads) in zip(pieces, self._turns, strict=False)
+            threads.submit(self._pull, channel, grant.encode(), *piece)
+            for piece, (channel, threads) in zip(pieces, self._turns, strict=False)
         ]
 
     def close(self) -> None:
-        for lane, threads in self._lanes:
+        for channel, threads in self._channels:
             threads.shutdown(wait=False, cancel_futures=True)
-            lane.close()
+            channel.close()
 
-    def _pull(self, lane: _Lane, grant: bytes, theirs: Ints, ours: Ints) -> int:
-        stage = _own_stage(self._storage)
-        payload = stage.payload(len(ours))
+    def _pull(self, channel: _Channel, grant: bytes, theirs: Ints, ours: Ints) -> int:
+        buffer = _thread_buffer(self._storage)
+        payload = buffer.payload(len(ours))
         request = _REQUEST.pack(_MAGIC, len(grant), len(theirs)) + grant + theirs.astype("<i8").tobytes()
-        checksum = lane.exchange(request, payload)
+        checksum = channel.exchange(request, payload)
         if checksum is None:
             raise TransferError("the lease is gone")
         if checksum != _checksum(payload):
             raise TransferError("a piece failed its checksum")
-        stage.write(ours)
+        buffer.write(ours)
         return len(payload)
 
 
 def tune(connection: socket.socket, receive_timeout_s: int) -> None:
-    """The kernel keeps the deadlines. With Python's, a piece would take many calls, each waiting for the GIL."""
+    """Set a socket's options, and leave its timeouts to the kernel.
+
+    With Python's timeouts, a piece would take many calls, each of which would wait for the GIL.
+    """
     connection.settimeout(None)
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", receive_timeout_s, 0))
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("ll", TIMEOUT_S, 0))
@@ -203,19 +206,19 @@ def _greet(connection: socket.socket, key: bytes, ours: bytes, theirs: bytes) ->
 
 def _checksum(payload: memoryview) -> int:
     digest = xxhash.xxh3_64()
-    digest.update(payload)  # which lets other threads run
+    digest.update(payload)  # this releases the GIL
     return digest.intdigest()
 
 
-def _own_stage(storage: KVStorage) -> Stage:
-    """This thread's, which goes with it."""
-    if not hasattr(_thread, "stage"):
-        _thread.stage = Stage(storage)
-    return _thread.stage
+def _thread_buffer(storage: KVStorage) -> StagingBuffer:
+    """This thread's staging buffer, which is freed when the thread ends."""
+    if not hasattr(_thread, "buffer"):
+        _thread.buffer = StagingBuffer(storage)
+    return _thread.buffer
 
 
 def _send(connection: socket.socket, payload: memoryview, file: MemoryFile | None) -> None:
-    """From the file that the payload begins, if there is one: the kernel then makes no copy."""
+    """Send a payload. If it lies at the start of a file, it is sent from there, so that the kernel makes no copy."""
     sent = 0
     while file and sent < len(payload):
         sent += os.sendfile(connection.fileno(), file.fd, sent, len(payload) - sent)

@@ -87,30 +87,30 @@ def assert_one_message(arguments, message, env=None):
         assert len(errors) == 1 and message in errors[0] and "Traceback" not in process.log
 
 
-def test_an_unknown_model():
+def test_an_unknown_model_is_one_error_message():
     assert_one_message(
         ["serve", "nobody/nothing", "--port", 0], "'nobody/nothing' was not found", {"HF_HUB_OFFLINE": "1"}
     )
 
 
-def test_an_unknown_family(tmp_path):
+def test_an_unknown_family_is_one_error_message(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "novel"}))
     assert_one_message(["decode", tmp_path, "--port", 0], "'novel', which is not supported")
 
 
-def test_too_little_memory(checkpoints):
+def test_too_little_memory_is_one_error_message_that_names_a_length_that_fits(checkpoints):
     arguments = ["serve", checkpoints("llama"), "--port", 0, "--prefill", 0, "--num-kv-blocks", 4]
     assert_one_message(arguments, "--max-model-len 64")
 
 
 @pytest.mark.parametrize("command", [["serve"], ["prefill"], ["router", "--worker", "127.0.0.1:1"]], ids=str)
-def test_a_taken_port(command):
+def test_a_taken_port_is_one_error_message(command):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         assert_one_message([*command, "model", "--port", port], f"port {port} on 127.0.0.1 is already in use")
 
 
-def test_a_wrong_value_in_a_flag_or_a_variable():
+def test_a_wrong_value_in_a_flag_or_a_variable_is_one_error_message():
     assert_one_message(["serve", "model", "--dtype", "int3"], "--dtype int3")
     assert_one_message(["serve", "model"], "--block-size 0", {"DISAGG_BLOCK_SIZE": "0"})
     assert_one_message(["router", "--worker", "nowhere"], "give HOST:PORT")

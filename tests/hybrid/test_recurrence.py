@@ -13,7 +13,7 @@ from tests.support.states import RecurrentLayer
 # key heads, value heads of each, the two widths, taps
 SHAPES = [(2, 2, 16, 24, 4), (1, 1, 24, 40, 2)] + [(16, 3, 128, 128, 4)] * ON_GPU
 CASES = [(shape, dtype) for i, shape in enumerate(SHAPES) for dtype in (DTYPES if ON_GPU else DTYPES[i : i + 1])]
-# In each step: how many spans are streams, and each one's sequence, tokens, kept tokens, and slots to read and write.
+# In each step: how many spans are decodes, and each one's sequence, tokens, kept tokens, and slots to read and write.
 STEPS = [
     (1, [("a", 1, 1, -1, 0), ("b", 66, 66, -1, 1), ("c", 2, 2, -1, 2)]),
     (2, [("a", 1, 1, 0, 0), ("c", 1, 1, 2, 3), ("b", 64, 64, 1, 4)]),
@@ -22,10 +22,10 @@ STEPS = [
 ]
 
 
-@pytest.fixture(params=["twin", "triton"])
+@pytest.fixture(params=["reference", "triton"])
 def kernels(request):
     torch.manual_seed(0)
-    return reference if request.param == "twin" else triton_kernels()
+    return reference if request.param == "reference" else triton_kernels()
 
 
 def by_definition(layer, inputs):
@@ -49,7 +49,9 @@ def by_definition(layer, inputs):
 
 
 @pytest.mark.parametrize(("shape", "dtype"), CASES, ids=str)
-def test_it_holds_over_chunks_saved_slots_and_dropped_drafts_and_writes_no_other_slot(kernels, shape, dtype):
+def test_the_delta_rule_holds_over_chunks_saved_states_and_rejected_drafts_and_writes_no_other_state(
+    kernels, shape, dtype
+):
     layer = RecurrentLayer(*shape, dtype, DEVICE)
     seen = dict.fromkeys("abc", layer.inputs(0))
     for index, (short, spans) in enumerate(STEPS):
@@ -61,7 +63,7 @@ def test_it_holds_over_chunks_saved_slots_and_dropped_drafts_and_writes_no_other
         assert torch.equal(layer.storage.tensor, before)
 
 
-def test_a_prompt_of_one_token_again_and_again_is_solved_too(kernels):
+def test_the_delta_rule_holds_for_a_prompt_that_repeats_one_token(kernels):
     """Its keys are all the same, which is the worst for the triangular system."""
     layer = RecurrentLayer(1, 1, 16, 16, 4, "float32", DEVICE)
     inputs = layer.inputs(1).repeat(128, 1)
@@ -69,11 +71,11 @@ def test_a_prompt_of_one_token_again_and_again_is_solved_too(kernels):
     assert_near(layer.run(kernels, inputs, [(128, 128, -1, 0)], 0), by_definition(layer, inputs))
 
 
-def test_the_gated_norm(kernels):
+def test_the_gated_norm_matches_its_definition(kernels):
     x, gate, gain = (torch.randn(size, device=DEVICE) for size in ((3, 18, 24), (3, 500), (24,)))
     expected = (x / (x.square().mean(-1, True) + 0.1).sqrt() * gain).flatten(1) * F.silu(gate[:, 68:])
     assert_near(kernels.gated_norm(x, gate[:, 68:], Norm(gain, 0.1)), expected)
 
 
-def test_they_build_for_an_h100():
+def test_the_recurrent_kernels_build_for_an_h100():
     assert built_for_an_h100("recurrent") == {"_convolve", "_step", "_prepare", "_scan", "_gated_norm"}

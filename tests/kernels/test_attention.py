@@ -52,9 +52,11 @@ def check_gqa(step, graph_tokens=None):
     kernels, layout, (window,) = triton_kernels(), step.shape.layout, step.shape.windows
     group, count, scale = step.shape.query_heads // layout.heads, len(step.slots), layout.head_dim**-0.5
     q = step.random(graph_tokens or count, step.shape.query_heads, layout.head_dim)
-    twin = reference.attend(q[:count], step.cache, step.metadata(reference), scale, window)
-    assert_near(twin, by_definition(step, q[:count], lambda e: e.repeat_interleave(group, 1).unbind(2), scale, window))
-    assert_near(kernels.attend(q, step.cache, step.metadata(kernels, graph_tokens), scale, window)[:count], twin)
+    expected = reference.attend(q[:count], step.cache, step.metadata(reference), scale, window)
+    assert_near(
+        expected, by_definition(step, q[:count], lambda e: e.repeat_interleave(group, 1).unbind(2), scale, window)
+    )
+    assert_near(kernels.attend(q, step.cache, step.metadata(kernels, graph_tokens), scale, window)[:count], expected)
 
 
 def check_mla(step, key, value):
@@ -68,9 +70,9 @@ def check_mla(step, key, value):
         return torch.cat([k, rotary[:, None].expand(-1, heads, -1)], dim=2), v
 
     arguments, scale = (q[..., :key], q[..., key:].contiguous(), up, step.cache), q.shape[-1] ** -0.5
-    twin = reference.attend_latent(*arguments, step.metadata(reference), scale)
-    assert_near(twin, by_definition(step, q, expand, scale))
-    assert_near(kernels.attend_latent(*arguments, step.metadata(kernels), scale), twin)
+    expected = reference.attend_latent(*arguments, step.metadata(reference), scale)
+    assert_near(expected, by_definition(step, q, expand, scale))
+    assert_near(kernels.attend_latent(*arguments, step.metadata(kernels), scale), expected)
 
 
 def rotary_table(width, interleaved):
@@ -108,7 +110,7 @@ def check_write_latent(step, interleaved=True):
 @pytest.mark.parametrize("kind", [kind for kind in STEPS if ON_GPU or kind != "many decodes"])
 @pytest.mark.parametrize("shape", GQA_SHAPES, ids=str)
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_gqa_matches_its_twin_and_the_definition(dtype, shape, kind):
+def test_gqa_matches_the_reference_and_the_definition(dtype, shape, kind):
     check_gqa(PagedStep(gqa_shape(*shape, dtype), STEPS[kind], DEVICE))
 
 
@@ -118,37 +120,37 @@ def test_gqa_is_unchanged_by_a_graphs_padding(kind):
 
 
 # The last two end just past a tile of keys, so a segment there has nothing that their first tokens see.
-RUNS = [(400, 5), (0, 1), (3, 9), (127, 2), (62, 5), (125, 9)]
+VERIFY_SPANS = [(400, 5), (0, 1), (3, 9), (127, 2), (62, 5), (125, 9)]
 
 
 @pytest.mark.parametrize("causal", [True, False])
 @pytest.mark.parametrize(("shape", "dtype"), list(zip(GQA_SHAPES, DTYPES[::-1] * 3, strict=False)), ids=str)
 def test_gqa_reads_a_context_once_for_a_token_and_its_drafts(shape, dtype, causal):
-    step = PagedStep(replace(gqa_shape(*shape, dtype), max_verify_tokens=9, causal=causal), RUNS, DEVICE)
+    step = PagedStep(replace(gqa_shape(*shape, dtype), max_verify_tokens=9, causal=causal), VERIFY_SPANS, DEVICE)
     plan = step.metadata(triton_kernels(), 32).plan
     assert plan.tiles is None and plan.queries > 1 and (shape[3] or plan.decodes[0].merges.any())
     check_gqa(step, graph_tokens=32)
 
 
 def test_mla_takes_drafts_as_decodes():
-    step = PagedStep(replace(mla_shape(*MLA_SHAPES[-1][:3], DTYPES[1]), max_verify_tokens=9), RUNS[1:], DEVICE)
-    assert not step.metadata(triton_kernels()).plan.pieces
+    step = PagedStep(replace(mla_shape(*MLA_SHAPES[-1][:3], DTYPES[1]), max_verify_tokens=9), VERIFY_SPANS[1:], DEVICE)
+    assert not step.metadata(triton_kernels()).plan.context_chunks
     check_mla(step, *MLA_SHAPES[-1][3:])
 
 
 @pytest.mark.parametrize("kind", STEPS)
 @pytest.mark.parametrize("shape", MLA_SHAPES, ids=str)
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_mla_matches_its_twin_and_the_definition(dtype, shape, kind):
+def test_mla_matches_the_reference_and_the_definition(dtype, shape, kind):
     check_mla(PagedStep(mla_shape(*shape[:3], dtype), STEPS[kind], DEVICE), *shape[3:])
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_mla_prefill_carries_on_across_pieces(dtype, monkeypatch):
+def test_mla_prefill_matches_the_reference_across_context_chunks(dtype, monkeypatch):
     kernels = triton_kernels()
     monkeypatch.setattr("disagg.kernels.gpu.attention.plan._EXPANDED_VECTORS", 3 * 48)
     step = PagedStep(mla_shape(*MLA_SHAPES[0][:3], dtype), STEPS["prefill"], DEVICE)
-    assert len(step.metadata(kernels).plan.pieces) == 7
+    assert len(step.metadata(kernels).plan.context_chunks) == 7
     check_mla(step, *MLA_SHAPES[0][3:])
 
 
@@ -156,13 +158,13 @@ def test_mla_prefill_carries_on_across_pieces(dtype, monkeypatch):
     ("shape", "rotated", "normed"), list(zip(GQA_SHAPES[:4], [1, 1, 1, 0], [0, 1, 1, 0], strict=True))
 )
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_kv_write_matches_its_twin(dtype, shape, rotated, normed):
+def test_kv_write_matches_the_reference(dtype, shape, rotated, normed):
     check_write_kv(PagedStep(gqa_shape(*shape, dtype), STEPS["mixed"], DEVICE), rotated, normed)
 
 
 @pytest.mark.parametrize("interleaved", [False, True])
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_latent_write_matches_its_twin(dtype, interleaved):
+def test_latent_write_matches_the_reference(dtype, interleaved):
     check_write_latent(PagedStep(mla_shape(*MLA_SHAPES[-1][:3], dtype), STEPS["mixed"], DEVICE), interleaved)
 
 
@@ -175,7 +177,7 @@ def test_a_graphs_padding_writes_nothing():
 
 
 @needs_gpu
-def test_offsets_beyond_32_bits():
+def test_attention_and_kv_writes_reach_offsets_beyond_32_bits():
     """With Llama-8B's layout an element's index passes 2**31 at block 2,048."""
     spans = [(3000, 1), (40, 1), (900, 300)]
     step = PagedStep(gqa_shape(32, 8, 128, 0, 16, "bfloat16", layers=32), spans, DEVICE, first_block=4200)
@@ -190,17 +192,17 @@ def test_offsets_beyond_32_bits():
 
 @pytest.mark.parametrize("window", [0, 300])
 @pytest.mark.parametrize("lengths", [[1], [32768] + [1024] * 63, [65] * 200, list(range(1, 4000, 37))], ids=len)
-def test_lanes_cover_each_context_once_and_evenly(lengths, window):
+def test_decode_partitions_cover_each_context_once_and_evenly(lengths, window):
     shape = gqa_shape(8, 2, 128, window, 16, "float16")
     ones = np.ones(len(lengths), int)
     plan = triton_kernels().planner(shape, 256, 256, DEVICE).plan(Spans(ones, np.array(lengths) - 1, ones, ones))
-    lanes, segments = plan.decodes[window].lanes.tolist(), plan.decodes[window].segments.tolist()
+    partitions, segments = plan.decodes[window].partitions.tolist(), plan.decodes[window].segments.tolist()
     covered = [[] for _ in lengths]
-    for token, _, first, end, _ in segments[: lanes[-1]]:
+    for token, _, first, end, _ in segments[: partitions[-1]]:
         covered[token] += range(first, end)
     assert covered == [list(range(max(length - window, 0) if window else 0, length)) for length in lengths]
-    tiles = [-(-(end - first) // plan.decode_tiling.columns) for _, _, first, end, _ in segments[: lanes[-1]]]
-    loads = [sum(tiles[low:high]) for low, high in pairwise(lanes)]
+    tiles = [-(-(end - first) // plan.decode_tiling.columns) for _, _, first, end, _ in segments[: partitions[-1]]]
+    loads = [sum(tiles[low:high]) for low, high in pairwise(partitions)]
     share, uncut = -(-sum(tiles) // len(loads)), len(tiles) == len(lengths)
     assert max(loads) == share or (uncut and max(loads) <= 1.04 * share)
 
@@ -208,6 +210,6 @@ def test_lanes_cover_each_context_once_and_evenly(lengths, window):
 def test_a_batch_that_divides_nearly_evenly_leaves_nothing_to_merge():
     shape = AttentionShape(KVLayout(kind="gqa", layers=1, heads=2, head_dim=64, dtype="float16", block_size=16), 4)
     planner, ones = triton_kernels().planner(shape, 8192, 8192, DEVICE), np.ones(8192, int)
-    count = 31 * (len(planner.plan(Spans(ones, ones, ones, ones)).decodes[0].lanes) - 1) - 1
+    count = 31 * (len(planner.plan(Spans(ones, ones, ones, ones)).decodes[0].partitions) - 1) - 1
     work = planner.plan(Spans(ones[:count], 1023 * ones[:count], ones[:count], ones)).decodes[0]
-    assert not work.merges.any() and work.lanes[-1] == count
+    assert not work.merges.any() and work.partitions[-1] == count

@@ -19,7 +19,7 @@ def random(request):
 
 
 @pytest.mark.parametrize("with_residual", [False, True])
-def test_norm_matches_its_twin(random, with_residual):
+def test_norm_matches_the_reference(random, with_residual):
     x, norm = random(5, 700)[:, 100:676], Norm(random(576), 1e-5)
     residual = random(5, 576) if with_residual else None
     for actual, expected in zip(
@@ -28,7 +28,7 @@ def test_norm_matches_its_twin(random, with_residual):
         assert_near(actual, expected)
 
 
-def test_gated_activation_matches_its_twin(random):
+def test_gated_activation_matches_the_reference(random):
     x = random(3, 2 * 2500)
     assert_near(triton_kernels().gated_silu(x), reference.gated_silu(x))
 
@@ -36,7 +36,7 @@ def test_gated_activation_matches_its_twin(random):
 @pytest.mark.parametrize("rows", [1, 3, 40])
 @pytest.mark.parametrize("biased", [False, True])
 @pytest.mark.parametrize("saved_as", [torch.float32, torch.bfloat16], ids=str)
-def test_packed_products_are_products(random, rows, biased, saved_as):
+def test_the_reference_linear_layer_equals_a_matmul_however_it_stores_its_weights(random, rows, biased, saved_as):
     x, weight, bias = random(rows, 200), random(70, 200), random(70) if biased else None
     weight = weight.to(saved_as).to(weight.dtype)
     expected = x.double() @ weight.double().T + (bias if biased else 0)
@@ -45,14 +45,14 @@ def test_packed_products_are_products(random, rows, biased, saved_as):
 
 
 @pytest.mark.parametrize("routing", ROUTINGS.values(), ids=ROUTINGS)
-def test_routing_matches_its_twin(random, routing):
+def test_routing_matches_the_reference(random, routing):
     x, gate = random(20, 64), random(12, 64) / 8
     bias = random(12).float() / 4 if routing.sigmoid else None
-    (weights, chosen), (twin_weights, twin_chosen) = (
+    (weights, chosen), (expected_weights, expected_chosen) = (
         k.route(x, gate, bias, routing) for k in (triton_kernels(), reference)
     )
-    assert torch.equal(chosen, twin_chosen)
-    assert_near(weights, twin_weights)
+    assert torch.equal(chosen, expected_chosen)
+    assert_near(weights, expected_weights)
 
 
 @pytest.mark.parametrize("routing", ROUTINGS.values(), ids=ROUTINGS)
@@ -62,7 +62,7 @@ def test_rows_of_nan_still_pick_distinct_experts(random, routing):
 
 
 @pytest.mark.parametrize("tokens", [1, 30, 250 if not ON_GPU else 2500])
-def test_expert_products_match_their_twin(random, tokens):
+def test_expert_gemms_match_the_reference(random, tokens):
     count, width, inner = 6, 128, 80
     x, base = random(tokens, width), random(tokens, width)
     gate_up, down = random(count, 2 * inner, width) / 11, random(count, width, inner) / 9
@@ -72,12 +72,12 @@ def test_expert_products_match_their_twin(random, tokens):
     assert_near(triton_kernels().experts(*arguments), reference.experts(*arguments))
 
 
-def test_copying_rows_matches_its_twin():
+def test_copying_rows_matches_the_reference():
     source, pairs = (
         torch.randint(2**62, (9, 1500), device=DEVICE),
         torch.tensor([[8, 0], [2, 3], [2, 1]], device=DEVICE),
     )
-    ours, twin = (source.new_zeros(5, 1500) for _ in range(2))
+    ours, expected = (source.new_zeros(5, 1500) for _ in range(2))
     triton_kernels().copy_rows(source, ours, pairs)
-    reference.copy_rows(source, twin, pairs)
-    assert torch.equal(ours, twin) and torch.equal(ours[3], source[2])
+    reference.copy_rows(source, expected, pairs)
+    assert torch.equal(ours, expected) and torch.equal(ours[3], source[2])

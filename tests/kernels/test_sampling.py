@@ -24,7 +24,7 @@ def draw(kernels, logits, settings):
 
 @pytest.mark.parametrize("spread", [0.3, 3.0])
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_the_kernel_draws_the_same_tokens_as_its_twin(dtype, spread):
+def test_the_kernel_draws_the_same_tokens_as_the_reference(dtype, spread):
     torch.manual_seed(0)
     settings = list(itertools.product([0.7, 1.5], [0, 1, 40], [1.0, 0.9, 0.05], [0.0, 0.1]))
     settings = [(0.0, 0, 1.0, 0.0), *settings * (8 if ON_GPU else 1)]
@@ -33,7 +33,7 @@ def test_the_kernel_draws_the_same_tokens_as_its_twin(dtype, spread):
     assert torch.equal(draw(triton_kernels(), logits, settings), draw(reference, logits, settings))
 
 
-def test_ties_and_broken_rows():
+def test_a_greedy_tie_takes_the_first_token_and_a_row_with_no_finite_maximum_gives_none():
     logits = torch.zeros(6, 100, device=DEVICE)
     logits[0, [70, 30]] = 5.0
     logits[1, 3], logits[2, 4], logits[3] = torch.nan, torch.inf, -torch.inf
@@ -45,7 +45,7 @@ def test_ties_and_broken_rows():
 
 
 @pytest.mark.parametrize("setting", [(1.0, 0, 1.0, 0.0), (0.6, 6, 0.9, 0.0), (1.7, 0, 0.8, 0.2), (1.0, 4, 1.0, 0.0)])
-def test_frequencies_follow_transformers_distribution(setting):
+def test_sampled_frequencies_follow_transformers_distribution(setting):
     torch.manual_seed(1)
     logits, draws = torch.randn(1, 24) * 1.5, 100_000
     temperature, top_k, top_p, min_p = setting

@@ -55,7 +55,9 @@ def save(tmp_path):
         (DFLASH, {}, "of the kind dflash, not a language model"),
     ],
 )
-def test_a_model_is_refused_by_name(save, asked, changes, settings, message, load_format):
+def test_an_unsupported_model_is_refused_by_name_before_its_weights_are_fetched(
+    save, asked, changes, settings, message, load_format
+):
     assert_refused_unfetched(asked, message, save(changes), load_format=load_format, **settings)
 
 
@@ -108,7 +110,7 @@ def test_an_eagle3_drafter_need_not_be_named_as_one(save, asked, changes):
     assert_accepted(asked, save({}), speculative_config={"method": "eagle3", "model": save(changes, "drafter")})
 
 
-def test_a_degree_that_the_heads_do_not_allow_is_refused(save, asked):
+def test_a_tensor_parallel_size_that_the_heads_do_not_allow_is_refused(save, asked):
     source = save({"num_attention_heads": 1})
     assert_refused_unfetched(asked, "do not split over 2 ranks", source, tensor_parallel_size=2)
 

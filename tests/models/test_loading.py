@@ -50,7 +50,7 @@ def copy(checkpoints, tmp_path):
 
 
 @pytest.mark.parametrize("zipped", [True, False], ids=["zipped", "of before torch 1.6"])
-def test_opt_as_a_bin_with_no_prefix_and_a_spare_head(copy, zipped):
+def test_opt_as_a_bin_with_no_prefix_and_a_spare_head_loads(copy, zipped):
     opt = copy("opt-350m")
     tensors = {name.removeprefix("model."): tensor for name, tensor in opt.tensors.items()}
     tensors |= {"lm_head.weight": tensors["decoder.embed_tokens.weight"], "decoder.version": torch.ones(1)}
@@ -98,7 +98,7 @@ def test_a_whole_model_safetensors_loads_whatever_index_is_beside_it(copy, asked
     assert (other in asked) == ("addition" in case)
 
 
-def test_deepseek_v3_with_its_published_config_and_multi_token_layer(copy):
+def test_deepseek_v3_with_its_published_config_and_multi_token_layer_loads(copy):
     v3 = copy("deepseek_v3")
     rope = v3.config.pop("rope_parameters")
     v3.config |= {
@@ -119,7 +119,7 @@ def test_deepseek_v3_with_its_published_config_and_multi_token_layer(copy):
 
 
 @pytest.mark.parametrize("family", ["deepseek_v2", "mixtral", "qwen3_moe", "glm4_moe_lite"])
-def test_experts_in_fused_tensors(copy, family):
+def test_experts_in_fused_tensors_load(copy, family):
     fused, name = copy(family), "model.layers.1.mlp.experts.gate_up_proj"
     assert name not in fused.tensors
     fused.tensors = dict(random_model(family).state_dict())
@@ -127,13 +127,13 @@ def test_experts_in_fused_tensors(copy, family):
     fused.assert_same_replies()
 
 
-def test_a_text_model_under_the_prefix_that_it_has_beside_a_vision_tower(copy):
+def test_a_text_model_under_the_prefix_that_it_has_beside_a_vision_tower_loads(copy):
     qwen = copy("qwen3")
     qwen.tensors = {name.replace("model.", "model.language_model."): t for name, t in qwen.tensors.items()}
     qwen.assert_same_replies()
 
 
-def test_tied_embeddings_saved_under_the_heads_name(copy):
+def test_tied_embeddings_saved_under_the_heads_name_load(copy):
     qwen = copy("qwen2")
     qwen.tensors["lm_head.weight"] = qwen.tensors.pop("model.embed_tokens.weight")
     qwen.assert_same_replies()

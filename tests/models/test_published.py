@@ -51,13 +51,13 @@ def read(name):
 def test_a_supported_model_builds_and_is_fp8_if_it_was_published_so(asked, name):
     assert_accepted(asked, FOLDER / name)
     quantization = read(name).quantization
-    container = quantization and quantization.scheme("model.layers.0.mlp.down_proj").container
+    container = quantization and quantization.scheme("model.layers.0.mlp.down_proj").format
     assert container == ("fp8" if re.search(r"FP8|DeepSeek-(R1|V3)", name) else None)
 
 
 @pytest.mark.parametrize("load_format", ["auto", "dummy"])
 @pytest.mark.parametrize("name", [name for name in NAMES if name not in SERVED])
-def test_any_other_is_refused_by_name(asked, name, load_format):
+def test_an_unsupported_published_model_is_refused_by_name(asked, name, load_format):
     publisher, _, model = name.partition("--")
     if publisher == "drafter":
         message = f"is a drafter of the kind {model.rpartition('-')[2].removesuffix('.1')}, "
@@ -70,7 +70,7 @@ def test_any_other_is_refused_by_name(asked, name, load_format):
 
 
 @pytest.mark.parametrize("name", [name for name in NAMES if name.startswith("drafter--")])
-def test_a_drafter_is_taken_only_for_what_it_is(asked, name):
+def test_a_drafter_is_accepted_only_for_its_own_speculative_method(asked, name):
     method, target, refusal = DRAFTERS[name.removeprefix("drafter--")]
 
     def drafting(method):

@@ -16,7 +16,7 @@ def plain(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def packed(plain, tmp_path_factory):
+def quantized(plain, tmp_path_factory):
     root = tmp_path_factory.mktemp("packed")
 
     def write(family, name):

@@ -6,8 +6,8 @@ import torch
 from disagg.kernels import reference
 
 
-def beside_twins(gpu, x, gate_up, down, weights, chosen):
-    """Each of the two products' results, beside its twin's for the same inputs.
+def beside_references(gpu, x, gate_up, down, weights, chosen):
+    """Each of the two GEMMs' results, beside the reference's for the same inputs.
 
     Those of the second would otherwise differ in their last bits, and some would round to another FP8 code.
     """
@@ -18,8 +18,8 @@ def beside_twins(gpu, x, gate_up, down, weights, chosen):
     _, inner = inputs
     their_inner, their_out = torch.empty_like(inner), torch.zeros_like(out, dtype=torch.float32)
     for expert in chosen.unique().tolist():
-        (picks,) = (chosen.flatten() == expert).nonzero(as_tuple=True)
-        tokens = picks // chosen.shape[1]
-        their_inner[picks] = reference.gated_silu(reference.quantized_linear(gate_up[expert])(x[tokens]))
-        their_out[tokens] += reference.quantized_linear(down[expert])(inner[picks]) * weights.flatten()[picks, None]
+        (row_ids,) = (chosen.flatten() == expert).nonzero(as_tuple=True)
+        tokens = row_ids // chosen.shape[1]
+        their_inner[row_ids] = reference.gated_silu(reference.quantized_linear(gate_up[expert])(x[tokens]))
+        their_out[tokens] += reference.quantized_linear(down[expert])(inner[row_ids]) * weights.flatten()[row_ids, None]
     return (inner, their_inner), (out, their_out.to(out.dtype))

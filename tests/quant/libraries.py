@@ -31,7 +31,7 @@ def run(module, *arguments):
     return result.stdout
 
 
-def quantise(source, root, formats, group):
+def quantize(source, root, formats, group):
     """Writes `root/FORMAT`, with the dequantised model in its folder `reference`."""
     run(__name__, json.dumps([str(source), str(root), formats, group]))
 

@@ -1,10 +1,10 @@
-"""Packed matrices with random codes, for the kernels."""
+"""Quantised matrices with random codes, for the kernels."""
 
 import torch
 
 from disagg.kernels.quantized import FP8
 from disagg.models.loader.formats import Codes
-from disagg.models.loader.packing import pack
+from disagg.models.loader.repacking import repack
 from disagg.models.loader.schemes import Scheme
 from disagg.models.loader.weights import DummyWeights
 from tests.support.devices import DEVICE
@@ -41,8 +41,8 @@ def random_stack(name, count, outputs, inputs, dtype, narrow):
     weights.activations = "always" if narrow else "never"
     order = torch.randperm if scheme.act_order else torch.arange
     groups = [order(inputs) // (scheme.group or inputs) for _ in range(count)]
-    drawn = [random_codes(scheme.container == "fp8", outputs, each, inputs**-0.5) for each in groups]
-    stack = pack(weights, scheme, outputs, groups, [[on_device(codes)] for codes, _ in drawn])
+    drawn = [random_codes(scheme.format == "fp8", outputs, each, inputs**-0.5) for each in groups]
+    stack = repack(weights, scheme, outputs, groups, [[on_device(codes)] for codes, _ in drawn])
     return stack, [plain.to(DEVICE) for _, plain in drawn]
 
 
@@ -59,5 +59,5 @@ def every_code(dtype, narrow):
     weights.activations = "always" if narrow else "never"
     values, zeros = ((channels + torch.arange(128)) % 16).to(torch.uint8), (channels // 16).float()
     codes, groups = Codes(values, torch.ones_like(zeros), zeros), torch.zeros(128, dtype=torch.long)
-    stack = pack(weights, SCHEMES["int4"], len(channels), [groups], [[on_device(codes)]])
+    stack = repack(weights, SCHEMES["int4"], len(channels), [groups], [[on_device(codes)]])
     return stack[0], (values - zeros).T.to(DEVICE, dtype)

@@ -58,15 +58,15 @@ def _exact_linear(weight, bias=None):
 
 
 def held(folder, rank=0, ranks=1, **settings):
-    """A rank's weights, and each of its matrices as `[in, out]`, from the product with an identity."""
+    """A rank's weights, and each of its matrices as `[in, out]`, from multiplying an identity."""
     config, matrices = ModelConfig(ModelFiles(str(folder)), list(FAMILIES)), []
     settings = EngineSettings(**{"quantize_activations": "never"} | settings)
     weights, make_experts = open_weights(config, settings, torch.float32, torch.device("cpu")), Experts.__init__
     weights.tp_group = TensorParallelGroup(rank, ranks)
 
     class Watching(Builder):
-        def _product(self, inputs, *arguments):
-            product = super()._product(inputs, *arguments)
+        def _merged_linear(self, inputs, *arguments):
+            product = super()._merged_linear(inputs, *arguments)
             matrices.append(product(torch.eye(local_size(inputs))))
             return product
 

@@ -11,13 +11,13 @@ pytestmark = pytest.mark.skipif(ON_GPU, reason="here the other tests run the rea
 @pytest.mark.parametrize("which", ["few", pytest.param("all", marks=pytest.mark.slow)])
 def test_the_kernels_build_for_an_h100_within_its_registers_and_shared_memory(which):
     kernels = run_compiler("tests.quant.crosscompile", which)
-    assert {"_packed_product", "_grouped_packed_product", "_prepare"} <= {name for name, _, _ in kernels}
+    assert {"_quantized_gemm", "_grouped_quantized_gemm", "_prepare"} <= {name for name, _, _ in kernels}
     assert [(name, shared, spilled) for name, shared, spilled in kernels if shared > 227 * 1024 or spilled] == []
 
 
 @pytest.mark.parametrize(("experts", "top_k"), [(19, 2), pytest.param(128, 8, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(("name", "narrow"), [("int4", False), ("fp8-block", True)])
-def test_the_rehearsals_sizes_compile_what_any_step_needs(monkeypatch, name, narrow, experts, top_k):
+def test_the_warm_ups_sizes_compile_what_any_step_needs(monkeypatch, name, narrow, experts, top_k):
     gpu, budget, launched = triton_kernels(), 1500, set()
 
     def record(kernel, *arguments, grid, warmup, **options):
@@ -36,7 +36,7 @@ def test_the_rehearsals_sizes_compile_what_any_step_needs(monkeypatch, name, nar
 
     for tokens in [budget, *(2**power for power in range(11))]:
         step(tokens)
-    rehearsed = set(launched)
+    warmed_up = set(launched)
     for tokens in range(1, budget, 13):
         step(tokens)
-    assert len(rehearsed) > 8 and launched == rehearsed
+    assert len(warmed_up) > 8 and launched == warmed_up

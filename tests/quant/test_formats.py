@@ -31,29 +31,29 @@ slow = pytest.mark.slow
 
 @pytest.mark.parametrize("name", FORMATS)
 @pytest.mark.parametrize("family", ["deepseek_v3", pytest.param("qwen2", marks=slow)])
-def test_each_rank_holds_exactly_the_dequantised_weights(packed, family, name):
+def test_each_rank_holds_exactly_the_dequantised_weights(quantized, family, name):
     """DeepSeek has dense, MLA and expert layers, and Qwen2 has biases."""
-    assert_same_matrices(packed(family, name), ranks=2)
+    assert_same_matrices(quantized(family, name), ranks=2)
 
 
 @pytest.mark.parametrize(
     ("family", "name"),
     [("deepseek_v3", "deepseek-fp8-fused"), ("qwen2", "awq"), ("mixtral", "gptq-act-order"), ("qwen3_moe", "w4a8")],
 )
-def test_replies_are_those_of_transformers_with_the_dequantised_weights(packed, family, name):
-    assert_matches(packed(family, name))
+def test_replies_are_those_of_transformers_with_the_dequantised_weights(quantized, family, name):
+    assert_matches(quantized(family, name))
 
 
 @pytest.mark.parametrize(
     "name",
     ["awq", *(pytest.param(name, marks=slow) for name in ("deepseek-fp8", "deepseek-fp8-fused", "gptq-act-order"))],
 )
-def test_they_are_so_through_the_hand_off(packed, name):
-    assert_matches_through_the_hand_off(packed("deepseek_v3", name))
+def test_replies_through_the_hand_off_are_those_of_transformers_with_the_dequantised_weights(quantized, name):
+    assert_matches_through_the_hand_off(quantized("deepseek_v3", name))
 
 
 @pytest.mark.parametrize("name", ["deepseek-fp8", "awq", "gptq-act-order"])
-def test_sizes_that_no_group_divides_are_exact_too(tmp_path, name):
+def test_weights_are_exact_at_sizes_that_no_group_divides(tmp_path, name):
     folders.save_plain("qwen3_moe", tmp_path / "plain", hidden_size=200, moe_intermediate_size=168, num_hidden_layers=1)
     folder = packers.write(tmp_path / "plain", tmp_path / name, name)
     assert_same_matrices(folder, ranks=1)
@@ -93,8 +93,8 @@ def test_a_hybrid_with_its_tower_head_and_gates_left_plain_drafts_and_replies_as
 
 
 @pytest.mark.parametrize("name", ["w4a8", "fp8-channel", "awq"])
-def test_activations_are_quantised_on_a_cpu_only_when_asked_which_peers_can_tell(packed, name):
-    folder, prompt = packed("qwen2", name), random_prompt(30)
+def test_activations_are_quantised_on_a_cpu_only_when_asked_which_peers_can_tell(quantized, name):
+    folder, prompt = quantized("qwen2", name), random_prompt(30)
     errors, digests = {}, {}
     for setting in ("auto", "always"):
         llm = start(folder, quantize_activations=setting, device="cpu")
@@ -110,7 +110,7 @@ def test_activations_are_quantised_on_a_cpu_only_when_asked_which_peers_can_tell
     ("name", "declared"),
     [("w4a8", True), ("deepseek-fp8", True), ("fp8-channel", True), ("w4a16", False), ("awq", False)],
 )
-def test_on_a_gpu_they_are_if_the_checkpoint_declares_it(monkeypatch, name, declared):
+def test_activations_are_quantised_on_a_gpu_if_the_checkpoint_declares_it(monkeypatch, name, declared):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
     weights = DummyWeights(torch.bfloat16, torch.device("cuda"))
     scheme = read_quantization(FORMATS[name].config, name).scheme("model.layers.0.mlp.up_proj")
@@ -119,7 +119,7 @@ def test_on_a_gpu_they_are_if_the_checkpoint_declares_it(monkeypatch, name, decl
     assert not weights.quantizes_inputs(scheme)
 
 
-def test_a_gpu_without_fp8_leaves_them_as_they_are_and_refuses_the_flag(monkeypatch):
+def test_a_gpu_without_fp8_leaves_activations_unquantised_and_refuses_the_flag(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 0))
     weights = DummyWeights(torch.bfloat16, torch.device("cuda"))
     scheme = read_quantization(FORMATS["w4a8"].config, "w4a8").scheme("model.layers.0.mlp.up_proj")
@@ -130,8 +130,8 @@ def test_a_gpu_without_fp8_leaves_them_as_they_are_and_refuses_the_flag(monkeypa
 
 
 @pytest.mark.parametrize("name", ["fp8-block", "w4a16-asymmetric", "w4a16-act-order"])
-def test_made_up_weights_are_packed_as_the_checkpoints_are_and_alike_for_any_degree(packed, name):
-    folder = packed("qwen2", name)
+def test_made_up_weights_are_quantised_as_the_checkpoints_are_and_alike_for_any_number_of_ranks(quantized, name):
+    folder = quantized("qwen2", name)
     assert_sized_from_the_config(folder)
     whole, *halves = (held(folder, *place, load_format="dummy")[1] for place in ((0, 1), (0, 2), (1, 2)))
     down = [matrices[-1] for matrices in (whole, *halves)]
@@ -139,8 +139,8 @@ def test_made_up_weights_are_packed_as_the_checkpoints_are_and_alike_for_any_deg
     assert down[0].std() == pytest.approx(0.02, rel=0.1) and abs(down[0].mean()) < 1e-3
 
 
-def test_doctor_counts_the_bytes_that_a_worker_loads(packed):
-    folder = packed("deepseek_v3", "w4a16")
+def test_doctor_counts_the_bytes_that_a_worker_loads(quantized):
+    folder = quantized("deepseek_v3", "w4a16")
     cluster = Cluster(EngineSettings(device="cpu"), prefill=1, decode=1)
     (finding,) = check_fit(ModelConfig(ModelFiles(str(folder)), list(FAMILIES)), cluster)
     assert finding.figures["weights_bytes"] == held(folder)[0].taken_bytes

@@ -1,4 +1,4 @@
-"""The Hopper kernel for large products, which no interpreter runs."""
+"""The Hopper kernel for large GEMMs, which no interpreter runs."""
 
 import subprocess
 import sys
@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from disagg.kernels import reference
-from tests.quant.experts import beside_twins
+from tests.quant.experts import beside_references
 from tests.quant.matrices import every_code, random_stack, with_odd_scales
 from tests.support.devices import DEVICE, ON_GPU, assert_near, triton_kernels
 
@@ -20,11 +20,11 @@ def gpu(monkeypatch):
     kernels = triton_kernels()
     if not (ON_GPU and kernels.hardware.hardware(DEVICE).runs_gluon):
         pytest.skip("needs the Hopper kernels")
-    from disagg.kernels.gpu.gemm import quantized_hopper as packed_hopper
+    from disagg.kernels.gpu.gemm import quantized_hopper
 
     torch.manual_seed(0)
-    calls, real = [], packed_hopper.large_product
-    monkeypatch.setattr(packed_hopper, "large_product", lambda *each, **named: calls.append(1) or real(*each, **named))
+    calls, real = [], quantized_hopper.hopper_gemm
+    monkeypatch.setattr(quantized_hopper, "hopper_gemm", lambda *each, **named: calls.append(1) or real(*each, **named))
     yield kernels
     assert calls
 
@@ -35,7 +35,7 @@ def random(*shape, dtype=torch.bfloat16):
 
 @pytest.mark.parametrize(("tokens", "dtype"), [(100, torch.float16), (450, torch.bfloat16)], ids=str)
 @pytest.mark.parametrize(("name", "narrow"), CASES)
-def test_a_dense_product_matches_its_twin(gpu, name, narrow, tokens, dtype):
+def test_a_dense_gemm_matches_the_reference(gpu, name, narrow, tokens, dtype):
     """Each program has several tiles, and the last ones are partial."""
     outputs, inputs = 20_048, 2304
     x, bias = random(tokens, inputs, dtype=dtype), random(outputs, dtype=dtype)
@@ -44,7 +44,7 @@ def test_a_dense_product_matches_its_twin(gpu, name, narrow, tokens, dtype):
 
 
 @pytest.mark.parametrize("sign", [1, -1])
-def test_the_largest_sums_hold(gpu, sign):
+def test_the_largest_possible_sums_match_the_reference(gpu, sign):
     x, weight = (
         sign * torch.ones_like(random(1024, 4096)),
         random_stack("int4", 1, 128, 4096, torch.bfloat16, True)[0][0],
@@ -54,14 +54,14 @@ def test_the_largest_sums_hold(gpu, sign):
     assert_near(*(kernels.quantized_linear(weight)(x) for kernels in (gpu, reference)))
 
 
-def test_a_long_fp8_sum_of_one_sign_holds(gpu):
+def test_a_long_fp8_sum_of_one_sign_matches_the_reference(gpu):
     weight = random_stack("fp8-block", 1, 128, 4096, torch.bfloat16, True)[0][0]
     weight.codes.copy_(weight.codes.float().abs())
     x = random(1024, 4096).abs()
     assert_near(*(kernels.quantized_linear(weight)(x) for kernels in (gpu, reference)))
 
 
-@pytest.mark.parametrize("narrow", [False, True], ids=["wide", "narrow"])
+@pytest.mark.parametrize("narrow", [False, True], ids=["plain-inputs", "fp8-inputs"])
 def test_every_code_less_every_zero_is_exact(gpu, narrow):
     weight, expected = every_code(torch.bfloat16, narrow)
     x = torch.eye(128, device=DEVICE, dtype=torch.bfloat16).repeat(8, 1)
@@ -79,18 +79,20 @@ def test_a_scale_may_be_zero_or_negative(gpu, name):
     [(4, 2500, 256, 144), (4, 2500, 2304, 384), (64, 1500, 384, 384), (64, 1500, 2304, 384)],
 )
 @pytest.mark.parametrize(("name", "narrow"), CASES)
-def test_expert_products_match_their_twin(gpu, name, narrow, count, tokens, width, inner):
+def test_expert_gemms_match_the_reference(gpu, name, narrow, count, tokens, width, inner):
     if (tokens, name[:3]) == (1500, "fp8"):
         tokens *= 3  # it has no small tiles
     liking = torch.tensor([1, 0, 3, 1], device=DEVICE).repeat(count // 4)
     x, gate_up = random(tokens, width), random_stack(name, count, 2 * inner, width, torch.bfloat16, narrow)[0]
     down = random_stack(name, count, width, inner, x.dtype, narrow and inner == 384)[0]
     weights, chosen = (torch.rand(tokens, count, device=DEVICE) * liking).topk(2)
-    for results in beside_twins(gpu, x, gate_up, down, weights, chosen.int()):
+    for results in beside_references(gpu, x, gate_up, down, weights, chosen.int()):
         assert_near(*results)
-    ours, twin = (each.experts(x, gate_up, down, weights, chosen.int(), 0 * x).double() for each in (gpu, reference))
-    assert down.quantize_inputs or ((ours - twin).norm(dim=1) < 0.025 * twin.norm(dim=1)).all()
-    assert (ours - twin).norm() < 0.025 * twin.norm()
+    ours, expected = (
+        each.experts(x, gate_up, down, weights, chosen.int(), 0 * x).double() for each in (gpu, reference)
+    )
+    assert down.quantize_inputs or ((ours - expected).norm(dim=1) < 0.025 * expected.norm(dim=1)).all()
+    assert (ours - expected).norm() < 0.025 * expected.norm()
 
 
 @pytest.mark.parametrize("size", [0.3, 10])
@@ -98,12 +100,12 @@ def test_float16_holds_an_experts_results_before_they_are_scaled(gpu, size):
     x = size * random(2500, 256, dtype=torch.float16)
     gate_up, down = (random_stack("int4", 4, *shape, x.dtype, True)[0] for shape in ((768, 256), (256, 384)))
     weights, chosen = torch.rand(len(x), 4, device=DEVICE).topk(2)
-    for results in beside_twins(gpu, x, gate_up, down, weights, chosen.int()):
+    for results in beside_references(gpu, x, gate_up, down, weights, chosen.int()):
         assert_near(*(each.bfloat16() for each in results))
 
 
 @pytest.mark.alone
-def test_it_gives_the_same_bits_while_another_process_takes_turns_on_the_card(gpu):
+def test_the_hopper_gemm_gives_the_same_bits_while_another_process_takes_turns_on_the_card(gpu):
     x, stacks = (
         random(256, 2304),
         [random_stack(name, 1, 20_048, 2304, torch.bfloat16, narrow) for name, narrow in CASES],

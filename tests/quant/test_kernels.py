@@ -1,6 +1,7 @@
-"""Triton's products with quantised weights against their reference, and the twins against the definition."""
+"""Triton's GEMMs with quantised weights against their references, and those against the definition."""
 
 from dataclasses import replace
+from importlib import import_module
 
 import pytest
 import torch
@@ -8,8 +9,8 @@ import torch
 from disagg.kernels import reference
 from disagg.kernels.quantized import FP8
 from disagg.kernels.reference.quantized import round_tokens
-from tests.kv.test_packed_kernels import convert_as_a_gpu_does
-from tests.quant.experts import beside_twins
+from tests.kv.test_quantized_kernels import convert_as_a_gpu_does
+from tests.quant.experts import beside_references
 from tests.quant.matrices import SCHEMES, every_code, random_stack, with_odd_scales
 from tests.support.devices import DEVICE, DTYPES, ON_GPU, assert_near, triton_kernels
 
@@ -36,9 +37,9 @@ def gpu(monkeypatch):
     return kernels
 
 
-@pytest.mark.parametrize("narrow", [False, True], ids=["wide", "narrow"])
+@pytest.mark.parametrize("narrow", [False, True], ids=["plain-inputs", "fp8-inputs"])
 @pytest.mark.parametrize("name", SCHEMES)
-def test_a_twin_multiplies_by_the_weights_that_the_codes_stand_for(name, narrow):
+def test_the_reference_multiplies_by_the_weights_that_the_codes_stand_for(name, narrow):
     torch.manual_seed(0)
     (stack, (weight,)), x = random_stack(name, 1, 70, 360, torch.float32, narrow), random("float32", 3, 360)
     bias, rows = random("float32", 70), round_tokens(x) if narrow else x
@@ -57,9 +58,9 @@ def test_each_token_is_rounded_to_8_bits_on_a_scale_of_its_own():
 
 @pytest.mark.parametrize("dtype", BOTH_TYPES)
 @pytest.mark.parametrize("tokens", [3, pytest.param(70, marks=slow), pytest.param(1100, marks=slow)])
-@pytest.mark.parametrize("narrow", [False, True], ids=["wide", "narrow"])
+@pytest.mark.parametrize("narrow", [False, True], ids=["plain-inputs", "fp8-inputs"])
 @pytest.mark.parametrize("name", SCHEMES)
-def test_a_dense_product_matches_its_twin(gpu, name, narrow, tokens, dtype):
+def test_a_dense_gemm_matches_the_reference(gpu, name, narrow, tokens, dtype):
     """The fewest tokens have their inputs cut between programs, and the most take another path."""
     inputs = 1120 if tokens == 3 else 360
     x, bias = random(dtype, tokens, inputs + 8)[:, 8:], random(dtype, 70)
@@ -67,15 +68,15 @@ def test_a_dense_product_matches_its_twin(gpu, name, narrow, tokens, dtype):
     assert_same([kernels.quantized_linear(weight, bias)(x) for kernels in (gpu, reference)], narrow)
 
 
-@pytest.mark.parametrize("narrow", [False, True], ids=["wide", "narrow"])
+@pytest.mark.parametrize("narrow", [False, True], ids=["plain-inputs", "fp8-inputs"])
 @pytest.mark.parametrize("name", ["fp8-block", "int4"])
-def test_a_step_of_many_tokens_matches_its_twin(gpu, name, narrow):
+def test_a_step_of_many_tokens_matches_the_reference(gpu, name, narrow):
     x = random(DTYPES[1], 520, 256)
     weight = random_stack(name, 1, 70, 256, x.dtype, narrow)[0][0]
     assert_same([kernels.quantized_linear(weight)(x) for kernels in (gpu, reference)], narrow)
 
 
-@pytest.mark.parametrize("narrow", [False, True], ids=["wide", "narrow"])
+@pytest.mark.parametrize("narrow", [False, True], ids=["plain-inputs", "fp8-inputs"])
 @pytest.mark.parametrize("name", ["fp8-block", "int4"])
 def test_a_scale_may_be_zero_or_negative(gpu, name, narrow):
     x = random(DTYPES[1], 2, 512)
@@ -85,21 +86,22 @@ def test_a_scale_may_be_zero_or_negative(gpu, name, narrow):
 
 @pytest.mark.parametrize("tokens", [3, 520])
 @pytest.mark.parametrize("name", ["fp8-block", "fp8-channel"])
-def test_a_card_without_fp8_widens_every_code_as_one_with_it_does(gpu, monkeypatch, name, tokens):
+def test_a_card_without_fp8_dequantises_every_code_as_one_with_it_does(gpu, monkeypatch, name, tokens):
     x = random(DTYPES[1], tokens, 256)
     weight = random_stack(name, 1, 64, 256, x.dtype, narrow=False)[0][0]
     codes = weight.codes.view(torch.uint8)
     codes.copy_(torch.randperm(codes.numel()).view_as(codes) % 256).masked_fill_(codes & 127 == 127, 0)  # but NaN
     native = gpu.quantized_linear(weight)(x)
-    ampere = replace(gpu.hardware.hardware(DEVICE), capability=(8, 0))
-    monkeypatch.setattr(gpu.unpack, "hardware", lambda device: ampere)
-    assert gpu.unpack.describe(weight)["codes"].dtype == torch.int8
+    mainloop = import_module("disagg.kernels.gpu.gemm.mainloop")
+    ampere = replace(mainloop.hardware(DEVICE), capability=(8, 0))
+    monkeypatch.setattr(mainloop, "hardware", lambda device: ampere)
+    assert mainloop.matrix_arguments(weight)["codes"].dtype == torch.int8
     assert torch.equal(gpu.quantized_linear(weight)(x), native)
     assert_near(native, reference.quantized_linear(weight)(x))
 
 
 @pytest.mark.parametrize("dtype", BOTH_TYPES)
-@pytest.mark.parametrize("narrow", [False, True], ids=["wide", "narrow"])
+@pytest.mark.parametrize("narrow", [False, True], ids=["plain-inputs", "fp8-inputs"])
 def test_every_code_less_every_zero_is_exact(gpu, narrow, dtype):
     x = torch.eye(128, device=DEVICE, dtype=getattr(torch, dtype))[::8]
     weight, expected = every_code(x.dtype, narrow)
@@ -108,9 +110,9 @@ def test_every_code_less_every_zero_is_exact(gpu, narrow, dtype):
 
 @pytest.mark.parametrize("dtype", BOTH_TYPES)
 @pytest.mark.parametrize("tokens", [2, pytest.param(2500 if ON_GPU else 150, marks=slow)])
-@pytest.mark.parametrize("narrow", [False, True], ids=["wide", "narrow"])
+@pytest.mark.parametrize("narrow", [False, True], ids=["plain-inputs", "fp8-inputs"])
 @pytest.mark.parametrize("name", [name if name in COMMON else pytest.param(name, marks=slow) for name in SCHEMES])
-def test_expert_products_match_their_twin(gpu, name, narrow, tokens, dtype):
+def test_expert_gemms_match_the_reference(gpu, name, narrow, tokens, dtype):
     count, width, inner = 4, 128, 80
     x, base = random(dtype, tokens, width), torch.zeros_like(random(dtype, tokens, width))
     gate_up = random_stack(name, count, 2 * inner, width, x.dtype, narrow)[0]
@@ -119,5 +121,5 @@ def test_expert_products_match_their_twin(gpu, name, narrow, tokens, dtype):
     arguments = x, gate_up, down, weights, chosen.int(), base
     assert_same([kernels.experts(*arguments) for kernels in (gpu, reference)], narrow)
     if narrow:
-        for results in beside_twins(gpu, x, gate_up, replace(down, quantize_inputs=True), weights, chosen.int()):
+        for results in beside_references(gpu, x, gate_up, replace(down, quantize_inputs=True), weights, chosen.int()):
             assert_same(results, narrow)

@@ -22,7 +22,7 @@ def written(plain, tmp_path_factory):
 
     def write(family, name):
         if not (root / family).exists():
-            libraries.quantise(plain(family), root / family, libraries.FORMATS, group=128)
+            libraries.quantize(plain(family), root / family, libraries.FORMATS, group=128)
         return root / family / name
 
     return write

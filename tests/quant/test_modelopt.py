@@ -49,7 +49,7 @@ def read(tmp_path):
         ({"quant_method": "gptq"}, NVFP4, Scheme("gptq", 128)),
     ],
 )
-def test_the_scheme_is_found_and_another_librarys_counts_first(read, in_config, in_own_file, scheme):
+def test_modelopts_scheme_is_found_unless_another_library_names_one(read, in_config, in_own_file, scheme):
     assert read(in_config, in_own_file).quantization.scheme(LAYER) == scheme
 
 
@@ -67,7 +67,7 @@ def test_the_scheme_is_found_and_another_librarys_counts_first(read, in_config, 
         (None, "FP8", "hf_quant_config.json of .* must be a JSON object"),
     ],
 )
-def test_any_other_algorithm_is_refused_by_name(read, in_config, in_own_file, message):
+def test_an_unsupported_modelopt_algorithm_is_refused_by_name(read, in_config, in_own_file, message):
     with pytest.raises(DisaggError, match=message):
         read(in_config, in_own_file)
 
@@ -91,8 +91,8 @@ def test_a_file_left_beside_plain_weights_changes_neither_digest(plain, tmp_path
     assert ours == theirs
 
 
-def test_calibrated_scales_are_passed_over_but_smoothing_is_not(packed, tmp_path):
-    source, attention = packed("qwen2", "modelopt-tensor"), "model.layers.0.self_attn"
+def test_calibrated_scales_are_ignored_but_smoothing_is_refused(quantized, tmp_path):
+    source, attention = quantized("qwen2", "modelopt-tensor"), "model.layers.0.self_attn"
     extras = ("q_proj.input_scale", "k_proj.k_scale", "v_proj.v_scale", "k_proj.k_bias")
     tensors = folders.load(source) | {f"{attention}.{name}": torch.tensor(0.5) for name in extras}
     folders.save(tensors, source, tmp_path / "calibrated")
@@ -106,7 +106,7 @@ def test_calibrated_scales_are_passed_over_but_smoothing_is_not(packed, tmp_path
 @pytest.mark.skipif(not libraries.PYTHON.exists(), reason="run `make quantisers`")
 @pytest.mark.parametrize("family", ["qwen2", "qwen3_moe", "deepseek_v3"])
 def test_what_modelopt_writes_loads_as_its_own_dequantised_weights(plain, tmp_path, family):
-    libraries.quantise(plain(family), tmp_path, list(libraries.RECIPES), group=128)
+    libraries.quantize(plain(family), tmp_path, list(libraries.RECIPES), group=128)
     for name in libraries.RECIPES:
         assert_same_matrices(tmp_path / name, ranks=2)
         assert_sized_from_the_config(tmp_path / name)

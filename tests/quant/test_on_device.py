@@ -66,10 +66,10 @@ class Operations(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("name", KINDS)
-def test_the_host_unpacks_nothing_and_reads_nothing_back(packed, monkeypatch, name):
+def test_the_host_unpacks_nothing_and_reads_nothing_back(quantized, monkeypatch, name):
     """The meta device stands in for a GPU: it has no values, so reading one back would raise."""
-    folder = packed("deepseek_v3", name)
-    monkeypatch.setattr(unpacking, "_PIECE_WEIGHTS", piece := 128 * 128)
+    folder = quantized("deepseek_v3", name)
+    monkeypatch.setattr(unpacking, "_CHUNK_WEIGHTS", piece := 128 * 128)
     with Operations() as seen:
         load(folder, META, rank=1, ranks=2)
     assert not seen.mixed
@@ -78,22 +78,22 @@ def test_the_host_unpacks_nothing_and_reads_nothing_back(packed, monkeypatch, na
 
 
 @pytest.mark.parametrize("name", KINDS)
-def test_pieces_may_end_inside_a_word_or_a_block(packed, monkeypatch, name):
-    monkeypatch.setattr(unpacking, "_PIECE_WEIGHTS", 27 * 256)
-    assert_same_matrices(packed("deepseek_v3", name), ranks=2)
+def test_unpacked_chunks_may_end_inside_a_word_or_a_block(quantized, monkeypatch, name):
+    monkeypatch.setattr(unpacking, "_CHUNK_WEIGHTS", 27 * 256)
+    assert_same_matrices(quantized("deepseek_v3", name), ranks=2)
 
 
-def test_experts_whose_listed_groups_are_the_usual_ones_share_one_arrangement(packed):
-    config, weights = opened(packed("qwen3_moe", "gptq"), CPU)
+def test_experts_whose_listed_groups_are_the_usual_ones_share_one_arrangement(quantized):
+    config, weights = opened(quantized("qwen3_moe", "gptq"), CPU)
     names = [f"model.layers.1.mlp.experts.{index}.up_proj" for index in range(2)]
     first, second = (weights.groups(name, weights.scheme(name), config.values.hidden_size) for name in names)
     assert first is second
 
 
 @pytest.mark.parametrize("name", ["awq", "gptq", "w4a16", "deepseek-fp8"])
-def test_the_digest_is_of_every_saved_tensor_as_it_is_saved(packed, name):
+def test_the_digest_is_of_every_saved_tensor_as_it_is_saved(quantized, name):
     """Peers and stored KV go by it, so it must not depend on how the tensors are unpacked."""
-    folder, total = packed("qwen2", name), 0
+    folder, total = quantized("qwen2", name), 0
     for key, tensor in folders.load(folder).items():
         if not key.endswith("weight_shape"):
             content = tensor.flatten().view(torch.uint8).numpy().tobytes()
@@ -103,8 +103,8 @@ def test_the_digest_is_of_every_saved_tensor_as_it_is_saved(packed, name):
 
 @needs_gpu
 @pytest.mark.parametrize("name", FORMATS)
-def test_a_gpu_holds_the_bytes_that_a_cpu_does(packed, name):
-    folder = packed("deepseek_v3", name)
+def test_a_gpu_holds_the_bytes_that_a_cpu_does(quantized, name):
+    folder = quantized("deepseek_v3", name)
     for place in ((0, 1), (1, 2)):
         for ours, theirs in zip(load(folder, DEVICE, *place), load(folder, CPU, *place), strict=True):
             assert torch.equal(ours.cpu().view(torch.uint8), theirs.view(torch.uint8))

@@ -38,7 +38,7 @@ def compressed(inputs=None, **weights):
         ({"quant_method": "compressed-tensors", "config_groups": {"0": {"weights": {"type": "int"}}}}, "it lacks"),
     ],
 )
-def test_a_format_is_refused_by_name(config, message):
+def test_an_unsupported_format_is_refused_by_name(config, message):
     with pytest.raises(DisaggError, match=message):
         read_quantization(config, "model")
 
@@ -60,8 +60,8 @@ def test_a_format_is_refused_by_name(config, message):
         ("awq", "scales", lambda t: t * torch.nan, "scales in .*down_proj that are not finite"),
     ],
 )
-def test_a_broken_tensor_is_named(packed, tmp_path, name, suffix, change, message):
-    tensors, key = folders.load(source := packed("qwen2", name)), f"{LAYER}.{suffix}"
+def test_a_broken_tensor_is_named(quantized, tmp_path, name, suffix, change, message):
+    tensors, key = folders.load(source := quantized("qwen2", name)), f"{LAYER}.{suffix}"
     original = tensors.pop(key)
     folders.save(tensors | ({key: change(original)} if change else {}), source, tmp_path / "broken")
     with pytest.raises(DisaggError, match=message):
@@ -76,15 +76,15 @@ def test_a_broken_tensor_is_named(packed, tmp_path, name, suffix, change, messag
         (FORMATS["awq"].config | {"group_size": 64}, r"q_proj.scales as \(2, 256\), but .* \(4, 256\)"),
     ],
 )
-def test_a_config_that_is_not_the_tensors_is_told(packed, tmp_path, config, message):
-    folders.save(folders.load(source := packed("qwen2", "awq")), source, folder := tmp_path / "broken")
+def test_a_config_that_disagrees_with_the_tensors_is_refused(quantized, tmp_path, config, message):
+    folders.save(folders.load(source := quantized("qwen2", "awq")), source, folder := tmp_path / "broken")
     change_config(folder, quantization_config=config)
     with pytest.raises(DisaggError, match=message):
         held(folder)
 
 
-def test_experts_of_a_layer_must_be_alike(packed, tmp_path):
-    source, odd = packed("qwen3_moe", "w4a8"), "model.layers.1.mlp.experts.2.up_proj"
+def test_experts_of_a_layer_must_be_alike(quantized, tmp_path):
+    source, odd = quantized("qwen3_moe", "w4a8"), "model.layers.1.mlp.experts.2.up_proj"
     tensors = folders.load(source) | {f"{odd}.weight": folders.load(source / "reference")[f"{odd}.weight"]}
     del tensors[f"{odd}.weight_scale"]
     folders.save(tensors, source, tmp_path / "broken")

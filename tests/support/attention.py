@@ -18,23 +18,26 @@ class PagedStep:
         lengths = [blocks_for(start + count, size) for start, count in spans]
         rng = np.random.default_rng(0)
         blocks = first_block + rng.permutation(sum(lengths) + 3)
-        seats = rng.permutation(len(spans))
+        request_indices = rng.permutation(len(spans))
         tables = np.zeros((len(spans), max(lengths) + 1), np.int32)
-        for seat, own in zip(seats, np.split(blocks, np.cumsum(lengths)), strict=False):
-            tables[seat, : len(own)] = own
-        self.spans = Spans(seats, starts, counts, tables)
+        for request_index, own in zip(request_indices, np.split(blocks, np.cumsum(lengths)), strict=False):
+            tables[request_index, : len(own)] = own
+        self.spans = Spans(request_indices, starts, counts, tables)
         self.storage = KVStorage(shape.layout, first_block + len(blocks), self.device)
         self.cache = self.storage.layers[layer].fill_(torch.nan)
         self.dtype = self.cache.dtype
-        self.contexts = [self._slots(seat, 0, start + count) for seat, (start, count) in zip(seats, spans, strict=True)]
+        self.contexts = [
+            self._slots(request_index, 0, start + count)
+            for request_index, (start, count) in zip(request_indices, spans, strict=True)
+        ]
         self.positions = torch.cat([torch.arange(start, start + count) for start, count in spans]).int().to(device)
         self.slots = torch.cat([context[start:] for context, start in zip(self.contexts, starts, strict=True)])
         written = torch.cat(self.contexts)
         self.cache[written // size, :, :, written % size] = self.random(len(written), *self.cache[0, :, :, 0].shape)
 
-    def _slots(self, seat, start, end):
+    def _slots(self, request_index, start, end):
         size, positions = self.shape.layout.block_size, np.arange(start, end)
-        slots = self.spans.block_tables[seat, positions // size] * size + positions % size
+        slots = self.spans.block_tables[request_index, positions // size] * size + positions % size
         return torch.from_numpy(slots).int().to(self.device)
 
     def random(self, *shape):
@@ -71,12 +74,14 @@ class Sequences:
 
     def advance(self, counts, graph_tokens=None):
         """By so many tokens each. The step has the spans of one token first."""
-        seats = np.array(sorted(np.flatnonzero(counts), key=lambda seat: counts[seat] > 1))
-        self.spans = spans = Spans(seats, self.lengths[seats], np.array(counts)[seats], self.tables)
+        request_indices = np.array(sorted(np.flatnonzero(counts), key=lambda request_index: counts[request_index] > 1))
+        self.spans = spans = Spans(
+            request_indices, self.lengths[request_indices], np.array(counts)[request_indices], self.tables
+        )
         self.lengths = self.lengths + counts
         positions = np.arange(sum(counts)) + np.repeat(spans.starts - spans.offsets, spans.counts)
         size, padding = self.layout.block_size, (0, (graph_tokens or sum(counts)) - sum(counts))
-        slots = self.tables[np.repeat(seats, spans.counts), positions // size] * size + positions % size
+        slots = self.tables[np.repeat(request_indices, spans.counts), positions // size] * size + positions % size
         arrays = np.pad(positions, padding), np.pad(slots, padding, constant_values=-1), self.tables
         tensors = [torch.from_numpy(array).int().to(self.device) for array in arrays]
         return AttentionMetadata(self.layout, *tensors, self._planner.plan(spans, graph_tokens))

@@ -51,17 +51,17 @@ def launch_the_rest(dtype):
 
 def launch_plain():
     for dtype in ("bfloat16", "float32"):
-        for width in (128, 256):
-            launch_attention(dtype, 32, kind="gqa", heads=8, head_dim=width)
+        for head_dim in (128, 256):
+            launch_attention(dtype, 32, kind="gqa", heads=8, head_dim=head_dim)
         for heads in (16, 128):
             launch_attention(dtype, heads, kind="mla", heads=1, head_dim=576, rope_head_dim=64)
     launch_the_rest(torch.bfloat16)
 
 
-def launch_packed():
-    for width in (128, 256):
-        for packed in ("fp8", "kvarn4"):
-            launch_attention("bfloat16", 32, kind="gqa", heads=8, head_dim=width, format=packed)
+def launch_quantized_kv():
+    for head_dim in (128, 256):
+        for kv_format in ("fp8", "kvarn4"):
+            launch_attention("bfloat16", 32, kind="gqa", heads=8, head_dim=head_dim, format=kv_format)
     launch_attention("bfloat16", 16, kind="mla", heads=1, head_dim=576, rope_head_dim=64, format="fp8")
 
 
@@ -76,5 +76,5 @@ def launch_recurrent():
 if __name__ == "__main__":
     kernels = compile_only("H100")
     hardware.GLUON_RELEASES = ()  # these are the portable kernels
-    {"plain": launch_plain, "packed": launch_packed, "recurrent": launch_recurrent}[sys.argv[1]]()
+    {"plain": launch_plain, "quantized-kv": launch_quantized_kv, "recurrent": launch_recurrent}[sys.argv[1]]()
     print(json.dumps([(kernel.name, kernel.metadata.shared) for kernel in kernels.values()]))

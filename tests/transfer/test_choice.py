@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from disagg.transfer import cuda_ipc, nixl
-from disagg.transfer.cuda_ipc import Place, require_reachable
+from disagg.transfer.cuda_ipc import Location, require_reachable
 from disagg.transfer.interface import TransferError
 
 
@@ -24,10 +24,10 @@ def test_cuda_ipc_refuses_another_host_and_a_card_without_peer_access(monkeypatc
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
     monkeypatch.setattr(torch.cuda, "can_device_access_peer", lambda device, peer: peer == 1)
     monkeypatch.setattr(cuda_ipc, "_card", lambda index: f"card {index}")
-    ours, device = Place("here", "card 0"), torch.device("cuda", 0)
+    ours, device = Location("here", "card 0"), torch.device("cuda", 0)
     for card in ("card 0", "card 1", "a hidden card"):
-        require_reachable(ours, Place("here", card), device)
+        require_reachable(ours, Location("here", card), device)
     with pytest.raises(TransferError, match="cuda:0 has no peer access to cuda:2"):
-        require_reachable(ours, Place("here", "card 2"), device)
+        require_reachable(ours, Location("here", "card 2"), device)
     with pytest.raises(TransferError, match="another host"):
-        require_reachable(ours, Place("there", "card 0"), device)
+        require_reachable(ours, Location("there", "card 0"), device)

@@ -62,7 +62,7 @@ def offered():
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_what_is_written_is_its_source_and_nothing_else_changes(exported, layout):
+def test_a_pull_copies_its_source_exactly_and_changes_nothing_else(exported, layout):
     transport, exports = exported
     pool, theirs = connect(exports[layout], transport), random_bytes(LAYOUTS[layout], 0)
     expected, layers = random_bytes(LAYOUTS[layout], 1), LAYOUTS[layout].layers

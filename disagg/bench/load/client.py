@@ -1,4 +1,4 @@
-"""Open-loop load on an OpenAI endpoint: a request is sent when it is due, whatever has become of the others."""
+"""Open-loop load on an OpenAI endpoint: each request is sent when it is due, whether or not others have ended."""
 
 import asyncio
 import secrets
@@ -16,7 +16,7 @@ from disagg.bench.load.prompts import make_prompt
 from disagg.bench.load.workload import Arrival
 from disagg.config.errors import DisaggError
 
-_LEAD_S = 0.02  # by which a body is made before it is due
+_LEAD_S = 0.02  # how long before it is due a request's body is built
 
 
 @dataclass(frozen=True)
@@ -27,14 +27,14 @@ class Endpoint:
     api_key: str | None = field(repr=False)
     token_ids: bool
     ignore_eos: bool
-    timeout_s: float  # of silence
+    timeout_s: float  # how long a request may receive nothing
 
 
 @dataclass
 class Run:
     outcomes: list[Outcome]
-    gaps_s: "array[float]" = field(default_factory=lambda: array("d"))  # between any two pieces of one reply
-    most_lag_s: float = 0.0  # by which this process sent a request late
+    gaps_s: "array[float]" = field(default_factory=lambda: array("d"))  # between consecutive chunks of one reply
+    most_lag_s: float = 0.0  # the longest that this process was late in sending a request
 
 
 class _Choice(msgspec.Struct):
@@ -44,7 +44,10 @@ class _Choice(msgspec.Struct):
 
     @property
     def is_token(self) -> bool:
-        """Some servers name the role before there is a token, and the reason after the last."""
+        """Whether this chunk carries a token.
+
+        Some servers send the role, or the finish reason, in a chunk of its own.
+        """
         delta = self.delta or {}
         has_text = self.text or any(value for name, value in delta.items() if name != "role")
         return bool(has_text) or not (self.finish_reason or delta.get("role"))
@@ -103,7 +106,7 @@ async def _find_model(http: aiohttp.ClientSession, endpoint: Endpoint) -> str:
                 return endpoint.model
             if not response.ok:
                 raise DisaggError(
-                    f"{url} answers {await _complaint(response)}: wait until it is ready, or pass --model"
+                    f"{url} answers {await _error_message(response)}: wait until it is ready, or pass --model"
                 )
             return str((await response.json(content_type=None))["data"][0]["id"])
     except (aiohttp.ClientError, TimeoutError) as error:
@@ -118,7 +121,7 @@ def _body(endpoint: Endpoint, model: str, prompt: str | list[int], max_tokens: i
     return msgspec.json.encode(body | ({"ignore_eos": True} if endpoint.ignore_eos else {}))
 
 
-async def _complaint(response: aiohttp.ClientResponse) -> str:
+async def _error_message(response: aiohttp.ClientResponse) -> str:
     text = await response.text(errors="replace")
     try:
         text = msgspec.json.decode(text)["error"]["message"]
@@ -132,9 +135,9 @@ async def _stream(
 ) -> None:
     async with http.post(url, data=body, headers={"Content-Type": "application/json"}) as response:
         if not response.ok:
-            outcome.error = await _complaint(response)
+            outcome.error = await _error_message(response)
             return
-        pieces, ended, rest = 0, False, b""
+        chunks, ended, rest = 0, False, b""
         async for data in response.content.iter_any():
             now, (*lines, rest) = clock(), (rest + data).split(b"\n")
             for line in lines:
@@ -145,12 +148,12 @@ async def _stream(
                     return
                 for choice in event.choices or ():
                     ended = ended or choice.finish_reason is not None
-                    if choice.is_token or (ended and not pieces):
-                        if pieces:
+                    if choice.is_token or (ended and not chunks):
+                        if chunks:
                             run.gaps_s.append(now - outcome.last_s)
-                        outcome.first_s, outcome.last_s, pieces = outcome.first_s or now, now, pieces + 1
+                        outcome.first_s, outcome.last_s, chunks = outcome.first_s or now, now, chunks + 1
                 if event.usage:
                     outcome.prompt_tokens = event.usage.prompt_tokens or outcome.prompt_tokens
                     outcome.output_tokens = event.usage.completion_tokens
-        outcome.output_tokens = outcome.output_tokens or pieces
+        outcome.output_tokens = outcome.output_tokens or chunks
         outcome.error = None if ended else "the stream ended with no finish_reason"

@@ -1,4 +1,4 @@
-"""What became of requests, live or simulated, and what that sums to."""
+"""The outcome of each request, live or simulated, and their summary."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -9,13 +9,13 @@ import numpy as np
 
 from disagg.router.scheduling.targets import Targets
 
-GOOD_SHARE = 0.9  # of requests must meet both targets for a rate to count as served
+GOOD_SHARE = 0.9  # the share of requests that must meet both targets for a rate to count as served
 PERCENTILES = (50, 90, 99)
 
 
 @dataclass(slots=True)
 class Outcome:
-    due_s: float  # when it was to be sent, from which its wait counts
+    due_s: float  # when it was due to be sent. Its latency counts from then
     prompt_tokens: int
     output_tokens: int = 0
     first_s: float = 0.0
@@ -28,7 +28,7 @@ class Outcome:
 
     @property
     def itl_s(self) -> float:
-        """The mean."""
+        """The mean time between its tokens."""
         return (self.last_s - self.first_s) / max(self.output_tokens - 1, 1)
 
     def meets(self, targets: Targets) -> bool:

@@ -1,4 +1,4 @@
-"""Made-up prompts of a given length, which share their beginnings as a trace's do."""
+"""Made-up prompts of a given length, which share their prefixes as a trace's do."""
 
 import random
 
@@ -17,11 +17,11 @@ _IDS = range(32, 127)  # in any vocabulary, and seldom special
 
 
 def make_prompt(arrival: Arrival, index: int, salt: str, as_ids: bool) -> str | list[int]:
-    """Prompts of another `salt` share nothing with these, so one run finds nothing of another's in a cache."""
-    picks: list[int] = []
+    """Make a request's prompt. Prompts with different salts share no prefix, so one run cannot hit another's cache."""
+    draws: list[int] = []
     for block, start in enumerate(range(0, arrival.prompt_tokens, PREFIX_BLOCK)):
         name = arrival.prefix_ids[block] if block < len(arrival.prefix_ids) else f"{index}/{block}"
-        picks += random.Random(f"{salt}/{name}").randbytes(PREFIX_BLOCK)[: arrival.prompt_tokens - start]
+        draws += random.Random(f"{salt}/{name}").randbytes(PREFIX_BLOCK)[: arrival.prompt_tokens - start]
     if as_ids:
-        return [_IDS[pick % len(_IDS)] for pick in picks]
-    return "".join([_WORDS[pick % len(_WORDS)] for pick in picks])
+        return [_IDS[draw % len(_IDS)] for draw in draws]
+    return "".join([_WORDS[draw % len(_WORDS)] for draw in draws])

@@ -36,7 +36,7 @@ def plain(name: str) -> str:
 
 
 def read_rows(path: Path, is_header: Callable[[set[str]], bool]) -> Iterator[Row]:
-    """Nothing at all for a CSV file that has no such header."""
+    """Read a JSON or CSV file's rows. A CSV file has none unless `is_header` accepts one of its first lines."""
     text = re.sub(r"\r\n?", "\n", _read_text(path))
     is_json = text.startswith("{", _skip(text, 0))
     return _json_rows(text) if is_json else _csv_rows(text, is_header)
@@ -55,7 +55,7 @@ def _read_text(path: Path) -> str:
     encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     if encoding != "utf-16" and 0 in data[:2]:
         encoding = "utf-16-le" if data[0] else "utf-16-be"
-    return data.decode(encoding, errors="replace")  # all that is read of it is ASCII
+    return data.decode(encoding, errors="replace")  # every cell that is used is ASCII
 
 
 def _skip(text: str, position: int) -> int:
@@ -65,7 +65,7 @@ def _skip(text: str, position: int) -> int:
 
 
 def _json_rows(text: str) -> Iterator[Row]:
-    """Objects one after another, on a line each or not, in an array or not."""
+    """Read a series of JSON objects, whether or not each is on its own line or they are in an array."""
     decoder, line, counted, end = json.JSONDecoder(), 1, 0, 0
     while (start := _skip(text, end)) < len(text):
         line, counted = line + text.count("\n", counted, start), start
@@ -93,7 +93,7 @@ def _csv_body(lines: list[str], skipped: int, delimiter: str, header: set[str]) 
         names = [plain(name) for name in next(reader)]
         for cells in reader:
             line, cells = skipped + reader.line_num, [cell.strip() for cell in cells]
-            # A header again is where two files were joined.
+            # A repeated header marks where two files were joined.
             if not any(cells) or cells[0].startswith(("#", "```")) or set(map(plain, cells)) == header:
                 continue
             if any(cells[len(names) :]):

@@ -39,7 +39,7 @@ def read_trace(path: Path) -> list[Arrival]:
 
 
 def _columns(names: set[str]) -> tuple[str, ...] | None:
-    """Two of the three are enough to tell, so that the third can be named as missing."""
+    """The columns of the trace format that has these names. Two of three suffice, so an error can name the third."""
     return next((columns for columns in (_MOONCAKE, _AZURE) if len(names & set(map(plain, columns))) >= 2), None)
 
 
@@ -82,7 +82,10 @@ def _prefix_ids(row: Row, prompt_tokens: int) -> tuple[int, ...]:
 
 
 def _moments(rows: list[Row], name: str) -> list[float]:
-    """Seconds since the first. Day and month may come in either order, if only one fits or the gaps are the same."""
+    """Each row's time, in seconds since the first row's.
+
+    Day and month may come in either order, provided that only one order fits or that both give the same gaps.
+    """
     readings = [[_moment(row, name, day_first) for row in rows] for day_first in (False, True)]
     gaps = [[(moment - moments[0]).total_seconds() for moment in moments] for moments in readings]
     forced = [a for a, b in zip(*readings, strict=True) if a == b and a.day > 12]
@@ -90,7 +93,7 @@ def _moments(rows: list[Row], name: str) -> list[float]:
     if differing and not forced:
         cell = _cell(differing[0], name)
         raise BadLine(differing[0].line, f"{name} {cell!r} may have its day or its month first: write YYYY-MM-DD")
-    # A day past 12 reads only one way, and the reading that agrees with it keeps the trace together.
+    # A day past 12 can be read only one way. The order that agrees with it is the one that gives the shortest trace.
     return min(gaps, key=lambda seconds: max(seconds) - min(seconds))
 
 

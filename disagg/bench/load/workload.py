@@ -20,8 +20,8 @@ class Arrival:
 @dataclass(frozen=True, slots=True)
 class Workload:
     arrivals: list[Arrival]  # in order, from 0
-    too_long: int = 0  # left out, like those with an empty prompt or output
-    empty: int = 0
+    too_long: int = 0  # requests that were left out as too long
+    empty: int = 0  # and as having no prompt or no output
 
     @classmethod
     def select(cls, arrivals: list[Arrival], limit: int | None, max_len: int | None) -> "Workload":
@@ -36,19 +36,19 @@ class Workload:
 
     @property
     def rate(self) -> float | None:
-        """Requests a second, unless all come at once."""
+        """The requests a second, or None if all arrive at once."""
         span_s = self.arrivals[-1].at_s
         return (len(self.arrivals) - 1) / span_s if span_s else None
 
     def at_rate(self, rate: float) -> list[Arrival]:
-        """The same pattern, faster or slower. Requests that have no spacing of their own get a Poisson one."""
+        """The arrivals, sped up or slowed down to a rate. If all arrive at once, they get Poisson spacing."""
         times = [arrival.at_s for arrival in self.arrivals] if self.rate else _poisson(len(self.arrivals))
         scale = (len(times) - 1) / rate / (times[-1] or 1)
         return [replace(arrival, at_s=at_s * scale) for arrival, at_s in zip(self.arrivals, times, strict=True)]
 
 
 def synthetic(count: int, prompt_tokens: int, output_tokens: int, range_ratio: float) -> list[Arrival]:
-    """Lengths are uniform within `range_ratio` of those given, and the same in every run."""
+    """Make up requests whose lengths are uniform within `range_ratio` of those given, and the same in every run."""
     rng = random.Random(1)
 
     def about(length: int) -> int:

@@ -11,11 +11,11 @@ from disagg.engine.startup.gpus import count_gpus
 from disagg.launch.launcher import assign_devices
 
 
-class Seat(NamedTuple):
-    """Where a worker would run."""
+class WorkerDevices(NamedTuple):
+    """The devices on which one worker would run."""
 
     devices: tuple[torch.device, ...]  # one for each rank
-    sharers: int  # the most ranks, of all workers, on one of them
+    sharers: int  # the most ranks, of all workers, that share one of these devices
 
 
 @dataclass(frozen=True)
@@ -28,14 +28,14 @@ class Cluster:
 
     @property
     def ranks(self) -> list[int]:
-        """Of each worker, the prefill workers first."""
+        """Each worker's number of ranks, the prefill workers first."""
         usual = self.engine.tensor_parallel_size
         return [self.prefill_ranks or usual] * self.prefill + [self.decode_ranks or usual] * self.decode
 
-    def seats(self) -> list[Seat]:
-        """Raises DisaggError if the devices are not there."""
-        places = assign_devices(self.engine.device, self.ranks, count_gpus(self.engine.device))
+    def workers(self) -> list[WorkerDevices]:
+        """Each worker's devices. It raises DisaggError if they are not there."""
+        assignments = assign_devices(self.engine.device, self.ranks, count_gpus(self.engine.device))
         return [
-            Seat(tuple(pick_devices(name, ranks)), sharers)
-            for (name, sharers), ranks in zip(places, self.ranks, strict=True)
+            WorkerDevices(tuple(pick_devices(name, ranks)), sharers)
+            for (name, sharers), ranks in zip(assignments, self.ranks, strict=True)
         ]

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import torch
 
-from disagg.cli.doctor.cluster import Cluster, Seat
+from disagg.cli.doctor.cluster import Cluster, WorkerDevices
 from disagg.cli.doctor.finding import Finding
 from disagg.config.errors import DisaggError
 from disagg.engine.startup.meters import CpuMeter, usable_cores
@@ -16,15 +16,15 @@ from disagg.kernels.interface import kernel_set
 _OLDEST_GPU = (8, 0)  # Ampere, the first with bfloat16
 
 
-def check_devices(cluster: Cluster, seats: list[Seat]) -> Iterator[Finding]:
-    devices = list(dict.fromkeys(device for seat in seats for device in seat.devices))
+def check_devices(cluster: Cluster, workers: list[WorkerDevices]) -> Iterator[Finding]:
+    devices = list(dict.fromkeys(device for worker in workers for device in worker.devices))
     if devices[0].type == "cpu":
         yield from _check_cpu(cluster)
         return
     for device in devices:
         yield _check_gpu(device, cluster.engine.gpu_memory_utilization)
     yield _check_triton(devices[0])
-    if any(seat.sharers > 1 for seat in seats):
+    if any(worker.sharers > 1 for worker in workers):
         advice = "pass --prefill 0, which is faster here" if cluster.prefill else "lower --decode"
         yield Finding("device", "warn", f"{sum(cluster.ranks)} ranks would split {len(devices)} GPU(s)", advice)
 

@@ -14,6 +14,6 @@ class Finding:
 
     @classmethod
     def failure(cls, check: str, error: Exception) -> "Finding":
-        """From an error of ours, which says what was found and then, after its last colon, what to do."""
+        """Make a finding from one of our errors, which says what was found and, after its last colon, what to do."""
         found, _, advice = str(error).rpartition(": ")
         return cls(check, "fail", found, advice) if found else cls(check, "fail", advice)

@@ -12,7 +12,7 @@ from functools import cache
 
 import torch
 
-from disagg.cli.doctor.cluster import Cluster, Seat
+from disagg.cli.doctor.cluster import Cluster, WorkerDevices
 from disagg.cli.doctor.finding import Finding
 from disagg.config.errors import DisaggError
 from disagg.config.settings import EngineSettings
@@ -29,9 +29,9 @@ from disagg.transfer.tcp import STAGING_BYTES
 
 _GRAPH_BYTES = 512 * MIB
 _NCCL_BYTES = 1024 * MIB
-_LOGIT_COPIES = 8  # that the sampler holds at once, in float32
+_LOGIT_COPIES = 8  # float32 copies of the logits that the sampler holds at once
 
-_outline = cache(outline)  # the search for cures asks for the same one many times
+_outline = cache(outline)  # the search for remedies asks for the same outline many times
 
 
 @dataclass(frozen=True)
@@ -50,8 +50,8 @@ class _Need:
 
 
 def check_fit(config: ModelConfig, cluster: Cluster) -> Iterator[Finding]:
-    """A finding for each kind of seat. All workers are alike, unless their ranks or their GPUs differ."""
-    yield from {finding.found: finding for finding in (_check(config, cluster, s) for s in cluster.seats())}.values()
+    """Check the fit once for each distinct worker. Workers differ only in their ranks and their GPUs."""
+    yield from {finding.found: finding for finding in (_check(config, cluster, s) for s in cluster.workers())}.values()
 
 
 def whole_layout(config: ModelConfig, settings: EngineSettings, device: torch.device) -> KVLayout:
@@ -59,12 +59,12 @@ def whole_layout(config: ModelConfig, settings: EngineSettings, device: torch.de
     return _outline(config, dtype, 1, settings.kv_storage, limits, None, quantised=False).cache.groups[0]
 
 
-def _check(config: ModelConfig, cluster: Cluster, seat: Seat) -> Finding:
+def _check(config: ModelConfig, cluster: Cluster, worker: WorkerDevices) -> Finding:
     try:
-        need = _estimate(config, cluster.engine, seat)
+        need = _estimate(config, cluster.engine, worker)
     except DisaggError as error:
         return Finding.failure("model", error)
-    layout, footprint, ranks = need.layout, need.footprint, len(seat.devices)
+    layout, footprint, ranks = need.layout, need.footprint, len(worker.devices)
     token_bytes, dtype = layout.block_bytes // layout.block_size, layout.groups[0].dtype
     figures: dict[str, float] = {"weights_bytes": footprint.weights, "kv_bytes_per_token": token_bytes}
     who = f"each of a worker's {ranks} ranks" if ranks > 1 else "a worker"
@@ -78,15 +78,15 @@ def _check(config: ModelConfig, cluster: Cluster, seat: Seat) -> Finding:
     except DisaggError as error:
         if footprint.total + layout.block_bytes <= min(need.meter.budget, need.meter.available):
             return replace(Finding.failure("model", error), figures=figures)
-        cures = " or ".join(_cures(config, cluster, dtype))
-        advice = f"pass {cures}" if cures else "use a smaller model, or a machine with more memory"
+        remedies = " or ".join(_remedies(config, cluster, dtype))
+        advice = f"pass {remedies}" if remedies else "use a smaller model, or a machine with more memory"
         return Finding("model", "fail", f"{found}, and nothing is left for KV", advice, figures)
     found += f", and KV for {tokens:,} tokens, up to {longest:,} a request"
     return Finding("model", "ok", found, figures=figures | {"kv_capacity_tokens": tokens, "max_model_len": longest})
 
 
-def _cures(config: ModelConfig, cluster: Cluster, dtype: str) -> list[str]:
-    """The changes that make room, each tried. Where no one does, all of them together."""
+def _remedies(config: ModelConfig, cluster: Cluster, dtype: str) -> list[str]:
+    """The changes of flags that were tried and make room. If none does alone, all of them together may."""
 
     def changed(base: Cluster, **engine: object) -> Cluster:
         return replace(base, engine=base.engine.model_copy(update=engine))
@@ -94,13 +94,13 @@ def _cures(config: ModelConfig, cluster: Cluster, dtype: str) -> list[str]:
     def fits(other: Cluster) -> bool:
         with suppress(DisaggError):
             roomy = changed(other, max_model_len=other.engine.max_model_len or -1)
-            return all(_estimate(config, roomy.engine, seat).fit(roomy.engine) for seat in set(other.seats()))
+            return all(_estimate(config, roomy.engine, worker).fit(roomy.engine) for worker in set(other.workers()))
         return False
 
     alone = Cluster(cluster.engine, prefill=0, decode=1, decode_ranks=cluster.decode_ranks)
     fewer = {"--prefill 0 --decode 1": alone} if len(cluster.ranks) > 1 else {}
     changes: dict[str, dict[str, object]] = {"--dtype bfloat16": {"dtype": "bfloat16"}} if dtype == "float32" else {}
-    if cluster.seats()[0].devices[0].type == "cuda":
+    if cluster.workers()[0].devices[0].type == "cuda":
         if cluster.engine.gpu_memory_utilization < 0.95:
             changes["--gpu-memory-utilization 0.95"] = {"gpu_memory_utilization": 0.95}
         for ranks in range(max(cluster.ranks) + 1, count_gpus(cluster.engine.device) + 1):
@@ -109,21 +109,22 @@ def _cures(config: ModelConfig, cluster: Cluster, dtype: str) -> list[str]:
                 break
     singly = fewer | {flags: changed(cluster, **change) for flags, change in changes.items()}
     together = changed(alone, **{name: value for change in changes.values() for name, value in change.items()})
-    return [flags for flags, other in singly.items() if fits(other)] or [" ".join(singly)] * fits(together)
+    sufficient = [flags for flags, other in singly.items() if fits(other)]
+    return sufficient or ([" ".join(singly)] if fits(together) else [])
 
 
-def _estimate(config: ModelConfig, settings: EngineSettings, seat: Seat) -> _Need:
-    device, ranks, values = seat.devices[0], len(seat.devices), config.values
+def _estimate(config: ModelConfig, settings: EngineSettings, worker: WorkerDevices) -> _Need:
+    device, ranks, values = worker.devices[0], len(worker.devices), config.values
     limits, dtype = pick_limits(settings, config, device), pick_dtype(settings.dtype, config, device)
     on_gpu = device.type == "cuda"
     layout, weights = _outline(config, dtype, ranks, settings.kv_storage, limits, settings.speculation)
     whole, own_bytes = _measure(device)
     meter = copy(whole)
-    meter.available //= seat.sharers
-    meter.budget = int(whole.budget * (settings.gpu_memory_utilization if on_gpu else 1)) // seat.sharers
+    meter.available //= worker.sharers
+    meter.budget = int(whole.budget * (settings.gpu_memory_utilization if on_gpu else 1)) // worker.sharers
     inner = getattr(values, "intermediate_size", None) or 4 * values.hidden_size
     activations = limits.max_tokens * (6 * values.hidden_size + 3 * inner // ranks) * dtype.itemsize
-    if config.quantization and on_gpu:  # a large step widens one matrix at a time
+    if config.quantization and on_gpu:  # a large step dequantises one matrix at a time
         activations += 2 * inner // ranks * values.hidden_size * dtype.itemsize
     logits = limits.max_seqs * limits.vocab_size * 4
     staging = 0 if on_gpu else STAGING_BYTES * len(layout.groups)
@@ -141,6 +142,9 @@ def _estimate(config: ModelConfig, settings: EngineSettings, seat: Seat) -> _Nee
 
 @cache
 def _measure(device: torch.device) -> tuple[Meter, int]:
-    """All of a device, and what this process takes of it, which a worker would too. Read once, so figures agree."""
+    """A meter of the whole device, and what this process uses of it, as a worker would.
+
+    It is read once, so that all figures agree.
+    """
     meter = GpuMeter(device, utilization=1.0, ranks=1) if device.type == "cuda" else CpuMeter(sharers=1)
     return meter, meter.used()

@@ -18,7 +18,7 @@ from disagg.transfer.dock import Connect, Disconnect, Dock, Grant, Open, Order, 
 from disagg.transfer.interface import TransferError
 
 _LOOPBACK = "127.0.0.1"
-_POOL_BYTES = {"cpu": 128 * 2**20, "cuda": 512 * 2**20}  # past any cache
+_POOL_BYTES = {"cpu": 128 * 2**20, "cuda": 512 * 2**20}  # larger than any cache
 _MOST_BLOCKS = 2**16
 _COPIES = 5
 
@@ -26,11 +26,11 @@ _docks: list[Dock] = []  # a peer reads through one for as long as this process 
 
 
 def wake() -> None:
-    """A first call, so that both ends import torch at the same time."""
+    """Do nothing. Submitting it makes the second process import torch while the first one does."""
 
 
 def offer(transport: str, layout: KVLayout, device: torch.device) -> tuple[bytes, list[int]]:
-    """Fill the pool with random bytes and export it. Also gives each block's digest."""
+    """Fill the pool with random bytes, and return its export and each block's digest."""
     storage = _storage(layout, device)
     storage.rows.random_()
     dock, export = _open(transport, storage, readable=True)
@@ -39,7 +39,7 @@ def offer(transport: str, layout: KVLayout, device: torch.device) -> tuple[bytes
 
 
 def pull(transport: str, layout: KVLayout, device: torch.device, export: bytes, digests: list[int]) -> float:
-    """Bytes a second, for all of the peer's blocks, scattered on both sides as they are in a pool that is in use."""
+    """Pull all of the peer's blocks, and return the bytes a second. They are scattered, as in a pool that is in use."""
     storage = _storage(layout, device)
     storage.rows.zero_()
     dock, _ = _open(transport, storage, readable=False)

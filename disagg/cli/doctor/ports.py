@@ -15,7 +15,7 @@ _FEW_FILES = 8192  # twice the router's usual queue
 
 
 def check_ports(host: str, ports: list[tuple[str, int]]) -> Iterator[Finding]:
-    """Each is a flag and its port. All are held together, so that two flags cannot name the same."""
+    """Check each flag's port. All are held open together, so that two flags cannot name the same one."""
     with ExitStack() as held:
         taken: dict[int, str] = {}
         for flag, port in ports:

@@ -32,7 +32,7 @@ def run_doctor(
     transport: str,
     as_json: bool,
 ) -> bool:
-    """Whether nothing failed."""
+    """Run every check and print the findings. Return whether none failed."""
     ports = [("--port", address.port)]
     ports += [("--control-port", control_port)] if control_port else []
     ports += [("--transfer-port", transfer_port + rank) for rank in range(cluster.ranks[0]) if transfer_port]
@@ -56,16 +56,16 @@ def _examine(
 ) -> Generator[Finding, None, None]:
     yield from check_ports(host, ports)
     try:
-        seats = cluster.seats()
+        workers = cluster.workers()
     except DisaggError as error:
         yield Finding.failure("device", error)
-        seats = []
-    devices = list(check_devices(cluster, seats)) if seats else []
+        workers = []
+    devices = list(check_devices(cluster, workers)) if workers else []
     yield from devices
-    if not seats or any(finding.verdict == "fail" for finding in devices):
+    if not workers or any(finding.verdict == "fail" for finding in devices):
         yield Finding("model", "skip", "it and the transports need the device")
         return
-    source, target, layout = seats[0].devices[0], seats[-1].devices[0], LLAMA_8B
+    source, destination, layout = workers[0].devices[0], workers[-1].devices[0], LLAMA_8B
     if model is None:
         yield Finding("model", "skip", "name one to see whether it fits. The transports move Llama-8B's KV")
     else:
@@ -82,9 +82,9 @@ def _examine(
             yield Finding("model", "fail", str(error))
         else:
             yield from check_fit(config, cluster)
-            with suppress(DisaggError):  # which the fit has reported
+            with suppress(DisaggError):  # `check_fit` has already reported it
                 layout = whole_layout(config, cluster.engine, source)
-    yield from check_transports(layout, source, target, transport, needed=cluster.prefill > 0)
+    yield from check_transports(layout, source, destination, transport, needed=cluster.prefill > 0)
 
 
 def _print(finding: Finding) -> None:

@@ -18,7 +18,7 @@ LLAMA_8B = KVLayout(kind="gqa", layers=32, heads=8, head_dim=128, dtype="bfloat1
 
 _TIMEOUT_S = 120.0
 _SLOW_BYTES_A_SECOND = 0.25e9
-_MENDS = {
+_REMEDIES = {
     "cuda-ipc": "let the workers see each other's GPUs and share an IPC namespace",
     "shm": "run the workers on Linux, as one user, with /proc mounted",
     "nixl": "install disagg[nixl], and check the RDMA device with ibv_devinfo",
@@ -27,20 +27,20 @@ _MENDS = {
 
 
 class _Pair:
-    """Two processes, since that is what a transport has to cross. One that hangs or crashes ends no other check."""
+    """The two processes between which a transport is measured. If one hangs or crashes, the other checks go on."""
 
-    def __init__(self, layout: KVLayout, source: torch.device, target: torch.device) -> None:
-        self._layout, self._devices = layout, (source, target)
+    def __init__(self, layout: KVLayout, source: torch.device, destination: torch.device) -> None:
+        self._layout, self._devices = layout, (source, destination)
         self._ends: list[ProcessPoolExecutor] = []
 
     def measure(self, transport: str) -> float | str:
-        """Bytes a second, or the reason that there are none."""
+        """Return a transport's bytes a second, or the reason that it does not work."""
         self._ends = self._ends or [ProcessPoolExecutor(1, get_context("spawn"), follow_parent) for _ in range(2)]
-        (source, target), layout = self._ends, self._layout
+        (source, destination), layout = self._ends, self._layout
         try:
-            target.submit(pools.wake)
+            destination.submit(pools.wake)
             offered = source.submit(pools.offer, transport, layout, self._devices[0]).result(_TIMEOUT_S)
-            return target.submit(pools.pull, transport, layout, self._devices[1], *offered).result(_TIMEOUT_S)
+            return destination.submit(pools.pull, transport, layout, self._devices[1], *offered).result(_TIMEOUT_S)
         except (TimeoutError, BrokenProcessPool) as error:
             self.close()
             return f"a copy took over {_TIMEOUT_S:.0f} s" if isinstance(error, TimeoutError) else "its process crashed"
@@ -55,12 +55,12 @@ class _Pair:
 
 
 def check_transports(
-    layout: KVLayout, source: torch.device, target: torch.device, asked: str, needed: bool
+    layout: KVLayout, source: torch.device, destination: torch.device, asked: str, needed: bool
 ) -> Iterator[Finding]:
-    """`asked` is --kv-transport. With no prefill worker, none is `needed`."""
+    """Measure every transport. `asked` is --kv-transport, and `needed` says whether there is a prefill worker."""
     # Those that `auto` would take on a machine like this, if they work.
     expected = {"cuda-ipc": source.type == "cuda", "shm": source.type == "cpu", "nixl": has_rdma(), "tcp": True}
-    pair, chosen = _Pair(layout, source, target), None
+    pair, chosen = _Pair(layout, source, destination), None
     try:
         for name in TRANSPORTS:
             wanted = name == asked or (asked == "auto" and expected.get(name, True))
@@ -90,4 +90,4 @@ def _unusable(name: str, reason: str, named: bool, wanted: bool, is_last: bool) 
         return Finding(name, "fail", reason, "leave --kv-transport at auto, or name one that works")
     if not wanted:
         return Finding(name, "skip", reason)
-    return Finding(name, "fail" if name == "tcp" and is_last else "warn", reason, _MENDS.get(name))
+    return Finding(name, "fail" if name == "tcp" and is_last else "warn", reason, _REMEDIES.get(name))

@@ -1,4 +1,4 @@
-"""What the families share: the model's interface, and its small layers."""
+"""Builds a model's layers from its named weights, sharded for this rank."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -15,19 +15,17 @@ from disagg.distributed.sharding import Dimension, Shard, local_size
 from disagg.kernels.interface import Kernels, Layer, Norm, Rotary
 from disagg.kernels.quantized import QuantizedMatrix
 from disagg.models.loader.config import Config
-from disagg.models.loader.matrices import Projections, load_merged, load_widened
+from disagg.models.loader.matrices import Projections, load_dequantized, load_merged
 from disagg.models.loader.weights import Weights
 from disagg.protocol.layout import Kind, KVLayout, Owner
 
-MAX_HEAD_WIDTH = 256
+MAX_HEAD_DIM = 256
 
 _ROPE_TYPES = ("default", "linear", "dynamic", "yarn", "llama3", "longrope")
 
 
 @dataclass(frozen=True)
 class Builder:
-    """Makes layers from named weights."""
-
     weights: Weights
     kernels: Kernels
     kv_format: Format
@@ -39,15 +37,15 @@ class Builder:
     def tp_group(self) -> TensorParallelGroup:
         return self.weights.tp_group
 
-    def layout(self, kind: Kind, layers: int, heads: int, width: int, rotary: int = 0) -> KVLayout:
-        if kind == "gqa" and (width > MAX_HEAD_WIDTH or width % 2):
-            raise DisaggError(f"heads of width {width} are not supported: only even widths up to {MAX_HEAD_WIDTH} are")
+    def layout(self, kind: Kind, layers: int, heads: int, head_dim: int, rope_head_dim: int = 0) -> KVLayout:
+        if kind == "gqa" and (head_dim > MAX_HEAD_DIM or head_dim % 2):
+            raise DisaggError(f"heads of width {head_dim} are not supported: only even widths up to {MAX_HEAD_DIM} are")
         layout = KVLayout(
             kind=kind,
             layers=layers,
             heads=heads,
-            head_dim=width,
-            rope_head_dim=rotary,
+            head_dim=head_dim,
+            rope_head_dim=rope_head_dim,
             dtype=str(self.weights.dtype).removeprefix("torch."),
             format=self.kv_format,
             block_size=self.block_size,
@@ -69,15 +67,18 @@ class Builder:
     def linear(
         self, inputs: int, outputs: Projections, bias: bool | dict[str, bool] = False, transposed: bool = False
     ) -> Layer:
-        """Projections of one input, by name and width, merged into one product. `bias` is for all, or for each."""
+        """A column-parallel linear layer, which merges several projections of one input into one matmul.
+
+        `outputs` gives each projection's name and size. `bias` applies to all of them, or is given for each by name.
+        """
         biased, biases = bias if isinstance(bias, dict) else dict.fromkeys(outputs, bias), None
         if any(biased.values()):
             sizes = [local_size(width) for width in outputs.values()]
             biases = self.weights.empty(sum(sizes)).zero_()
-            for (name, width), offsets in zip(outputs.items(), biases.split(sizes), strict=True):
+            for (name, width), part_bias in zip(outputs.items(), biases.split(sizes), strict=True):
                 if biased[name]:
-                    self.weights.fill(offsets, f"{name}.bias", width)
-        return self._product(inputs, outputs, biases, transposed)
+                    self.weights.fill(part_bias, f"{name}.bias", width)
+        return self._merged_linear(inputs, outputs, biases, transposed)
 
     def row_parallel_linear(
         self, name: str, inputs: Shard, outputs: int, bias: bool, transposed: bool = False
@@ -86,32 +87,33 @@ class Builder:
         return self.all_reduced(self._unreduced_linear(name, inputs, outputs, bias, transposed))
 
     def _unreduced_linear(self, name: str, inputs: Shard, outputs: int, bias: bool, transposed: bool = False) -> Layer:
-        """This rank's term of a product whose inputs are spread over the ranks."""
-        offsets = self.weights.take(f"{name}.bias", outputs) if bias else None
-        return self._product(inputs, {name: outputs}, offsets if self.tp_group.rank == 0 else None, transposed)
+        """This rank's term of a row-parallel linear layer. Only rank 0 adds the bias."""
+        part_bias = self.weights.take(f"{name}.bias", outputs) if bias else None
+        return self._merged_linear(inputs, {name: outputs}, part_bias if self.tp_group.rank == 0 else None, transposed)
 
-    def _product(self, inputs: Dimension, outputs: Projections, biases: Tensor | None, transposed: bool) -> Layer:
-        """Neighbours that are quantised differently cannot share a matrix, and their results are joined."""
-        products, first = [], 0
+    def _merged_linear(self, inputs: Dimension, outputs: Projections, biases: Tensor | None, transposed: bool) -> Layer:
+        """Merge the projections into as few matmuls as possible, since those quantised differently cannot share one."""
+        layers, first = [], 0
         for matrix in load_merged(self.weights, outputs, inputs, transposed):
             rows = slice(
                 first, first := first + (matrix.outputs if isinstance(matrix, QuantizedMatrix) else len(matrix))
             )
             bias = None if biases is None else biases[rows]
-            products.append(
+            layers.append(
                 self.kernels.quantized_linear(matrix, bias)
                 if isinstance(matrix, QuantizedMatrix)
                 else self.kernels.linear(matrix, bias)
             )
-        return products[0] if len(products) == 1 else lambda x: torch.cat([each(x) for each in products], dim=1)
+        return layers[0] if len(layers) == 1 else lambda x: torch.cat([each(x) for each in layers], dim=1)
 
     def matrix(self, name: str, outputs: Dimension, inputs: Dimension) -> Tensor:
-        """A layer's weights themselves, dequantised if need be."""
-        return load_widened(self.weights, name, outputs, inputs)
+        """A layer's weight matrix as a plain tensor, dequantised if necessary."""
+        return load_dequantized(self.weights, name, outputs, inputs)
 
-    def all_reduced(self, term: Layer) -> Layer:
-        total = self.tp_group.all_reduce
-        return term if self.tp_group.size == 1 else lambda x: total(term(x))
+    def all_reduced(self, unreduced: Layer) -> Layer:
+        """Wrap a layer that gives this rank's term of a sum, so that it gives the sum over all ranks."""
+        all_reduce = self.tp_group.all_reduce
+        return unreduced if self.tp_group.size == 1 else lambda x: all_reduce(unreduced(x))
 
     def norm(self, name: str, width: int, eps: float) -> Norm:
         return Norm(self.weights.take(f"{name}.weight", width), eps)
@@ -121,19 +123,19 @@ class Builder:
         return partial(F.layer_norm, normalized_shape=(width,), weight=weight, bias=bias, eps=eps)
 
     def unreduced_gated_mlp(self, name: str, width: int, inner: int, bias: bool = False) -> Layer:
-        own = self.tp_group.shard(inner)
-        gate_up = self.linear(width, {f"{name}.gate_proj": own, f"{name}.up_proj": own}, bias)
-        down = self._unreduced_linear(f"{name}.down_proj", own, width, bias)
+        shard = self.tp_group.shard(inner)
+        gate_up = self.linear(width, {f"{name}.gate_proj": shard, f"{name}.up_proj": shard}, bias)
+        down = self._unreduced_linear(f"{name}.down_proj", shard, width, bias)
         gated_silu = self.kernels.gated_silu
         return lambda x: down(gated_silu(gate_up(x)))
 
     def vocabulary(self, name: str, config: Config, width: int) -> tuple[Layer, Layer]:
-        """The embedding and the head. When they are tied, a checkpoint may hold either or both."""
+        """Build the embedding and the output head. When they are tied, a checkpoint may hold either or both."""
         rows, head_name = self.tp_group.shard(config.vocab_size), "lm_head.weight"
         tied, has_head = config.tie_word_embeddings, self.weights.has(head_name)
         if (not tied or self.weights.has_layer("lm_head")) and self.weights.scheme("lm_head"):
-            product = self.linear(width, {"lm_head": rows})
-            return self.embedding(self.weights.take(name, rows, width), rows), self._gathered(product, rows)
+            linear = self.linear(width, {"lm_head": rows})
+            return self.embedding(self.weights.take(name, rows, width), rows), self._gathered(linear, rows)
         if tied and has_head and not self.weights.has(name):
             name, has_head = head_name, False
         table = self.weights.take(name, rows, width)
@@ -144,30 +146,30 @@ class Builder:
         return self.embedding(table, rows), self.head(matrix, rows)
 
     def embedding(self, table: Tensor, rows: Shard) -> Layer:
-        total = self.tp_group.all_reduce
+        all_reduce = self.tp_group.all_reduce
 
         def embed(tokens: Tensor) -> Tensor:
             wanted = tokens - rows.local.start
             nearest = wanted.clamp(0, len(table) - 1)
-            return total(table.index_select(0, nearest).masked_fill_((nearest != wanted)[:, None], 0))
+            return all_reduce(table.index_select(0, nearest).masked_fill_((nearest != wanted)[:, None], 0))
 
         return partial(table.index_select, 0) if self.tp_group.size == 1 else embed
 
     def head(self, matrix: Tensor, rows: Shard) -> Layer:
         return self._gathered(self.kernels.linear(matrix), rows)
 
-    def _gathered(self, product: Layer, rows: Shard) -> Layer:
+    def _gathered(self, linear: Layer, rows: Shard) -> Layer:
         group = self.tp_group
-        return product if group.size == 1 else lambda x: group.all_gather_columns(product(x), rows.total)
+        return linear if group.size == 1 else lambda x: group.all_gather_columns(linear(x), rows.total)
 
-    def rotary(self, config: Config, width: int, interleaved: bool = False, partial: bool = False) -> Rotary:
+    def rotary(self, config: Config, rotary_dim: int, interleaved: bool = False, partial: bool = False) -> Rotary:
         rope = config.rope_parameters
         if rope["rope_type"] not in _ROPE_TYPES:
             raise DisaggError(f"RoPE scaling {rope['rope_type']!r} is not supported, only {', '.join(_ROPE_TYPES)}")
         if rope.get("partial_rotary_factor", 1.0) != 1.0 and not partial:
             raise DisaggError("a partial_rotary_factor other than 1 is not supported in this family")
         if rope["rope_type"] == "default":
-            frequencies, gain = 1.0 / rope["rope_theta"] ** (torch.arange(0, width, 2) / width), 1.0
+            frequencies, gain = 1.0 / rope["rope_theta"] ** (torch.arange(0, rotary_dim, 2) / rotary_dim), 1.0
         else:
             frequencies, gain = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
         angles = torch.outer(torch.arange(self.max_positions, dtype=torch.float32), frequencies)

@@ -1,4 +1,4 @@
-"""The pre-norm RMS decoder that Llama's and DeepSeek's relatives all are."""
+"""The pre-norm decoder with RMS norms on which Llama, DeepSeek and their relatives are built."""
 
 from abc import abstractmethod
 from collections.abc import Iterable
@@ -15,7 +15,7 @@ from disagg.models.loader.config import Config
 
 class Attention(Protocol):
     def write(self, x: Tensor, cache: Tensor, metadata: AttentionMetadata) -> object:
-        """Only cache these tokens."""
+        """Write these tokens to the cache, without attending."""
 
     def __call__(self, x: Tensor, cache: Tensor, metadata: AttentionMetadata) -> Tensor: ...
 
@@ -28,7 +28,7 @@ class DecoderLayer(NamedTuple):
 
 
 class MtpNames(NamedTuple):
-    """Where a checkpoint keeps the parts of its multi-token head."""
+    """The names under which a checkpoint keeps the parts of its multi-token prediction head."""
 
     token_norm: str
     hidden_norm: str
@@ -44,7 +44,8 @@ class Decoder(Model):
         if config.hidden_act not in ("silu", "swish"):
             raise DisaggError(f"the activation {config.hidden_act!r} is not supported in this family, only silu")
         self.config, self.build = config, build
-        # For a drafter: where to copy the hidden states that enter a block. One past the last block is the output.
+        # For a drafter: the buffers that get a copy of each layer's input. The index after the last layer stands for
+        # the model's output.
         self.taps: dict[int, list[Tensor]] = {}
         self.embed, self.head = self.make_vocabulary()
         self.layers = [self.make_layer(f"model.layers.{layer}", layer) for layer in range(config.num_hidden_layers)]
@@ -80,12 +81,12 @@ class Decoder(Model):
     def run_layers(self, x: Tensor, metadata: AttentionMetadata, caches: Iterable[Tensor]) -> Tensor:
         # Each branch's output is added to the residual by the next norm, which reads both anyway.
         rms_norm, residual = self.build.kernels.rms_norm, None
-        for index, (block, cache) in enumerate(zip(self.layers, caches, strict=True)):
-            x, residual = rms_norm(x, block.attention_norm, residual)
+        for index, (layer, cache) in enumerate(zip(self.layers, caches, strict=True)):
+            x, residual = rms_norm(x, layer.attention_norm, residual)
             self._tap(index, residual)
-            x = block.attention(x, cache, metadata)
-            x, residual = rms_norm(x, block.mlp_norm, residual)
-            x = block.mlp(x)
+            x = layer.attention(x, cache, metadata)
+            x, residual = rms_norm(x, layer.mlp_norm, residual)
+            x = layer.mlp(x)
         self._tap(len(self.layers), x := rms_norm(x, self.norm, residual)[0])
         return x
 

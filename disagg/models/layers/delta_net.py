@@ -13,7 +13,7 @@ from disagg.models.loader.config import Config
 
 def state_shape(config: Config, build: Builder, layers: int) -> StateShape:
     heads, key, value = config.linear_num_key_heads, config.linear_key_head_dim, config.linear_value_head_dim
-    group, earlier = config.linear_num_value_heads // heads, config.linear_conv_kernel_dim - 1
+    values_per_key, history_len = config.linear_num_value_heads // heads, config.linear_conv_kernel_dim - 1
     if build.owner != "target":
         raise DisaggError("a hybrid model cannot be a drafter: give --speculative-config another, or the method mtp")
     if heads % build.tp_group.size:
@@ -21,13 +21,15 @@ def state_shape(config: Config, build: Builder, layers: int) -> StateShape:
             f"{heads} recurrent heads do not split over {build.tp_group.size} ranks: "
             "give a --tensor-parallel-size that divides them"
         )
-    if config.linear_num_value_heads % heads or not 0 < earlier < TILE:
+    if config.linear_num_value_heads % heads or not 0 < history_len < TILE:
         raise DisaggError(
             f"recurrent layers need value heads that are a multiple of the key heads, and 2 to {TILE} convolution taps"
         )
-    layout = build.layout("state", layers, heads, group * key * value)
-    history_width = earlier * (2 * key + group * value)
-    return StateShape(replace(layout, format="plain", block_size=1, history_width=history_width), group, key, value)
+    layout = build.layout("state", layers, heads, values_per_key * key * value)
+    history_width = history_len * (2 * key + values_per_key * value)
+    return StateShape(
+        replace(layout, format="plain", block_size=1, history_width=history_width), values_per_key, key, value
+    )
 
 
 class DeltaNet:
@@ -47,23 +49,23 @@ class DeltaNet:
         self._output = build.row_parallel_linear(f"{name}.out_proj", channels[2], hidden, bias=False)
 
     def write(self, x: Tensor, cache: Tensor, metadata: AttentionMetadata) -> tuple[Tensor, Tensor]:
-        """The heads' outputs, and their gates."""
+        """Update the state, and return the heads' outputs and their gates."""
         plan, rule, shape, recur = metadata.states, self._rule, self._rule.shape, self._kernels.recur
         assert plan is not None
-        log, channels, each = (
+        log, channels, head_shape = (
             plan.logs[self._index],
             shape.channels,
             (shape.heads * shape.value_heads_per_key, shape.value_dim),
         )
         projected, gates = self._project(x), self._gates(x)
-        inputs, out = projected[:, :channels], x.new_empty(len(x), *each)
+        inputs, out = projected[:, :channels], x.new_empty(len(x), *head_shape)
         if plan.accepted:
-            recur(log[:, :channels], log[:, channels:], rule, cache, plan.accepted, x.new_empty(len(log), *each))
+            recur(log[:, :channels], log[:, channels:], rule, cache, plan.accepted, x.new_empty(len(log), *head_shape))
         if plan.logs_drafts:
             torch.cat([inputs[: len(log)], gates[: len(log)]], dim=1, out=log[: len(x)])
-        for work in (plan.decodes, plan.prefills):
-            if work:
-                recur(inputs, gates, rule, cache, work, out)
+        for batch in (plan.decodes, plan.prefills):
+            if batch:
+                recur(inputs, gates, rule, cache, batch, out)
         return out, projected[:, channels:]
 
     def __call__(self, x: Tensor, cache: Tensor, metadata: AttentionMetadata) -> Tensor:

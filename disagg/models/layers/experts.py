@@ -11,9 +11,9 @@ _PROJECTIONS, _MIXTRALS_PROJECTIONS = ("gate_proj", "up_proj", "down_proj"), ("w
 
 
 class Experts:
-    """A few routed experts for each token, on top of any that all tokens share.
+    """A few routed experts for each token, added to any shared experts.
 
-    A rank has a slice of each, so the result is its term of a sum, and `shared` must give such a term too.
+    Each rank holds a slice of every expert, so the result still needs an all-reduce. So must the result of `shared`.
     """
 
     def __init__(
@@ -27,26 +27,26 @@ class Experts:
         shared: Layer = torch.zeros_like,
     ) -> None:
         self.kernels, self.routing, self.shared = build.kernels, routing, shared
-        weights, own = build.weights, build.tp_group.shard(inner)
+        weights, shard = build.weights, build.tp_group.shard(inner)
         self.gate = build.matrix(f"{name}.gate", count, hidden)
         bias = f"{name}.gate.e_score_correction_bias"
         self.bias = weights.take(bias, count, dtype=torch.float32) if routing.sigmoid else None
         if weights.has(f"{name}.experts.gate_up_proj"):
-            self.gate_up = load_fused(weights, f"{name}.experts.gate_up_proj", count, own.repeated(2), hidden)
-            self.down = load_fused(weights, f"{name}.experts.down_proj", count, hidden, own)
+            self.gate_up = load_fused(weights, f"{name}.experts.gate_up_proj", count, shard.repeated(2), hidden)
+            self.down = load_fused(weights, f"{name}.experts.down_proj", count, hidden, shard)
         else:
             gate, up, down = _MIXTRALS_PROJECTIONS if weights.has_layer(f"{name}.experts.0.w1") else _PROJECTIONS
             experts = [f"{name}.experts.{index}" for index in range(count)]
-            self.gate_up = load_stacked(weights, [{f"{e}.{gate}": own, f"{e}.{up}": own} for e in experts], hidden)
-            self.down = load_stacked(weights, [{f"{e}.{down}": hidden} for e in experts], own)
+            self.gate_up = load_stacked(weights, [{f"{e}.{gate}": shard, f"{e}.{up}": shard} for e in experts], hidden)
+            self.down = load_stacked(weights, [{f"{e}.{down}": hidden} for e in experts], shard)
 
     def __call__(self, x: Tensor) -> Tensor:
-        weights, chosen = self.kernels.route(x, self.gate, self.bias, self.routing)
-        return self.kernels.experts(x, self.gate_up, self.down, weights, chosen, self.shared(x))
+        topk_weights, topk_ids = self.kernels.route(x, self.gate, self.bias, self.routing)
+        return self.kernels.experts(x, self.gate_up, self.down, topk_weights, topk_ids, self.shared(x))
 
 
 def gated_shared_expert(name: str, build: Builder, hidden: int, inner: int) -> Layer:
-    """Qwen's one shared expert, which each token weighs for itself."""
+    """Qwen's single shared expert, whose output is scaled by a gate for each token."""
     expert = build.unreduced_gated_mlp(f"{name}.shared_expert", hidden, inner)
     gate = build.kernels.linear(build.matrix(f"{name}.shared_expert_gate", 1, hidden))
     return lambda x: expert(x).mul_(gate(x).sigmoid())

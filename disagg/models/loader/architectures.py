@@ -1,4 +1,4 @@
-"""What a checkpoint is for. Drafters, classifiers and embedding models have the `model_type` of a language model."""
+"""Tells what a checkpoint is for, since drafters, classifiers and embedders have a language model's `model_type`."""
 
 import logging
 import re
@@ -16,8 +16,9 @@ _OTHER_TASK = re.compile(
 
 
 def check_drafter(config: dict[str, Any], source: str, method: str | None) -> None:
-    """`method` is the speculative method that the checkpoint was given for, or None if it is the model to serve."""
-    # An EAGLE-3 config need not bear any mark, so a method's own constructor judges those that have none.
+    """Refuse a drafter that is not of the speculative `method`. With None, refuse any drafter."""
+    # An EAGLE-3 config may have nothing that marks it as one, so an unmarked config is left to the method's
+    # constructor.
     if (kind := _drafter_kind(config)) in (None, method):
         return
     found = f"{source} is a drafter of the kind {kind}"
@@ -35,7 +36,10 @@ def check_drafter(config: dict[str, Any], source: str, method: str | None) -> No
 
 
 def check_language_model(config: dict[str, Any], source: str, family: str, tied: bool) -> None:
-    """Only what is known to be something else is refused, since many language models have unusual class names."""
+    """Refuse a checkpoint that is known not to generate text.
+
+    An unknown class name is accepted, since many language models have unusual ones.
+    """
     names, advice = _class_names(config), "give a model that generates text"
     if config.get("is_causal") is False or config.get("use_bidirectional_attention"):
         raise DisaggError(f"{source} attends in both directions, as an embedding model does: {advice}")

@@ -17,7 +17,7 @@ from disagg.protocol.sampling import SamplingParams
 
 Config = Any  # one of transformers' config classes
 
-# They say how a config was saved, not what the model computes.
+# These keys say how a config was saved, and not what the model computes.
 _INCIDENTAL = {"_name_or_path", "transformers_version", "torch_dtype", "dtype", "use_cache"}
 
 
@@ -27,7 +27,7 @@ class ModelFiles:
     revision: str | None = None
 
     def find(self, name: str) -> Path | None:
-        """The file, downloaded if need be, or None if the model has none by that name."""
+        """The path of a file, downloaded if necessary, or None if the model has no such file."""
         folder = Path(self.source).expanduser()
         if folder.is_dir():
             return folder / name if (folder / name).is_file() else None
@@ -58,7 +58,7 @@ class ModelFiles:
 
 class ModelConfig:
     def __init__(self, files: ModelFiles, families: list[str], method: str | None = None) -> None:
-        """`method` is the speculative method of a checkpoint that is given as a drafter."""
+        """Read and check the config. If the checkpoint is given as a drafter, `method` is its speculative method."""
         raw = files.read_json("config.json")
         if raw is None:
             raise DisaggError(
@@ -80,11 +80,11 @@ class ModelConfig:
         self.digest = sha256(json.dumps(meaningful, sort_keys=True).encode()).hexdigest()[:16]
         try:
             whole = AutoConfig.for_model(**raw)
-        except Exception as error:  # its validators raise several kinds
+        except Exception as error:  # its validators raise several types of exception
             raise DisaggError(
                 f"the config.json of {files.source} is not valid: {' '.join(str(error).split())}"
             ) from None
-        self.values: Config = whole.get_text_config()  # beside a vision tower, that is a part of it
+        self.values: Config = whole.get_text_config()  # a multimodal config holds the text model's as a part
         self.values.tie_word_embeddings |= whole.tie_word_embeddings
         self.values.dtype = self.values.dtype or whole.dtype
         if method in (None, "draft_model"):
@@ -102,7 +102,7 @@ class ModelConfig:
 
     @property
     def context_limit(self) -> int:
-        """The longest sequence whose positions the model's embeddings are right for."""
+        """The longest sequence for which the model's position embeddings are valid."""
         limit = self.values.max_position_embeddings
         rope = getattr(self.values, "rope_parameters", None) or {}
         trained = rope.get("original_max_position_embeddings", limit)

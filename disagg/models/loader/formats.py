@@ -1,7 +1,7 @@
-"""The tensors in which each library saves a quantised layer, read into one form.
+"""Reads a quantised layer from the tensors in which each library saves it, into one common form.
 
 The host only checks the saved tensors and cuts out this rank's part. All unpacking is done on the weights' device, a
-piece at a time, and no result is read back, so the host never waits for it.
+chunk at a time, and no result is read back, so the host never waits for it.
 """
 
 import math
@@ -15,18 +15,18 @@ from disagg.config.errors import DisaggError
 from disagg.distributed.sharding import Dimension, full_size, local_part, local_ranges, local_size
 from disagg.kernels.quantized import FP8
 from disagg.models.loader.schemes import Scheme
-from disagg.models.loader.unpacking import by_row, count_words, pieces, send, unpack
+from disagg.models.loader.unpacking import by_row, count_words, row_chunks, send, unpack
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
-MIDDLE_CODE = 8  # the zero of symmetric 4-bit weights
-# A layer that has one of these after its name is quantised. The last is of fused experts.
+MIDDLE_CODE = 8  # the zero point of symmetric 4-bit weights
+# A layer is quantised if it has a tensor with one of these suffixes. The last one is for fused experts.
 MARKS = (".qweight", ".weight_packed", ".weight_scale", ".weight_scale_inv", "_scale_inv")
-# Activations and KV get their scales as they come, so those that were calibrated are not needed.
+# Activations and KV are scaled dynamically, so calibrated scales are ignored.
 EXTRAS = r".*[._](input|output|activation|q|k|v|kv|prob)_(scale|zero_point)|.*_proj\.[kv]_bias|.*\.weight_shape"
 
 _WORDS = (torch.int32,)
 _FP8_SCALES = (*FLOATS, torch.float8_e8m0fnu)
-# A word of eight symmetric zeros. GPTQ's first format saves each zero less one.
+# A word of eight symmetric zero points. GPTQ's first format saves each zero point minus one.
 _SYMMETRIC_WORDS = {"gptq": 0x77777777, "gptq_v2": 0x88888888 - 2**32}
 
 
@@ -35,10 +35,10 @@ class Codes(NamedTuple):
 
     values: Tensor  # [out, in]: FP8, or uint8 from 0 to 15
     scales: Tensor  # [out, group]
-    zeros: Tensor | None  # as the scales, at 4 bits
+    zeros: Tensor | None  # shaped like `scales`; only at 4 bits
 
 
-_Rows = Callable[[range], Codes]  # a layer that has been read and checked, and gives any stretch of its outputs
+_RowReader = Callable[[range], Codes]  # gives any range of the outputs of a layer that has been read and checked
 
 
 class Tensors(Protocol):
@@ -54,12 +54,12 @@ class Tensors(Protocol):
 
 def read_groups(tensors: Tensors, name: str, scheme: Scheme, inputs: int) -> Tensor | None:
     """Each input's group, if the checkpoint lists them."""
-    name += ".g_idx" if scheme.container.startswith("gptq") else ".weight_g_idx"
+    name += ".g_idx" if scheme.format.startswith("gptq") else ".weight_g_idx"
     if not scheme.act_order and not tensors.has(name):
         return None
     groups, count = tensors.read(name, (inputs,), (torch.int32, torch.int64)).long(), scheme.scales_shape(1, inputs)[1]
     least, most = map(int, groups.aminmax())
-    if not scheme.act_order and least == most == -1:  # as compressed-tensors starts it
+    if not scheme.act_order and least == most == -1:  # the value that compressed-tensors initialises it with
         return None
     if least < 0 or most >= count:
         raise DisaggError(f"{tensors.source} has groups in {name} outside the {count} that its config calls for")
@@ -67,23 +67,23 @@ def read_groups(tensors: Tensors, name: str, scheme: Scheme, inputs: int) -> Ten
 
 
 def read_codes(tensors: Tensors, name: str, scheme: Scheme, outputs: Dimension, inputs: Dimension) -> Iterator[Codes]:
-    layer = _READERS[scheme.container](tensors, name, scheme, full_size(outputs), inputs)
-    return map(layer, pieces(outputs, local_size(inputs)))
+    layer = _READERS[scheme.format](tensors, name, scheme, full_size(outputs), inputs)
+    return map(layer, row_chunks(outputs, local_size(inputs)))
 
 
 def read_fused(
     tensors: Tensors, name: str, scheme: Scheme, count: int, outputs: Dimension, inputs: Dimension
 ) -> Callable[[int], Iterator[Codes]]:
-    """Experts in one tensor, which only FP8 has a form for."""
-    if scheme.container != "fp8":
+    """Read experts that are fused into one tensor, which only the FP8 format allows."""
+    if scheme.format != "fp8":
         raise DisaggError(f"{tensors.source} has {name} fused and in 4 bits: use a checkpoint with tensors an expert")
-    shape, stretches = (full_size(outputs), full_size(inputs)), pieces(outputs, local_size(inputs))
+    shape, chunks = (full_size(outputs), full_size(inputs)), row_chunks(outputs, local_size(inputs))
     values = tensors.read(name, (count, *shape), (FP8,))
     scales = _read_scales(tensors, name, "_scale_inv", (count, *scheme.scales_shape(*shape)), _FP8_SCALES)
-    return lambda index: map(_fp8_rows(values[index], scales[index], scheme, inputs, tensors.device), stretches)
+    return lambda index: map(_fp8_rows(values[index], scales[index], scheme, inputs, tensors.device), chunks)
 
 
-def _fp8(tensors: Tensors, name: str, scheme: Scheme, outputs: int, inputs: Dimension) -> _Rows:
+def _fp8(tensors: Tensors, name: str, scheme: Scheme, outputs: int, inputs: Dimension) -> _RowReader:
     shape = outputs, full_size(inputs)
     values, scales_shape = tensors.read(f"{name}.weight", shape, (FP8,)), scheme.scales_shape(*shape)
     # In spite of its name, the inverse is what the codes are multiplied by.
@@ -93,48 +93,48 @@ def _fp8(tensors: Tensors, name: str, scheme: Scheme, outputs: int, inputs: Dime
     return _fp8_rows(values, scales, scheme, inputs, tensors.device)
 
 
-def _fp8_rows(values: Tensor, scales: Tensor, scheme: Scheme, inputs: Dimension, device: torch.device) -> _Rows:
-    def piece(rows: range) -> Codes:
-        own = local_part(values[rows.start : rows.stop], inputs)
-        return Codes(send(own, device), by_row(scales, scheme.rows or len(values), rows, device), None)
+def _fp8_rows(values: Tensor, scales: Tensor, scheme: Scheme, inputs: Dimension, device: torch.device) -> _RowReader:
+    def read_rows(rows: range) -> Codes:
+        local = local_part(values[rows.start : rows.stop], inputs)
+        return Codes(send(local, device), by_row(scales, scheme.rows or len(values), rows, device), None)
 
-    return piece
+    return read_rows
 
 
-def _awq_or_gptq(tensors: Tensors, name: str, scheme: Scheme, outputs: int, inputs: Dimension) -> _Rows:
-    """Both are saved `[in, out]`. AWQ packs a word with neighbouring outputs, and GPTQ with neighbouring inputs."""
-    columns, awq, device = full_size(inputs), scheme.container == "awq", tensors.device
+def _awq_or_gptq(tensors: Tensors, name: str, scheme: Scheme, outputs: int, inputs: Dimension) -> _RowReader:
+    """Read a layer that is saved `[in, out]`. AWQ packs neighbouring outputs into a word, and GPTQ inputs."""
+    columns, awq, device = full_size(inputs), scheme.format == "awq", tensors.device
     groups, shape = scheme.scales_shape(outputs, columns)[1], (columns, count_words(outputs))
     words = tensors.read(f"{name}.qweight", shape if awq else (count_words(columns), outputs), _WORDS)
     scales, zero_words = _read_scales(tensors, name, ".scales", (groups, outputs), FLOATS).T, None
     if not scheme.symmetric or tensors.has(f"{name}.qzeros"):
         zero_words = tensors.read(f"{name}.qzeros", (groups, count_words(outputs)), _WORDS)
         if scheme.symmetric and not awq:
-            if (zero_words[:, : outputs // 8] != _SYMMETRIC_WORDS[scheme.container]).any():
+            if (zero_words[:, : outputs // 8] != _SYMMETRIC_WORDS[scheme.format]).any():
                 raise DisaggError(
-                    f"{tensors.source} has zeros in {name}.qzeros that symmetric {scheme.container} does not have: "
+                    f"{tensors.source} has zeros in {name}.qzeros that symmetric {scheme.format} does not have: "
                     "correct sym or checkpoint_format in its quantization_config"
                 )
             zero_words = None
     _drop_zeros(tensors, f"{name}.bias", (outputs,))  # AutoGPTQ gave every layer one. A real one has been read by now.
 
-    def piece(rows: range) -> Codes:
-        own_scales = by_row(scales, 1, rows, device)
+    def read_rows(rows: range) -> Codes:
+        local_scales = by_row(scales, 1, rows, device)
         if zero_words is None:
-            zeros = torch.full_like(own_scales, MIDDLE_CODE)
+            zeros = torch.full_like(local_scales, MIDDLE_CODE)
         else:
             zeros = unpack(zero_words, rows, device, awq).T
-            if scheme.container == "gptq":  # its first format saves one less, in four bits
+            if scheme.format == "gptq":  # its first format saves one less, in four bits
                 zeros = (zeros + 1) & 15
         if awq:
-            return Codes(unpack(local_part(words.T, inputs).T, rows, device, awq_order=True).T, own_scales, zeros)
-        return Codes(_unpack_inputs(words.T, rows, inputs, device), own_scales, zeros)
+            return Codes(unpack(local_part(words.T, inputs).T, rows, device, awq_order=True).T, local_scales, zeros)
+        return Codes(_unpack_inputs(words.T, rows, inputs, device), local_scales, zeros)
 
-    return piece
+    return read_rows
 
 
-def _compressed(tensors: Tensors, name: str, scheme: Scheme, outputs: int, inputs: Dimension) -> _Rows:
-    """Codes and zeros are each either eight to a word, or signed and a byte each."""
+def _compressed(tensors: Tensors, name: str, scheme: Scheme, outputs: int, inputs: Dimension) -> _RowReader:
+    """Read a compressed-tensors layer. Codes and zero points are each packed eight to a word, or are signed bytes."""
     columns, height, device = full_size(inputs), scheme.rows or outputs, tensors.device
     shape, zeros_name, saved_zeros = scheme.scales_shape(outputs, columns), f"{name}.weight_zero_point", None
     if tensors.has(f"{name}.weight_packed"):
@@ -152,25 +152,25 @@ def _compressed(tensors: Tensors, name: str, scheme: Scheme, outputs: int, input
     elif tensors.has(zeros_name) or not scheme.symmetric:
         saved_zeros = tensors.read(zeros_name, shape, (torch.int8,))
 
-    def piece(rows: range) -> Codes:
-        own_scales = by_row(scales, height, rows, device)
+    def read_rows(rows: range) -> Codes:
+        local_scales = by_row(scales, height, rows, device)
         if saved_zeros is None:
-            zeros = torch.full_like(own_scales, MIDDLE_CODE)
+            zeros = torch.full_like(local_scales, MIDDLE_CODE)
         elif saved_zeros.dtype == torch.int32:
             zeros = unpack(saved_zeros.T, rows, device).T
         else:
             zeros = by_row(saved_zeros, height, rows, device) + MIDDLE_CODE
         if saved.dtype == torch.int32:
-            return Codes(_unpack_inputs(saved, rows, inputs, device), own_scales, zeros)
+            return Codes(_unpack_inputs(saved, rows, inputs, device), local_scales, zeros)
         signed = send(local_part(saved[rows.start : rows.stop], inputs), device)
-        return Codes((signed + MIDDLE_CODE).view(torch.uint8), own_scales, zeros)
+        return Codes((signed + MIDDLE_CODE).view(torch.uint8), local_scales, zeros)
 
-    return piece
+    return read_rows
 
 
 def _unpack_inputs(words: Tensor, rows: range, inputs: Dimension, device: torch.device) -> Tensor:
-    """This rank's inputs in these rows, of an `[out, word]` matrix."""
-    parts = [unpack(words[rows.start : rows.stop], own, device) for own in local_ranges(inputs)]
+    """Unpack this rank's inputs in these rows of an `[out, word]` matrix."""
+    parts = [unpack(words[rows.start : rows.stop], local, device) for local in local_ranges(inputs)]
     return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
 
 

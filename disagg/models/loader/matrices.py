@@ -1,4 +1,4 @@
-"""Loading the matrices of products, each plain or quantised as its checkpoint has it."""
+"""Loads the matrices of linear layers, each plain or quantised as the checkpoint has it."""
 
 from collections.abc import Iterator
 from itertools import chain, groupby
@@ -10,16 +10,16 @@ from disagg.config.errors import DisaggError
 from disagg.distributed.sharding import Dimension, local_size
 from disagg.kernels.quantized import Matrix
 from disagg.models.loader.formats import Codes
-from disagg.models.loader.packing import pack
+from disagg.models.loader.repacking import repack
 from disagg.models.loader.schemes import Scheme
 from disagg.models.loader.scratch import scratch
 from disagg.models.loader.weights import Weights
 
-Projections = dict[str, Dimension]  # of one input: each one's name and outputs
+Projections = dict[str, Dimension]  # projections of one input: each one's name and outputs
 
 
 def load_merged(weights: Weights, parts: Projections, inputs: Dimension, transposed: bool = False) -> Iterator[Matrix]:
-    """As few matrices as hold the projections in order. `transposed` is how plain ones are saved."""
+    """Load projections, in order, into as few matrices as possible. `transposed` says how plain ones are saved."""
     schemes = {name: weights.scheme(name) for name in parts}
     groups = {name: weights.groups(name, scheme, inputs) for name, scheme in schemes.items() if scheme}
     orders = {name: each.numpy().tobytes() for name, each in groups.items()}
@@ -31,11 +31,11 @@ def load_merged(weights: Weights, parts: Projections, inputs: Dimension, transpo
             yield matrix
         else:
             codes = _codes(weights, scheme, alike, inputs)
-            yield pack(weights, scheme, outputs, [groups[next(iter(alike))]], [codes])[0]
+            yield repack(weights, scheme, outputs, [groups[next(iter(alike))]], [codes])[0]
 
 
-def load_widened(weights: Weights, name: str, outputs: Dimension, inputs: Dimension) -> Tensor:
-    """For a small matrix that is used in more than a product."""
+def load_dequantized(weights: Weights, name: str, outputs: Dimension, inputs: Dimension) -> Tensor:
+    """Load a small matrix as a plain tensor, for a layer that does more than multiply by it."""
     if (scheme := weights.scheme(name)) is None or not weights.has_values:
         return weights.take(f"{name}.weight", outputs, inputs)
     matrix, first = weights.empty(outputs, inputs), 0
@@ -48,7 +48,7 @@ def load_widened(weights: Weights, name: str, outputs: Dimension, inputs: Dimens
 
 
 def load_stacked(weights: Weights, experts: list[Projections], inputs: Dimension) -> Matrix:
-    """A matrix for each expert. One kernel serves them all, so they must be of one kind."""
+    """Load a matrix for each expert. One kernel serves them all, so they must be quantised alike."""
     first, *others = (name for parts in experts for name in parts)
     scheme, outputs = weights.scheme(first), sum(map(local_size, experts[0].values()))
     if odd := next((name for name in others if weights.scheme(name) != scheme), None):
@@ -64,15 +64,15 @@ def load_stacked(weights: Weights, experts: list[Projections], inputs: Dimension
         if not all(each is own or torch.equal(each, own) for each in rest):
             raise DisaggError(f"{' and '.join(parts)} differ in their act-order: use a checkpoint in which they do not")
         groups.append(own)
-    return pack(weights, scheme, outputs, groups, (_codes(weights, scheme, parts, inputs) for parts in experts))
+    return repack(weights, scheme, outputs, groups, (_codes(weights, scheme, parts, inputs) for parts in experts))
 
 
 def load_fused(weights: Weights, name: str, count: int, outputs: Dimension, inputs: Dimension) -> Matrix:
-    """The same, from one tensor."""
+    """Load a matrix for each expert, from one tensor that holds them all."""
     if (scheme := weights.scheme(name)) is None:
         return weights.take(name, count, outputs, inputs)
     expert, groups = weights.fused_codes(name, scheme, count, outputs, inputs), weights.groups(name, scheme, inputs)
-    return pack(weights, scheme, local_size(outputs), [groups] * count, map(expert, range(count)))
+    return repack(weights, scheme, local_size(outputs), [groups] * count, map(expert, range(count)))
 
 
 def _codes(weights: Weights, scheme: Scheme, parts: Projections, inputs: Dimension) -> Iterator[Codes]:

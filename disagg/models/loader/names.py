@@ -1,14 +1,14 @@
 """The prefixes that a tensor's name may have or lack."""
 
-# Checkpoints of a bare backbone lack the prefix that its language model adds. Beside a vision tower it is longer.
+# A bare backbone's checkpoint lacks the prefix that the language model adds. A multimodal model's prefix is longer.
 _PREFIXES = ("model.language_model.", "model.", "transformer.", "")
 
 
-def short(name: str) -> str:
+def short_name(name: str) -> str:
     return next(name.removeprefix(prefix) for prefix in _PREFIXES if name.startswith(prefix))
 
 
 def spellings(name: str) -> list[str]:
-    """Every way in which a config may name this layer of the backbone. Layers outside it have but one."""
-    bare = short(name)
+    """Every name by which a config may refer to a layer. A layer outside the backbone has only one."""
+    bare = short_name(name)
     return [name] if bare == name else [prefix + bare for prefix in _PREFIXES]

@@ -20,12 +20,12 @@ _IN_A_BLOCK = re.compile(r".*\.\d+\.")
 class Scheme:
     """How one layer is quantised."""
 
-    container: Literal["fp8", "awq", "gptq", "gptq_v2", "compressed-tensors"]  # all but the first hold 4 bits
+    format: Literal["fp8", "awq", "gptq", "gptq_v2", "compressed-tensors"]  # all but the first hold 4 bits
     group: int  # inputs that share a scale; 0 is all
     rows: int = 1  # outputs that share a scale; 0 is all
     symmetric: bool = True
     act_order: bool = False  # a group's inputs are not neighbours
-    quantize_inputs: bool = False  # it was made for 8-bit activations
+    quantize_inputs: bool = False  # the checkpoint was made for 8-bit activations
 
     def __post_init__(self) -> None:
         if not all(isinstance(size, int) and size >= 0 for size in (self.group, self.rows)):
@@ -65,11 +65,11 @@ def read_quantization(config: Any, source: str) -> Quantization:
 
 
 class _Unsupported(Exception):
-    """What was found, and what would do."""
+    """An unsupported setting. Its arguments are what was found, and what is supported."""
 
 
 def _one_of(config: dict[str, Any], key: str, *supported: Any) -> Any:
-    """A setting, which is the first of those supported if it is left out."""
+    """Read a setting that must have one of the `supported` values. The first is the default."""
     value = supported[0] if config.get(key) is None else config[key]
     if (value := value.lower() if isinstance(value, str) else value) not in supported:
         raise _Unsupported(f"{key} {value}", f"{key} {' or '.join(map(str, supported))}")
@@ -85,15 +85,15 @@ def _matches(pattern: re.Pattern[str], name: str) -> bool:
 
 
 def _modules(entries: Iterable[str]) -> re.Pattern[str]:
-    """Each entry is a stretch of a name between dots, or a pattern for a module that holds the layer."""
-    stretches, patterns = [], []
+    """Compile a list of modules. Each entry is a dot-delimited part of a name, or a pattern for a parent module."""
+    literals, patterns = [], []
     for entry in entries:
-        stretches.append(re.escape(entry.strip(".")))
+        literals.append(re.escape(entry.strip(".")))
         with suppress(re.error):
             patterns.append(re.compile(f"(?:{entry})").pattern)
-    # The stretches share one search for their start: hundreds of them are tried on the name of every expert.
-    patterns.insert(0, rf"(.*\.)?(?:{'|'.join(stretches)})")
-    return re.compile(rf"(?:{'|'.join(patterns)})(\.|$)" if stretches else "(?!)")
+    # The literals share one search for their start, since hundreds of them are tried on the name of every expert.
+    patterns.insert(0, rf"(.*\.)?(?:{'|'.join(literals)})")
+    return re.compile(rf"(?:{'|'.join(patterns)})(\.|$)" if literals else "(?!)")
 
 
 class _Uniform(Quantization):
@@ -146,22 +146,22 @@ class _Gptq(_Uniform):
         _one_of(config, "bits", 4)
         _one_of(config, "pack_dtype", "int32")
         _one_of(config, "is_marlin_format", False)
-        container = _one_of(
+        saved_as = _one_of(
             config, "checkpoint_format" if "checkpoint_format" in config else "format", "gptq", "gptq_v2"
         )
         group = _group_size(config.get("group_size", 128))
         act_order = bool(group and config.get("desc_act") and not config.get("static_groups"))
-        return Scheme(container, group, 1, bool(config.get("sym", True)), act_order)
+        return Scheme(saved_as, group, 1, bool(config.get("sym", True)), act_order)
 
-    def _ruled(self, name: str) -> Scheme | None:
+    def _scheme_by_rules(self, name: str) -> Scheme | None:
         return next((scheme for pattern, scheme in self._rules if _matches(pattern, name)), self._scheme)
 
     def scheme(self, name: str) -> Scheme:
-        return self._ruled(name) or self._scheme
+        return self._scheme_by_rules(name) or self._scheme
 
     def skips(self, name: str) -> bool:
         unlisted = name != _HEAD and not _matches(self._listed, name)
-        return unlisted or super().skips(name) or self._ruled(name) is None
+        return unlisted or super().skips(name) or self._scheme_by_rules(name) is None
 
 
 class _CompressedTensors(Quantization):
@@ -177,7 +177,7 @@ class _CompressedTensors(Quantization):
             if group.get("weights")
             for target in group["targets"]
         ]
-        # A layer's own name counts before a pattern, and that before its class.
+        # A layer's exact name takes precedence over a pattern, and a pattern over its class.
         targets.sort(key=lambda each: (each[0] == "Linear", each[0].startswith("re:"), each[0]))
         self._targets = [(self._pattern([target]), scheme) for target, scheme in targets]
         self._ignored = self._pattern(config.get("ignore") or ())
@@ -205,8 +205,8 @@ class _CompressedTensors(Quantization):
         if kind == "float8" and not symmetric:
             raise _Unsupported("asymmetric float8 weights", "symmetric ones")
         act_order = weights.get("actorder") in (True, "group", "dynamic")
-        container: Literal["fp8", "compressed-tensors"] = "fp8" if kind == "float8" else "compressed-tensors"
-        return Scheme(container, size, rows, symmetric, act_order, quantize_inputs=bool(inputs))
+        saved_as: Literal["fp8", "compressed-tensors"] = "fp8" if kind == "float8" else "compressed-tensors"
+        return Scheme(saved_as, size, rows, symmetric, act_order, quantize_inputs=bool(inputs))
 
     def scheme(self, name: str) -> Scheme | None:
         return next((scheme for pattern, scheme in self._targets if _matches(pattern, name)), None)
@@ -225,7 +225,7 @@ class _ModelOpt(Quantization):
             raise _Unsupported("MIXED_PRECISION and no quantized_layers", "FP8 weights")
         targets: dict[Scheme, list[str]] = {}
         for name, settings in layers.items():
-            if settings["quant_algo"]:  # which is null if only the KV was calibrated
+            if settings["quant_algo"]:  # it is null if only the KV was calibrated
                 targets.setdefault(self._read(settings, mixed), []).append(name)
         self._targets = [(self._pattern(names), scheme) for scheme, names in targets.items()]
         excluded = config.get("exclude_modules") or config.get("ignore") or ([] if mixed else [_HEAD])
@@ -245,7 +245,7 @@ class _ModelOpt(Quantization):
 
     @staticmethod
     def _pattern(entries: Iterable[str]) -> re.Pattern[str]:
-        """Each entry names a layer or a module that holds it, and may have a shell's wildcards."""
+        """Compile a list of layers, or of modules that hold them, which may have shell wildcards."""
         patterns = (fnmatch.translate(entry + ending) for entry in entries for ending in ("", ".*"))
         return re.compile("|".join(patterns) or "(?!)")
 

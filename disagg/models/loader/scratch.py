@@ -14,7 +14,7 @@ import torch
 
 @contextmanager
 def scratch(device: torch.device) -> Iterator[None]:
-    """Tensors that are to be kept must be allocated outside this block. They may be written inside it."""
+    """Allocate temporaries on the side stream. Tensors to be kept may be written here, but not allocated."""
     if device.type != "cuda":
         yield
         return
@@ -29,5 +29,5 @@ def scratch(device: torch.device) -> Iterator[None]:
 
 @cache
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    """Every layer uses the same one, so it reuses the memory of the layer before it."""
+    """The one side stream of a device, so that each layer reuses the previous layer's memory."""
     return torch.cuda.Stream(device)

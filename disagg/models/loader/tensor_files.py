@@ -19,7 +19,7 @@ Readers = dict[str, Callable[[], Tensor]]  # for each tensor's name, a function 
 
 
 def open_tensors(files: ModelFiles) -> tuple[Readers, Readers]:
-    """The model's tensors, all of which must be used, and those of any files added to it, which need not be."""
+    """Open the model's tensors, which must all be used, and those of any added files, which need not be."""
     for single in ("model.safetensors", "pytorch_model.bin"):
         if path := files.find(single):
             tensors = _open(path)
@@ -36,9 +36,10 @@ def open_tensors(files: ModelFiles) -> tuple[Readers, Readers]:
 
 
 def _open_additions(files: ModelFiles, single: str, tensors: Readers) -> Readers:
-    """An index beside an unsharded file may name more files, such as llm-compressor's `model_mtp.safetensors`.
+    """Open the further files that an index beside an unsharded file names, such as `model_mtp.safetensors`.
 
-    It may also be left over from a sharded copy of the model. Then it puts that file's own tensors somewhere else.
+    llm-compressor writes such files. But the index may also be left over from a sharded copy of the model. It then
+    lists the unsharded file's own tensors elsewhere, and is ignored.
     """
     try:
         index = _read_index(files, single)
@@ -55,10 +56,10 @@ def _read_index(files: ModelFiles, single: str) -> dict[str, str]:
     """The name of each tensor's file. It is empty if there is no index."""
     if (index := files.read_json(name := f"{single}.index.json")) is None:
         return {}
-    places = index.get("weight_map")
-    if not isinstance(places, dict) or not all(isinstance(place, str) for place in places.values()):
+    weight_map = index.get("weight_map")
+    if not isinstance(weight_map, dict) or not all(isinstance(file_name, str) for file_name in weight_map.values()):
         raise DisaggError(f"the {name} of {files.source} has no weight_map from tensors to files: fetch it again")
-    return places
+    return weight_map
 
 
 def _fetch(files: ModelFiles, names: Iterable[str]) -> dict[str, Path | None]:
@@ -80,7 +81,7 @@ def _open(path: Path) -> Readers:
             zipped = stream.read(2) == b"PK"  # the format of before torch 1.6 cannot be mapped
         tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=zipped)
         return {name: tensor.detach for name, tensor in tensors.items()}
-    except Exception as error:  # each reader has its own kinds
+    except Exception as error:  # each reader raises its own types
         reason = str(error).partition("\n")[0].partition(". ")[0]
         raise DisaggError(
             f"cannot read {path} ({reason}): it may be cut short, be a Git LFS pointer, or hold more than tensors"

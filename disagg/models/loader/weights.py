@@ -16,20 +16,20 @@ from disagg.distributed.collectives import TensorParallelGroup
 from disagg.distributed.sharding import Dimension, full_size, local_part, local_size
 from disagg.kernels.noise import uniform
 from disagg.kernels.quantized import FP8, FP8_MAX
-from disagg.models.loader import formats as containers
+from disagg.models.loader import formats
 from disagg.models.loader.config import ModelFiles
 from disagg.models.loader.formats import MIDDLE_CODE, Codes
-from disagg.models.loader.names import short
+from disagg.models.loader.names import short_name
 from disagg.models.loader.schemes import Quantization, Scheme
 from disagg.models.loader.tensor_files import open_tensors
-from disagg.models.loader.unpacking import by_row, pieces
+from disagg.models.loader.unpacking import by_row, row_chunks
 
 # Buffers that older releases of transformers saved, and that follow from the config.
 _KNOWN_EXTRAS = (r".*\.rotary_emb\.inv_freq", r"h\.\d+\.attn\.(masked_)?bias", r"decoder\.version")
 
 
 class Weights(ABC):
-    """A shape may have `Shard`s in it, and only that part of the tensor is then loaded."""
+    """A source of tensors. If a shape has a `Shard` in it, only that part of the tensor is loaded."""
 
     def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
         self.dtype, self.device, self.tp_group = dtype, device, TensorParallelGroup()
@@ -38,11 +38,11 @@ class Weights(ABC):
         self.taken_bytes = 0
         self.quantization: Quantization | None = None
         self.activations = "auto"  # as --quantize-activations
-        self._narrowed: set[Scheme] = set()
+        self._with_quantized_inputs: set[Scheme] = set()
 
-    def prepare(self, group: TensorParallelGroup, allowed_bytes: int) -> None:
-        """Loading stops with an error past `allowed_bytes`. A CPU would go on until the process was killed."""
-        self.tp_group, self._allowed_bytes = group, allowed_bytes
+    def prepare(self, tp_group: TensorParallelGroup, allowed_bytes: int) -> None:
+        """Set the ranks, and the bytes past which loading fails. A CPU would otherwise load until it was killed."""
+        self.tp_group, self._allowed_bytes = tp_group, allowed_bytes
 
     def empty(self, *shape: Dimension, dtype: torch.dtype | None = None) -> Tensor:
         sizes = [local_size(dimension) for dimension in shape]
@@ -67,15 +67,15 @@ class Weights(ABC):
         """The whole tensor. It may be `out` itself."""
 
     def has(self, name: str) -> bool:
-        """For tensors that a checkpoint may or may not hold."""
+        """Whether the checkpoint holds an optional tensor."""
         return False
 
     def has_layer(self, name: str) -> bool:
         """Whether it holds this layer's matrix, plain or quantised."""
-        return any(self.has(name + suffix) for suffix in (".weight", *containers.MARKS))
+        return any(self.has(name + suffix) for suffix in (".weight", *formats.MARKS))
 
     def ignore(self, pattern: str) -> None:  # noqa: B027
-        """Names that match are known extras."""
+        """Allow tensors whose names match the pattern to stay unused."""
 
     def scheme(self, name: str) -> Scheme | None:
         """How a layer is quantised, if it is."""
@@ -83,7 +83,7 @@ class Weights(ABC):
 
     def groups(self, name: str, scheme: Scheme, inputs: Dimension) -> Tensor:
         """The group of each of this rank's inputs, on the host."""
-        return _own_groups(scheme.group, inputs, scheme.act_order)
+        return _local_groups(scheme.group, inputs, scheme.act_order)
 
     def codes(self, name: str, scheme: Scheme, outputs: Dimension, inputs: Dimension) -> Iterator[Codes]:
         """This rank's part of a quantised layer, some rows at a time. Read its `groups` and its bias first."""
@@ -92,19 +92,22 @@ class Weights(ABC):
     def fused_codes(
         self, name: str, scheme: Scheme, count: int, outputs: Dimension, inputs: Dimension
     ) -> Callable[[int], Iterator[Codes]]:
-        """The same for each expert of one tensor."""
+        """Return a function that gives an expert's `codes`, for experts that are fused into one tensor."""
         return lambda index: self.codes(f"{name}.{index}", scheme, outputs, inputs)
 
     def quantizes_inputs(self, scheme: Scheme) -> bool:
-        """Whether such a layer's activations are quantised. That changes the KV, so the digest tells of it."""
+        """Whether a layer of this scheme has its activations quantised.
+
+        That changes the KV, so the digest records it.
+        """
         check_activations(self.activations, self.device)
         declared = scheme.quantize_inputs and self.device.type == "cuda" and _multiplies_fp8(self.device)
-        if narrows := self.activations == "always" or (self.activations == "auto" and declared):
-            self._narrowed.add(scheme)
-        return narrows
+        if quantizes := self.activations == "always" or (self.activations == "auto" and declared):
+            self._with_quantized_inputs.add(scheme)
+        return quantizes
 
     def _with_activations(self, digest: str) -> str:
-        return digest + (f"+a8.{len(self._narrowed)}" if self._narrowed else "")
+        return digest + (f"+a8.{len(self._with_quantized_inputs)}" if self._with_quantized_inputs else "")
 
     @abstractmethod
     def finish(self) -> str:
@@ -121,12 +124,12 @@ def _multiplies_fp8(device: torch.device) -> bool:
 
 
 @cache
-def _own_groups(size: int, inputs: Dimension, shuffled: bool) -> Tensor:
-    """The shuffle stands in for a checkpoint's act-order."""
-    places = torch.arange(full_size(inputs))
+def _local_groups(size: int, inputs: Dimension, shuffled: bool) -> Tensor:
+    """The group of each of this rank's inputs. Shuffling them imitates a checkpoint's act-order."""
+    columns = torch.arange(full_size(inputs))
     if shuffled:
-        places = uniform(places.int(), 0, 0).argsort(stable=True)
-    return local_part(places, inputs) // (size or len(places))
+        columns = uniform(columns.int(), 0, 0).argsort(stable=True)
+    return local_part(columns, inputs) // (size or len(columns))
 
 
 class ShapeWeights(Weights):
@@ -147,9 +150,9 @@ class ShapeWeights(Weights):
 
 
 class DummyWeights(Weights):
-    """Each tensor follows from its name alone, bit for bit on any device, so all workers hold the same model."""
+    """Made-up weights. Each tensor depends only on its name, bit for bit on any device, so all workers agree."""
 
-    _PIECE = 2**22
+    _CHUNK = 2**22
     _SPREAD = 0.02 * 12**0.5  # uniform, with the standard deviation that transformers initialises with
 
     def _read(self, name: str, shape: tuple[int, ...], out: Tensor) -> Tensor:
@@ -158,23 +161,23 @@ class DummyWeights(Weights):
         return self._draw(name, tensor, centre, self._SPREAD)
 
     def codes(self, name: str, scheme: Scheme, outputs: Dimension, inputs: Dimension) -> Iterator[Codes]:
-        fp8, shape = scheme.container == "fp8", (full_size(outputs), full_size(inputs))
+        fp8, shape = scheme.format == "fp8", (full_size(outputs), full_size(inputs))
         # At 4 bits they are cut down to whole numbers, from 1 to 15.
         centre, span = (0.0, 2 * FP8_MAX) if fp8 else (MIDDLE_CODE + 0.5, 14.99)
         values = torch.empty(shape, dtype=FP8 if fp8 else torch.uint8, device=self.device)
         scales, step = values.new_empty(scheme.scales_shape(*shape), dtype=torch.float32), self._SPREAD / span
         self._draw(f"{name}.scales", scales, step, step / 2)
         self._draw(name, values, centre, span)
-        for rows in pieces(outputs, local_size(inputs)):
-            own_scales = by_row(scales, scheme.rows or shape[0], rows, self.device)
-            zeros = None if fp8 else torch.full_like(own_scales, MIDDLE_CODE)
-            yield Codes(local_part(values[rows.start : rows.stop], inputs), own_scales, zeros)
+        for rows in row_chunks(outputs, local_size(inputs)):
+            local_scales = by_row(scales, scheme.rows or shape[0], rows, self.device)
+            zeros = None if fp8 else torch.full_like(local_scales, MIDDLE_CODE)
+            yield Codes(local_part(values[rows.start : rows.stop], inputs), local_scales, zeros)
 
     def _draw(self, name: str, out: Tensor, centre: float, span: float) -> Tensor:
         keys = struct.unpack("<2i", xxhash.xxh3_64_digest(name.encode()))
-        for index, piece in enumerate(out.view(-1).split(self._PIECE)):
-            counters = torch.arange(len(piece), dtype=torch.int32, device=self.device)
-            piece.copy_(uniform(counters, keys[0], keys[1] ^ index).sub_(0.5).mul_(span).add_(centre))
+        for index, chunk in enumerate(out.view(-1).split(self._CHUNK)):
+            counters = torch.arange(len(chunk), dtype=torch.int32, device=self.device)
+            chunk.copy_(uniform(counters, keys[0], keys[1] ^ index).sub_(0.5).mul_(span).add_(centre))
         return out
 
     def finish(self) -> str:
@@ -186,71 +189,71 @@ class CheckpointWeights(Weights):
         super().__init__(dtype, device)
         self.source = files.source
         required, added = open_tensors(files)
-        self._unread = {short(name): (name, read) for name, read in (added | required).items()}
+        self._unread = {short_name(name): (name, read) for name, read in (added | required).items()}
         self._optional = set(added)
         self._count = self._digest = 0
         self._extras = list(_KNOWN_EXTRAS)
 
     def has(self, name: str) -> bool:
-        return short(name) in self._unread
+        return short_name(name) in self._unread
 
     def ignore(self, pattern: str) -> None:
         self._extras.append(pattern)
 
     def scheme(self, name: str) -> Scheme | None:
-        """The tensors say which layers are quantised: libraries leave out more than their configs list."""
-        if not self._is_quantised(name):
+        """How a layer is quantised, going by its tensors, since libraries skip more layers than their configs list."""
+        if not self._is_quantized(name):
             return None
         if scheme := self.quantization and self.quantization.scheme(name):
             return scheme
         raise DisaggError(f"{self.source} has {name} quantised, but no quantization_config in config.json covers it")
 
-    def _is_quantised(self, name: str) -> bool:
-        return any(self.has(name + mark) for mark in containers.MARKS)
+    def _is_quantized(self, name: str) -> bool:
+        return any(self.has(name + mark) for mark in formats.MARKS)
 
     def groups(self, name: str, scheme: Scheme, inputs: Dimension) -> Tensor:
-        listed = containers.read_groups(self, name, scheme, full_size(inputs))
+        listed = formats.read_groups(self, name, scheme, full_size(inputs))
         usual = super().groups(name, scheme, inputs)
         # GPTQ lists the groups even when they are the usual ones. Experts that share one tensor are arranged once.
         return usual if listed is None or torch.equal(own := local_part(listed, inputs), usual) else own
 
     def codes(self, name: str, scheme: Scheme, outputs: Dimension, inputs: Dimension) -> Iterator[Codes]:
-        return containers.read_codes(self, name, scheme, outputs, inputs)
+        return formats.read_codes(self, name, scheme, outputs, inputs)
 
     def fused_codes(
         self, name: str, scheme: Scheme, count: int, outputs: Dimension, inputs: Dimension
     ) -> Callable[[int], Iterator[Codes]]:
-        return containers.read_fused(self, name, scheme, count, outputs, inputs)
+        return formats.read_fused(self, name, scheme, count, outputs, inputs)
 
     def dtype_of(self, name: str) -> torch.dtype | None:
-        return self._unread[short(name)][1]().dtype if self.has(name) else None
+        return self._unread[short_name(name)][1]().dtype if self.has(name) else None
 
     def _read(self, name: str, shape: tuple[int, ...], out: Tensor) -> Tensor:
-        if name.endswith(".weight") and self._is_quantised(layer := name.removesuffix(".weight")):
+        if name.endswith(".weight") and self._is_quantized(layer := name.removesuffix(".weight")):
             raise DisaggError(
                 f"{self.source} has {layer} quantised, which is not supported: use one that leaves it out"
             )
-        return self.read(name, shape, containers.FLOATS if out.is_floating_point() else None)
+        return self.read(name, shape, formats.FLOATS if out.is_floating_point() else None)
 
     def read(self, name: str, shape: tuple[int, ...], dtypes: Sequence[torch.dtype] | None) -> Tensor:
-        """A whole tensor, as it is saved but for dimensions of one."""
+        """Read a whole tensor as it is saved. Dimensions of size one may differ from `shape`."""
         if not self.has(name):
             raise DisaggError(f"{self.source} lacks the tensor {name}, which its config calls for")
-        tensor = self._unread.pop(short(name))[1]()  # mapped, so only what is used of it is read
+        tensor = self._unread.pop(short_name(name))[1]()  # mapped, so only what is used of it is read
         if tensor.squeeze().shape != tuple(size for size in shape if size != 1):
             raise DisaggError(f"{self.source} has {name} as {tuple(tensor.shape)}, but its config calls for {shape}")
         if dtypes and tensor.dtype not in dtypes:
-            wanted = "16- or 32-bit floats" if dtypes == containers.FLOATS else dtypes[0]
+            wanted = "16- or 32-bit floats" if dtypes == formats.FLOATS else dtypes[0]
             raise DisaggError(f"{self.source} has {name} in {tensor.dtype}, but its config calls for {wanted}")
         # Ranks take turns to digest whole tensors, so the sum is the same for any number of ranks.
         self._count += 1
         if self._count % self.tp_group.size == self.tp_group.rank:
             content = tensor.contiguous().view(-1).view(torch.uint8).numpy().data
-            self._digest += xxhash.xxh3_64_intdigest(content, xxhash.xxh3_64_intdigest(short(name).encode()))
+            self._digest += xxhash.xxh3_64_intdigest(content, xxhash.xxh3_64_intdigest(short_name(name).encode()))
         return tensor.view(shape)
 
     def finish(self) -> str:
-        known = re.compile("|".join([*self._extras, containers.EXTRAS] if self.quantization else self._extras))
+        known = re.compile("|".join([*self._extras, formats.EXTRAS] if self.quantization else self._extras))
         unknown = {name for key, (name, _) in self._unread.items() if not known.fullmatch(key)}
         if left := sorted(unknown - self._optional):
             more = f" and {len(left) - 5} more" if len(left) > 5 else ""

@@ -131,10 +131,8 @@ class Planner:
     def plan(self, spans: Spans, graph_tokens: int | None = None) -> Plan:
         device = self._buffer.device
         is_verify_step = self._shape.is_verify_step(spans)
-        has_prefills, queries = (
-            not is_verify_step and spans.num_decodes < len(spans.counts),
-            self._queries if is_verify_step else 1,
-        )
+        has_prefills = not is_verify_step and spans.num_decodes < len(spans.counts)
+        queries = self._queries if is_verify_step else 1
         num_decodes = graph_tokens or (spans.tokens if is_verify_step else spans.num_decodes)
         decodes = {}
         for window in self._shape.windows if num_decodes else ():
@@ -238,14 +236,11 @@ class Planner:
         # Where each tile's context starts, with all the contexts laid end to end.
         base = np.cumsum([0, *map(len, tables)])[span - prefills.start] * size
         step = max(1, _EXPANDED_VECTORS // self._shape.query_heads // size)
-        context_chunks = []
+        chunks = []
         for low, high in pairwise([*range(0, len(blocks), step), len(blocks)]):
             first_key = np.maximum(low * size - base, 0)
             end_key = np.minimum(high * size - base, tiles[:, 2] + tiles[:, 1])
-            chunk_tiles = np.column_stack([tiles, base + first_key - low * size, first_key, end_key])[
-                first_key < end_key
-            ]
-            context_chunks.append(
-                ContextChunk(upload(blocks[low:high], self._device), upload(chunk_tiles.astype(np.int32), self._device))
-            )
-        return context_chunks
+            rows = np.column_stack([tiles, base + first_key - low * size, first_key, end_key]).astype(np.int32)
+            rows = rows[first_key < end_key]
+            chunks.append(ContextChunk(upload(blocks[low:high], self._device), upload(rows, self._device)))
+        return chunks

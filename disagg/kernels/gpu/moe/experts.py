@@ -148,13 +148,13 @@ def grouped_gemms(
     """
     for matrices, gated in ((gate_up, True), (down, False)):
         if isinstance(matrices, QuantizedMatrix):
-            x, scales = _quantized_gemm(x, matrices, gated, sorted_tokens)
+            x, scales = _run_quantized(x, matrices, gated, sorted_tokens)
         else:
-            x, scales = _plain_gemm(x, matrices, gated, sorted_tokens), None
+            x, scales = _run_plain(x, matrices, gated, sorted_tokens), None
     return x, scales
 
 
-def _plain_gemm(x: Tensor, matrices: Tensor, gated: bool, sorted_tokens: SortedTokens) -> Tensor:
+def _run_plain(x: Tensor, matrices: Tensor, gated: bool, sorted_tokens: SortedTokens) -> Tensor:
     outputs = matrices.shape[1] // (2 if gated else 1)
     results = x.new_empty(sorted_tokens.total, outputs)
 
@@ -170,7 +170,7 @@ def _plain_gemm(x: Tensor, matrices: Tensor, gated: bool, sorted_tokens: SortedT
     return results
 
 
-def _quantized_gemm(
+def _run_quantized(
     x: Tensor, matrices: QuantizedMatrix, gated: bool, sorted_tokens: SortedTokens
 ) -> tuple[Tensor, Tensor | None]:
     rows, scales = prepare(x, matrices, sorted_tokens.topk_ids)

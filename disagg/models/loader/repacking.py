@@ -1,8 +1,8 @@
-"""From a checkpoint's codes to the layout that the kernels read.
+"""Repacks a checkpoint's codes into the layout that the kernels read.
 
-There, inputs come in equal groups with one scale each. A rank's inputs may begin or end inside one of the checkpoint's
-groups, which is then cut into smaller ones. Where that is not enough, or the checkpoint has act-order, the inputs are
-sorted by group and each group is padded, and activations are gathered into that order before the product.
+The kernels take inputs in equal groups, with one scale each. A rank's inputs may begin or end inside one of the
+checkpoint's groups, which is then cut into smaller ones. If that is not enough, or the checkpoint has act-order, the
+inputs are sorted by group and each group is padded. Activations are then gathered into that order before the GEMM.
 """
 
 from collections.abc import Iterable
@@ -18,30 +18,30 @@ from disagg.models.loader.schemes import Scheme
 from disagg.models.loader.scratch import scratch
 from disagg.models.loader.weights import Weights
 
-_MOST_PADDING = 1 / 8  # of the inputs, at their end, for the sake of a larger group
+_MAX_PADDING = 1 / 8  # the share of the inputs that may be added at their end, to allow a larger group
 
 
-class _Places(NamedTuple):
-    order: Tensor  # [place]: its input, or -1
-    groups: Tensor  # [group]: the checkpoint's that it is part of
+class _Arrangement(NamedTuple):
+    order: Tensor  # [column]: its input, or -1
+    groups: Tensor  # [group]: the checkpoint's group that it is part of
     in_order: bool
 
 
-def pack(
+def repack(
     weights: Weights, scheme: Scheme, outputs: int, groups: list[Tensor], parts: Iterable[Iterable[Codes]]
 ) -> QuantizedMatrix:
-    """A stack of matrices. Each has its inputs' `groups`, and `parts` that follow each other along its outputs.
+    """Build a stack of quantised matrices. Each has its inputs' `groups`, and `parts` that follow along its outputs.
 
-    The groups are on the host and the parts on the weights' device. Parts should be made as they are asked for.
+    The groups are on the host, and the parts on the weights' device. The parts should be produced lazily.
     """
-    fp8 = scheme.container == "fp8"
+    fp8 = scheme.format == "fp8"
     distinct = {id(each): each for each in groups}  # experts mostly share one
     size = min(map(_group_size, distinct.values()))
-    places = {key: _arrange(each, size) for key, each in distinct.items()}
-    count, length = len(groups), max(len(each.groups) for each in places.values())
+    arrangement = {key: _arrange(each, size) for key, each in distinct.items()}
+    count, length = len(groups), max(len(each.groups) for each in arrangement.values())
     scales_shape = count, length if scheme.group else 1, outputs, 1 if fp8 else 2
-    in_order = all(each.in_order for each in places.values())
-    packed = QuantizedMatrix(
+    in_order = all(each.in_order for each in arrangement.values())
+    stack = QuantizedMatrix(
         codes=weights.empty(count, length, outputs, size if fp8 else size // 2, dtype=FP8 if fp8 else torch.uint8),
         scales=weights.empty(*scales_shape, dtype=torch.float32 if fp8 else None),
         order=None if in_order else weights.empty(count, length * size, dtype=torch.int32),
@@ -49,36 +49,41 @@ def pack(
     )
     if weights.has_values:
         with scratch(weights.device):
-            gathers = {key: _gathers(packed, each) for key, each in places.items()}
+            gathers = {key: _gathers(stack, each) for key, each in arrangement.items()}
             for index, (each, its_parts) in enumerate(zip(groups, parts, strict=True)):
-                _fill(packed[index], *gathers[id(each)], its_parts)
-    return packed
+                _fill(stack[index], *gathers[id(each)], its_parts)
+    return stack
 
 
 def _group_size(groups: Tensor) -> int:
     counts = [count for count in groups.bincount().tolist() if count]
     for size in GROUP_SIZES:
-        if not any(count % size for count in counts[:-1]) and -len(groups) % size <= _MOST_PADDING * len(groups):
+        if not any(count % size for count in counts[:-1]) and -len(groups) % size <= _MAX_PADDING * len(groups):
             return size
     return GROUP_SIZES[-1]
 
 
-def _arrange(groups: Tensor, size: int) -> _Places:
+def _arrange(groups: Tensor, size: int) -> _Arrangement:
     ascending, inputs = groups.sort(stable=True)
     padding, unmoved = -groups.bincount() % size, torch.arange(len(groups))
     order = torch.full((len(groups) + int(padding.sum()),), -1)
     # Each input moves up by the padding of all the groups before its own.
     order[unmoved + (padding.cumsum(0) - padding)[ascending]] = inputs
-    return _Places(order, groups[order[::size]], torch.equal(order[: len(groups)], unmoved))
+    return _Arrangement(order, groups[order[::size]], torch.equal(order[: len(groups)], unmoved))
 
 
-def _gathers(stack: QuantizedMatrix, places: _Places) -> tuple[Tensor | None, Tensor]:
-    """On the device and padded to the stack's size: each place's input if the stack lists those, and each group."""
-    device, missing = stack.codes.device, stack.groups - len(places.groups)
-    groups = F.pad(places.groups, (0, missing), value=int(places.groups[-1]))[: stack.scales.shape[1]].to(device)
+def _gathers(stack: QuantizedMatrix, arrangement: _Arrangement) -> tuple[Tensor | None, Tensor]:
+    """The indices that fill one matrix, on the device and padded to the stack's size.
+
+    They are each column's input, if the stack has an `order`, and each group's index in the checkpoint.
+    """
+    device, missing = stack.codes.device, stack.groups - len(arrangement.groups)
+    groups = F.pad(arrangement.groups, (0, missing), value=int(arrangement.groups[-1]))[: stack.scales.shape[1]].to(
+        device
+    )
     if stack.order is None:
         return None, groups
-    return F.pad(places.order, (0, missing * stack.group_size), value=-1).to(device), groups
+    return F.pad(arrangement.order, (0, missing * stack.group_size), value=-1).to(device), groups
 
 
 def _fill(out: QuantizedMatrix, order: Tensor | None, groups: Tensor, parts: Iterable[Codes]) -> None:

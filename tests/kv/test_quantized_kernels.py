@@ -1,4 +1,4 @@
-"""Packed KV. The pool's bytes are read here as docs/kv-cache.md describes them, and not by the kernels' own code."""
+"""Quantised KV. The pool's bytes are read here as docs/kv-cache.md describes them, and not by the kernels' own code."""
 
 import numpy as np
 import pytest
@@ -6,7 +6,7 @@ import torch
 
 from disagg.kernels import reference
 from disagg.kernels.interface import AttentionShape, Norm, Rotary, in_format
-from disagg.kernels.reference.kvarn4 import quantise
+from disagg.kernels.reference.kvarn4 import quantize
 from disagg.protocol.layout import KVLayout
 from tests.support.absent_gpu import built_for_an_h100
 from tests.support.attention import Sequences
@@ -21,9 +21,9 @@ STEPS = {
 SHAPES = [(2, 1, 64, 0), (2, 2, 128, 150)] + [(32, 8, 128, 0), (4, 2, 256, 0), (6, 2, 64, 0)] * ON_GPU
 
 
-@pytest.fixture(params=["twins", "triton"])
+@pytest.fixture(params=["reference", "triton"])
 def kernels(request, monkeypatch):
-    if request.param == "twins":
+    if request.param == "reference":
         return reference
     gpu = triton_kernels()
     if not ON_GPU:  # the interpreter rounds to 8 bits wrongly where that carries into the exponent
@@ -44,18 +44,18 @@ def hadamard(width):
     return torch.tensor(signs, dtype=torch.float64) / {64: 8, 128: 16, 256: 16}[width]
 
 
-def read_fp8(pool, seat, length):
+def read_fp8(pool, request_index, length):
     """[token, head, both halves]"""
     size, halves = pool.layout.block_size, pool.layout.halves
-    rows = pool.cache[torch.from_numpy(pool.tables[seat])].cpu()
+    rows = pool.cache[torch.from_numpy(pool.tables[request_index])].cpu()
     codes = rows[..., : size * sum(halves)].view(torch.float8_e4m3fn).double().unflatten(-1, (size, -1))
     scales = rows[..., -4 * size :].view(torch.float16).double().unflatten(-1, (size, 2))
     return (codes * scales.repeat_interleave(torch.tensor(halves), dim=-1)).transpose(1, 2).flatten(0, 1)[:length]
 
 
-def read_tile(pool, seat, tile):
+def read_tile(pool, request_index, tile):
     """[token, head, both halves], rotated back"""
-    width, row = pool.layout.head_dim, pool.cache[pool.tables[seat, 7 + tile]].cpu()
+    width, row = pool.layout.head_dim, pool.cache[pool.tables[request_index, 7 + tile]].cpu()
     codes = row[:, : 128 * width].unflatten(1, (2, 64, width))
     k, v = torch.cat([codes % 16, codes // 16], dim=2).double().unbind(1)
     numbers = row[:, 128 * width :].view(torch.float16).double().split([width] * 3 + [128] * 3, dim=1)
@@ -75,7 +75,7 @@ def attention(q, position, entries, window):
 
 
 def run_gqa(kernels, kv_format, shape, dtype):
-    """Gives the pool, and after each step each span's seat, start, queries and results, and its entries so far."""
+    """Yields each span of each step: the pool, its request index, start, queries and results, and its entries."""
     heads, kv_heads, width, window = shape
     size = 128 if kv_format == "kvarn4" else 16
     layout = KVLayout(
@@ -92,12 +92,12 @@ def run_gqa(kernels, kv_format, shape, dtype):
         qkv = pool.random(padded or sum(counts), heads + 2 * kv_heads, width)
         out = own.attend(own.write_kv(qkv, pool.cache, metadata), pool.cache, metadata, 0.1, window).cpu()
         q, k, v = qkv.double().cpu().split([heads, kv_heads, kv_heads], dim=1)
-        for seat, start, count, first in zip(
+        for request_index, start, count, first in zip(
             pool.spans.request_indices, pool.spans.starts, pool.spans.counts, pool.spans.offsets, strict=True
         ):
             rows = slice(first, first + count)
-            history[seat] = torch.cat([history[seat], torch.cat([k[rows], v[rows]], dim=-1)])
-            yield pool, seat, start, q[rows], out[rows], history[seat]
+            history[request_index] = torch.cat([history[request_index], torch.cat([k[rows], v[rows]], dim=-1)])
+            yield pool, request_index, start, q[rows], out[rows], history[request_index]
     assert (pool.storage.layers[0] == 255).all()
 
 
@@ -105,16 +105,18 @@ def run_gqa(kernels, kv_format, shape, dtype):
     ("shape", "dtype"), [*zip(SHAPES, DTYPES + DTYPES[1:] * 3, strict=False), ((6, 2, 80, 17), DTYPES[1])], ids=str
 )
 def test_fp8_attends_to_what_it_stored_which_is_near_what_it_was_given(kernels, shape, dtype):
-    for pool, seat, start, q, out, given in run_gqa(kernels, "fp8", shape, dtype):
-        stored = read_fp8(pool, seat, len(given))
+    for pool, request_index, start, q, out, given in run_gqa(kernels, "fp8", shape, dtype):
+        stored = read_fp8(pool, request_index, len(given))
         assert error(stored, given) < 0.04
         assert_near(out, torch.stack([attention(q[i], start + i, stored, shape[3]) for i in range(len(q))]))
 
 
 @pytest.mark.parametrize(("shape", "dtype"), list(zip(SHAPES, DTYPES + DTYPES[1:] * 3, strict=False)), ids=str)
-def test_a_kvarn4_query_sees_the_first_tile_and_its_own_in_16_bits_and_the_rest_packed(kernels, shape, dtype):
-    for pool, seat, start, q, out, given in run_gqa(kernels, "kvarn4", shape, dtype):
-        packed = torch.cat([given[:128], *(read_tile(pool, seat, tile) for tile in range(1, len(given) // 128))])
+def test_a_kvarn4_query_sees_the_sink_and_its_own_tile_in_16_bits_and_the_rest_quantized(kernels, shape, dtype):
+    for pool, request_index, start, q, out, given in run_gqa(kernels, "kvarn4", shape, dtype):
+        packed = torch.cat(
+            [given[:128], *(read_tile(pool, request_index, tile) for tile in range(1, len(given) // 128))]
+        )
         assert error(packed, given[: len(packed)]) < 0.11
         expected = []
         for position, query in enumerate(q, start):
@@ -124,7 +126,7 @@ def test_a_kvarn4_query_sees_the_first_tile_and_its_own_in_16_bits_and_the_rest_
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_fp8_latents(kernels, dtype):
+def test_fp8_mla_attends_to_the_latents_that_it_stored(kernels, dtype):
     latent, rotary, heads = (512, 64, 16) if ON_GPU else (48, 8, 3)
     layout = KVLayout(
         kind="mla",
@@ -150,10 +152,10 @@ def test_fp8_latents(kernels, dtype):
         q[..., 16:] /= 300
         turned = own.write_latent(q[..., 16:], kv, pool.cache, metadata, unturned, norm)
         out = own.attend_latent(q[..., :16], turned, up, pool.cache, metadata, 0.1).cpu()
-        for seat, start, count, first in zip(
+        for request_index, start, count, first in zip(
             pool.spans.request_indices, pool.spans.starts, pool.spans.counts, pool.spans.offsets, strict=True
         ):
-            latents, keys = read_fp8(pool, seat, start + count).split([latent, rotary], dim=-1)
+            latents, keys = read_fp8(pool, request_index, start + count).split([latent, rotary], dim=-1)
             given = kv[first : first + count].double().cpu()
             assert error(keys[start:, 0], given[:, latent:]) < 0.04
             assert error(latents[start:, 0], torch.rms_norm(given[:, :latent], [latent])) < 0.04
@@ -163,9 +165,9 @@ def test_fp8_latents(kernels, dtype):
             assert_near(out[first : first + count], torch.stack(expected))
 
 
-def test_balancing_copes_with_uneven_columns_and_with_tiles_that_do_not_vary():
+def test_kvarn4_quantization_copes_with_uneven_columns_and_with_tiles_that_do_not_vary():
     def restored(tile):
-        codes, step, offset, scale = quantise(tile)
+        codes, step, offset, scale = quantize(tile)
         return (codes * step.float()[:, None] + offset[:, None]) * scale
 
     torch.manual_seed(0)
@@ -183,5 +185,5 @@ def test_kvarn4_takes_the_stated_bytes():
 
 
 @pytest.mark.slow
-def test_they_build_for_an_h100_and_fit_its_shared_memory():
-    assert {"_decode", "_prefill", "_pack", "_store"} <= built_for_an_h100("packed")
+def test_the_quantized_kv_kernels_build_for_an_h100_and_fit_its_shared_memory():
+    assert {"_decode", "_prefill", "_quantize_tiles", "_store"} <= built_for_an_h100("quantized-kv")
