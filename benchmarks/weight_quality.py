@@ -50,7 +50,7 @@ def main() -> None:
     print_row("unquantised", f"{reference_perplexity(source, *sample):.4f}", "", "")
     for name in arguments.formats:
         with tempfile.TemporaryDirectory() as root:
-            libraries.quantise(source, root, [name], GROUP)
+            libraries.quantize(source, root, [name], GROUP)
             theirs = reference_perplexity(Path(root, name, "reference"), *sample)
             ours = [our_perplexity(Path(root, name), activations, *sample) for activations in ("never", "always")]
         print_row(name, f"{theirs:.4f}", *(f"{each:.4f} ({each / theirs - 1:+.2%})" for each in ours))

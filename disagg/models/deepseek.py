@@ -23,11 +23,9 @@ class LatentAttention:
         self.kernels, self.rotary = build.kernels, rotary
         hidden, latent, value = config.hidden_size, config.kv_lora_rank, config.v_head_dim
         self.qk_dims = [config.qk_nope_head_dim, config.qk_rope_head_dim]
-        queries, entry, bias = (
-            heads.channels(sum(self.qk_dims)),
-            latent + config.qk_rope_head_dim,
-            config.attention_bias,
-        )
+        queries = heads.channels(sum(self.qk_dims))
+        entry = latent + config.qk_rope_head_dim
+        bias = config.attention_bias
         self.q_rank = config.q_lora_rank
         if self.q_rank:
             self.q_norm = build.norm(f"{name}.q_a_layernorm", self.q_rank, _LATENT_EPS)

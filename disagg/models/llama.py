@@ -21,10 +21,8 @@ class Llama(Decoder):
 
     def make_attention(self, name: str, layer: int, inputs: int = 0) -> Attention:
         hidden, layout = self.config.hidden_size, self.attention.layout
-        queries, keys = (
-            self.heads.channels(layout.head_dim),
-            Shard(layout.heads, layout.own_heads).channels(layout.head_dim),
-        )
+        queries = self.heads.channels(layout.head_dim)
+        keys = Shard(layout.heads, layout.own_heads).channels(layout.head_dim)
         qkv_bias, output_bias = self.biases()
         return GroupedAttention(
             self.build.kernels,

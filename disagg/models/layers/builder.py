@@ -95,15 +95,13 @@ class Builder:
         """Merge the projections into as few matmuls as possible, since those quantised differently cannot share one."""
         layers, first = [], 0
         for matrix in load_merged(self.weights, outputs, inputs, transposed):
-            rows = slice(
-                first, first := first + (matrix.outputs if isinstance(matrix, QuantizedMatrix) else len(matrix))
-            )
-            bias = None if biases is None else biases[rows]
-            layers.append(
-                self.kernels.quantized_linear(matrix, bias)
-                if isinstance(matrix, QuantizedMatrix)
-                else self.kernels.linear(matrix, bias)
-            )
+            rows = matrix.outputs if isinstance(matrix, QuantizedMatrix) else len(matrix)
+            bias = None if biases is None else biases[first : first + rows]
+            if isinstance(matrix, QuantizedMatrix):
+                layers.append(self.kernels.quantized_linear(matrix, bias))
+            else:
+                layers.append(self.kernels.linear(matrix, bias))
+            first += rows
         return layers[0] if len(layers) == 1 else lambda x: torch.cat([each(x) for each in layers], dim=1)
 
     def matrix(self, name: str, outputs: Dimension, inputs: Dimension) -> Tensor:

@@ -52,11 +52,9 @@ class DeltaNet:
         """Update the state, and return the heads' outputs and their gates."""
         plan, rule, shape, recur = metadata.states, self._rule, self._rule.shape, self._kernels.recur
         assert plan is not None
-        log, channels, head_shape = (
-            plan.logs[self._index],
-            shape.channels,
-            (shape.heads * shape.value_heads_per_key, shape.value_dim),
-        )
+        log = plan.logs[self._index]
+        channels = shape.channels
+        head_shape = (shape.heads * shape.value_heads_per_key, shape.value_dim)
         projected, gates = self._project(x), self._gates(x)
         inputs, out = projected[:, :channels], x.new_empty(len(x), *head_shape)
         if plan.accepted:

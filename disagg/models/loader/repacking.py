@@ -78,12 +78,10 @@ def _gathers(stack: QuantizedMatrix, arrangement: _Arrangement) -> tuple[Tensor 
     They are each column's input, if the stack has an `order`, and each group's index in the checkpoint.
     """
     device, missing = stack.codes.device, stack.groups - len(arrangement.groups)
-    groups = F.pad(arrangement.groups, (0, missing), value=int(arrangement.groups[-1]))[: stack.scales.shape[1]].to(
-        device
-    )
+    groups = F.pad(arrangement.groups, (0, missing), value=int(arrangement.groups[-1]))[: stack.scales.shape[1]]
     if stack.order is None:
-        return None, groups
-    return F.pad(arrangement.order, (0, missing * stack.group_size), value=-1).to(device), groups
+        return None, groups.to(device)
+    return F.pad(arrangement.order, (0, missing * stack.group_size), value=-1).to(device), groups.to(device)
 
 
 def _fill(out: QuantizedMatrix, order: Tensor | None, groups: Tensor, parts: Iterable[Codes]) -> None:

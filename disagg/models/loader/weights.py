@@ -259,6 +259,5 @@ class CheckpointWeights(Weights):
             more = f" and {len(left) - 5} more" if len(left) > 5 else ""
             raise DisaggError(f"{self.source} holds unexpected tensors: {', '.join(left[:5])}{more}")
         self._unread.clear()  # which unmaps the files
-        return self._with_activations(
-            f"{sum(self.tp_group.all_gather_int(self._digest % 2**63, self.device)) % 2**63:016x}"
-        )
+        total = sum(self.tp_group.all_gather_int(self._digest % 2**63, self.device))
+        return self._with_activations(f"{total % 2**63:016x}")

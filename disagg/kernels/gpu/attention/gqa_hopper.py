@@ -93,9 +93,8 @@ def _attend(
     HEAD_DIM: gl.constexpr = shared.key_tiles.shape[2]
     layout: gl.constexpr = hopper.row_major(HEAD_DIM)
     rows = FIRST_ROW + gl.arange(0, ROWS, gl.SliceLayout(1, layout))[:, None]
-    offsets = (rows // GQA_RATIO * HEADS + rows % GQA_RATIO) * HEAD_DIM + gl.arange(
-        0, HEAD_DIM, gl.SliceLayout(0, layout)
-    )[None, :]
+    offsets = (rows // GQA_RATIO * HEADS + rows % GQA_RATIO) * HEAD_DIM
+    offsets += gl.arange(0, HEAD_DIM, gl.SliceLayout(0, layout))[None, :]
     query.store(gl.load(q + offsets, rows // GQA_RATIO < count, 0.0))
     fence_async_shared()
 
@@ -141,10 +140,8 @@ def prefill(
         return
     dtype: gl.constexpr = q.dtype.element_ty
     keys, values = hopper.make_tiles(dtype, STAGES, KEYS, HEAD_DIM), hopper.make_tiles(dtype, STAGES, KEYS, HEAD_DIM)
-    upper, lower = (
-        hopper.make_tiles(dtype, 1, ROWS, HEAD_DIM).index(0),
-        hopper.make_tiles(dtype, 1, ROWS, HEAD_DIM).index(0),
-    )
+    upper = hopper.make_tiles(dtype, 1, ROWS, HEAD_DIM).index(0)
+    lower = hopper.make_tiles(dtype, 1, ROWS, HEAD_DIM).index(0)
     shared = Shared(keys, values, hopper.make_ring(STAGES), hopper.make_ring(STAGES))
     origin = (token.to(gl.int64) * HEADS + kv_head * GQA_RATIO) * HEAD_DIM
     q, out = q + origin, out + origin

@@ -124,10 +124,10 @@ def quantized_linear(weight: QuantizedMatrix, bias: Tensor | None = None) -> Lay
 def _linear(x: Tensor, weight: QuantizedMatrix, bias: Tensor | None) -> Tensor:
     rows, scales = prepare(x, weight)
     (tokens, inputs), outputs, size = rows.shape, weight.outputs, size_class(len(x))
-    if hopper_tiles := hopper_tiling(weight, x, size):
+    if for_hopper := hopper_tiling(weight, x, size):
         from disagg.kernels.gpu.gemm.quantized_hopper import hopper_gemm
 
-        return hopper_gemm(rows, scales, weight, x.new_empty(tokens, outputs), hopper_tiles, bias)
+        return hopper_gemm(rows, scales, weight, x.new_empty(tokens, outputs), for_hopper, bias)
     if size == MANY_TOKENS and scales is None:
         # Each tile of tokens would dequantise every weight again. It is cheaper to do that once, and then use cuBLAS.
         dequantized = x.new_empty(outputs, inputs)

@@ -69,10 +69,8 @@ def _decode(
         if QUERIES == 1:
             positions, max_position = min_position, min_position
         else:
-            positions, max_position = (
-                min_position + tl.arange(0, ROWS)[:, None] // GQA_RATIO,
-                min_position + tl.load(query_lens + token) - 1,
-            )
+            positions = min_position + tl.arange(0, ROWS)[:, None] // GQA_RATIO
+            max_position = min_position + tl.load(query_lens + token) - 1
         queries = q + (token * HEADS + heads[:, None]) * HEAD_DIM + tl.arange(0, HEAD_DIM)
         row_max, row_sum, acc = attend_keys(
             queries, valid_heads[:, None], positions, first, end, min_position, max_position,
@@ -112,10 +110,8 @@ def _prefill(
         return
     rows = tl.arange(0, ROWS)[:, None]
     origin = (token.to(tl.int64) * HEADS + kv_head * GQA_RATIO) * HEAD_DIM
-    offsets, valid = (
-        (rows // GQA_RATIO * HEADS + rows % GQA_RATIO) * HEAD_DIM + tl.arange(0, HEAD_DIM),
-        rows // GQA_RATIO < count,
-    )
+    offsets = (rows // GQA_RATIO * HEADS + rows % GQA_RATIO) * HEAD_DIM + tl.arange(0, HEAD_DIM)
+    valid = rows // GQA_RATIO < count
     first = tl.maximum(position - WINDOW + 1, 0) if WINDOW else 0 * position
     _, row_sum, acc = attend_keys(
         q + origin + offsets, valid, position + rows // GQA_RATIO, first, position + count, position,

@@ -49,10 +49,8 @@ def _scores(
     by_channel, by_token, tokens = factors
     pairs, sums = tl.arange(0, HEAD_DIM // 2), mask
     for odd in tl.static_range(2):
-        step, offset = (
-            _load_factor(by_channel, pairs, odd, dtype),
-            _load_factor(by_channel + HEAD_DIM, pairs, odd, dtype),
-        )
+        step = _load_factor(by_channel, pairs, odd, dtype)
+        offset = _load_factor(by_channel + HEAD_DIM, pairs, odd, dtype)
         sums = dot(queries[odd], _code(words, 2 * odd + LATE, PTX) * step[:, None] + offset[:, None], sums)
     return sums * _load_factor(by_token + 2 * TILE + LATE * _HALF, tokens // 2, tokens % 2, tl.float32)[None, :]
 
@@ -152,16 +150,12 @@ def attend_keys(
 
     # Now the unquantised keys: the sink and the queries' own tiles, laid end to end. They come first from residual
     # blocks, and then from this step. The queries are loaded again, so that they hold no registers in the loop above.
-    query, own_tile_start = (
-        tl.load(queries, valid, 0.0, volatile=True).to(dtype),
-        tl.maximum(min_position // TILE, 1) * TILE,
-    )
+    query = tl.load(queries, valid, 0.0, volatile=True).to(dtype)
+    own_tile_start = tl.maximum(min_position // TILE, 1) * TILE
     for from_step in tl.static_range(2):
         low, high = (tl.maximum(first, start), end) if from_step else (first, tl.minimum(end, start))
-        low, high = (
-            tl.minimum(low, TILE) + tl.maximum(low - own_tile_start, 0),
-            tl.minimum(high, TILE) + tl.maximum(high - own_tile_start, 0),
-        )
+        low = tl.minimum(low, TILE) + tl.maximum(low - own_tile_start, 0)
+        high = tl.minimum(high, TILE) + tl.maximum(high - own_tile_start, 0)
         for offset in tl.range(low, high, 16, num_stages=LOOP.stages):
             offsets = offset + tl.arange(0, 16)
             at, in_range = tl.where(offsets < TILE, offsets, offsets - TILE + own_tile_start), (offsets < high)[:, None]

@@ -177,13 +177,12 @@ def _run_quantized(
     # Half of the experts have more tokens than the mean, and a second tile would read their weights again.
     size = size_class(1.25 * sorted_tokens.total / sorted_tokens.experts)
     results = x.new_empty(sorted_tokens.total, matrices.outputs // (2 if gated else 1))
-    if hopper_tiles := hopper_tiling(matrices, x, size, sorted_tokens.experts):
+    if for_hopper := hopper_tiling(matrices, x, size, sorted_tokens.experts):
         from disagg.kernels.gpu.gemm.quantized_hopper import hopper_gemm
 
         now, later = (scales, None) if gated else (None, scales)
-        return hopper_gemm(
-            rows, now, matrices, results, hopper_tiles, expert_tiles=sorted_tokens.tile_rows(hopper_tiles.rows)
-        ), later
+        expert_tiles = sorted_tokens.tile_rows(for_hopper.rows)
+        return hopper_gemm(rows, now, matrices, results, for_hopper, expert_tiles=expert_tiles), later
 
     def launch(tiling: Tiling) -> None:
         _grouped_quantized_gemm[(triton.cdiv(matrices.outputs, tiling.columns), sorted_tokens.max_tiles(tiling.rows))](
