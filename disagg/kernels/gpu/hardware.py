@@ -48,7 +48,7 @@ def pdl_arguments(device: torch.device) -> dict[str, bool]:
 
     They let a kernel start before the previous one ends, so it must call `gdc_wait` before it reads that one's results.
     """
-    return {"EARLY": True, "launch_pdl": True} if hardware(device).capability >= _HOPPER else {"EARLY": False}
+    return {"USE_PDL": True, "launch_pdl": True} if hardware(device).capability >= _HOPPER else {"USE_PDL": False}
 
 
 def kernel_set(device: torch.device) -> tuple[str, str | None]:
