@@ -12,9 +12,10 @@ from disagg.kernels.recurrence import StateShape
 class Model(ABC):
     attention: AttentionShape
     head: Layer  # hidden states to logits
-    windows: Sequence[int] = ()  # if any layer has a sliding window: that of each, and 0 for full attention
-    state: StateShape | None = None  # of its recurrent layers, whose caches follow the others
+    windows: Sequence[int] = ()  # each layer's sliding window, or 0 for full attention. Empty if it has none
+    # The shape of its recurrent layers' state. Their caches follow the attention layers'.
+    state: StateShape | None = None
 
     @abstractmethod
     def forward(self, tokens: Tensor, metadata: AttentionMetadata, caches: Iterable[Tensor]) -> Tensor:
-        """The last hidden state of each of a step's tokens. It takes each layer's cache when it gets to that layer."""
+        """Return the last hidden state of each of a step's tokens. A layer's cache is taken only when it is reached."""
