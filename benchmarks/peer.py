@@ -25,7 +25,7 @@ def _pages(spans: Spans, size: int) -> tuple[Tensor, Tensor, Tensor]:
     lengths = spans.starts + spans.counts
     counts = -(-lengths // size)
     blocks = np.concatenate(
-        [spans.block_tables[seat, :count] for seat, count in zip(spans.request_indices, counts, strict=True)]
+        [spans.block_tables[index, :count] for index, count in zip(spans.request_indices, counts, strict=True)]
     )
     return _ints([0, *np.cumsum(counts)]), _ints(blocks), _ints((lengths - 1) % size + 1)
 

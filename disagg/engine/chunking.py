@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from disagg.engine.sequence import Sequence
-from disagg.protocol.step_time import LEAST_CHUNK, StepTime, Work
+from disagg.protocol.step_time import LEAST_CHUNK, StepTime, StepWork
 
 # Prompts share a step until it takes this many times the shortest step. Beyond that, joining it would save a prompt
 # less time than it costs the prompts that are in it.
@@ -20,7 +20,7 @@ class TimeBudget:
 
     def __init__(self, step_time: StepTime | None, decodes: list[Sequence]) -> None:
         self._step_time, self._num_decodes = step_time, len(decodes)
-        self._work = Work(len(decodes), sum([sequence.scheduled + 1 for sequence in decodes]))
+        self._work = StepWork(len(decodes), sum([sequence.scheduled + 1 for sequence in decodes]))
         self._target_s = step_target_s(decodes) if decodes or not step_time else _SHARED_STEPS * step_time.seconds(1)
 
     def fit(self, start: int, most: int) -> int:

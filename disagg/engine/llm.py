@@ -50,7 +50,7 @@ class LLM:
     def __init__(self, model: str | os.PathLike[str], *, tokenizer: str | None = None, **settings: Any) -> None:
         self._engine = start_engine(os.fspath(model), EngineSettings.parse(**settings))
         self._card = card = self._engine.card
-        self._tokenizer = load_tokenizer(tokenizer, card.source, card.revision)  # without, it takes token ids alone
+        self._tokenizer = load_tokenizer(tokenizer, card.source, card.revision)  # if None, prompts must be ids
         if self._tokenizer:
             self._card = card.with_eos(self._tokenizer.eos_token_id)
 

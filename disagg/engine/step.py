@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from disagg.kvcache.sequence import TableUpdate
 from disagg.protocol.sampling import Job, Sample
-from disagg.protocol.step_time import Work
+from disagg.protocol.step_time import StepWork
 
 if TYPE_CHECKING:  # the simulator needs no tokenizer
     from disagg.text.constraint import Constraint
@@ -49,9 +49,9 @@ class StepResult(Struct, frozen=True):
     seconds: float = 0.0  # since the step before it ended, leaving out any wait for requests
 
 
-def work_of(step: Step) -> Work:
+def work_of(step: Step) -> StepWork:
     decodes = [chunk.start for chunk in step if chunk.count == 1]
-    work = Work(len(decodes), len(decodes) + sum(decodes))
+    work = StepWork(len(decodes), len(decodes) + sum(decodes))
     for chunk in [chunk for chunk in step if chunk.count > 1]:
         work = work.with_chunk(chunk.start, chunk.count)
     return work

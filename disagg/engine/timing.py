@@ -7,15 +7,15 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import NDArray
 
-from disagg.protocol.step_time import StepTime, Work
+from disagg.protocol.step_time import StepTime, StepWork
 
-Timing = tuple[Work, float]  # and its seconds
+Timing = tuple[StepWork, float]  # and its seconds
 
 _KNEES = (2, 4, 8, 16, 32, 64, 128, 192, 256, 384, 512)
 _REFIT_S = 1.0
-_PACE_MEMORY_S = 2.0  # of steps
+_PACE_MEMORY_S = 2.0  # how many seconds of steps the pace remembers
 _KIND_MEMORY = 20  # steps
-_MOST_SURPRISE = 2  # past which a step says more of the pace than of the shape
+_MOST_SURPRISE = 2  # a step that is off by more than this factor changes only the pace
 _FORGIVEN_AFTER_S = 30.0
 
 
@@ -33,7 +33,7 @@ def fit(timings: Iterable[Timing], knees: Iterable[float] = _KNEES) -> StepTime:
 
 
 def _nonnegative_costs(terms: NDArray[np.float64]) -> NDArray[np.float64]:
-    """Least squares against 1, leaving out the most negative term until none is."""
+    """Solve by least squares, and drop the most negative term again and again until none is negative."""
     scales, used = np.linalg.norm(terms, axis=0), np.array(terms.any(axis=0))
     while True:
         costs = np.zeros(len(used))
@@ -44,7 +44,7 @@ def _nonnegative_costs(terms: NDArray[np.float64]) -> NDArray[np.float64]:
 
 
 class StepFit:
-    """A shape that changes slowly, times a pace that changes quickly.
+    """The step-time model, as the product of a shape that changes slowly and a pace that changes quickly.
 
     The shape is fitted to one running mean for each kind of step, so an hour of decoding does not make it forget
     prefill. The pace carries a slowdown that shows in any step over to all the others.
@@ -52,7 +52,7 @@ class StepFit:
 
     _shape: StepTime
     _pace: float
-    _ratios: deque[float]  # of the latest steps to the shape
+    _ratios: deque[float]  # the latest steps' times over what the shape predicts
     _fitted_at: float
     _stepped_at: float | None
 
@@ -61,7 +61,7 @@ class StepFit:
         self.latest = self.first  # as of the last `refresh`
         self._start_over()
 
-    def observe(self, work: Work, seconds: float, now: float) -> None:
+    def observe(self, work: StepWork, seconds: float, now: float) -> None:
         # The pace follows the median of the last three ratios, so a single stall does not move it.
         self._ratios.append(max(seconds, 1e-9) / self._shape.seconds(*work))
         self._pace *= (sorted(self._ratios)[1] / self._pace) ** min(seconds / _PACE_MEMORY_S, 0.25)
@@ -79,7 +79,7 @@ class StepFit:
         if self._stepped_at is None:
             return self.first
         if self._fitted_at < self._stepped_at and now - self._fitted_at > _REFIT_S:
-            means = [(Work(*mean[:3]), mean[3]) for mean in self._kinds.values()]
+            means = [(StepWork(*mean[:3]), mean[3]) for mean in self._kinds.values()]
             self._shape, self._fitted_at = (
                 fit(means, [knee for knee in _KNEES if 0.5 <= knee / (self._shape.knee_tokens or 1) <= 2]),
                 now,
@@ -98,5 +98,5 @@ class StepFit:
         self._stepped_at, self._ratios = None, deque([1.0] * 3, maxlen=3)
 
 
-def _kind(work: Work) -> tuple[int, int, int]:
+def _kind(work: StepWork) -> tuple[int, int, int]:
     return work.tokens.bit_length(), work.context.bit_length(), work.pairs.bit_length() // 2

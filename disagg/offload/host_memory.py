@@ -15,7 +15,7 @@ _PROOF_BYTES = 64 * 2**20
 
 
 class HostBlocks:
-    """For a pool on a GPU they are pinned, and the copy engines move them, so no step waits or is interrupted."""
+    """If the pool is on a GPU, these blocks are pinned and the copy engines move them, so no step has to wait."""
 
     def __init__(self, storage: KVStorage, count: int) -> None:
         self._pool = storage.rows.view(-1, storage.layout.block_rows * storage.rows.shape[1])
@@ -31,7 +31,7 @@ class HostBlocks:
         return self._threads[to_pool].submit(self._copy, slots, blocks, to_pool)
 
     def prove(self) -> float:
-        """While the pool is empty: that bytes survive the round trip, and how many a second come back."""
+        """Test a round trip while the pool is empty, and return the bytes a second that come back to it."""
         places = list(range(min(max(_PROOF_BYTES // self.bytes.shape[1], 1), len(self._slots), len(self._pool) - 2)))
         self.bytes[places, :4] = marks = np.random.default_rng().integers(1, 256, (len(places), 4), np.uint8)
         seconds = []

@@ -98,10 +98,10 @@ class StoreTier:
                 self._metrics.store_failures.labels("damaged").inc()
             if count := min(count for count, _ in answers):
                 await self._ranks.command(Copy("store", slots[:count], blocks[:count], True), type(None))
-                # Weighed by its size, since a small one is mostly latency.
+                # A batch counts in proportion to its size, since a small one's time is mostly latency.
                 self._block_s += ((time.monotonic() - began) / count - self._block_s) * count / self._size / 4
             return count
-        finally:  # one that was given up on may still write to its slots
+        finally:  # a read that was abandoned may still write to its slots
             getting.add_done_callback(asyncio.Task.exception)
             getting.add_done_callback(lambda _: self._inboxes.put_nowait(slots))
 

@@ -21,7 +21,7 @@ class ModelCard(msgspec.Struct, frozen=True, kw_only=True):
     sampling_defaults: dict[str, int | float]
 
     def with_eos(self, token: int | None) -> "ModelCard":
-        """Chat models often name their end-of-turn token in the tokenizer alone."""
+        """Add the tokenizer's end token, since many chat models name their end-of-turn token only there."""
         if token is None or token >= self.vocab_size:
             return self
         return msgspec.structs.replace(self, eos_token_ids=(*self.eos_token_ids, token))
@@ -46,7 +46,7 @@ class ModelCard(msgspec.Struct, frozen=True, kw_only=True):
         return Job(prompt=prompt, params=settled, cache_salt=cache_salt)
 
     def check(self, job: Job) -> None:
-        """For a job from another process, which a step must be able to trust."""
+        """Check a job that came from another process, since a step must be able to trust it."""
         params = job.params
         settled = None not in [getattr(params, name) for name in (*NEUTRAL_SAMPLING, "seed", "max_tokens")]
         if not (job.prompt and settled and (params.seed or 0) >= 0 and len(job.output) < (params.max_tokens or 0)):

@@ -23,21 +23,21 @@ class Identity(msgspec.Struct, frozen=True, kw_only=True):
     model: str  # a digest of the config
     weights: str  # a digest of every tensor
     layouts: tuple[KVLayout, ...]  # one for each cache group
-    drafter: str = ""  # a digest of one that has KV
+    drafter: str = ""  # a digest of the drafter, if it has KV
 
     @property
-    def target(self) -> str:
-        """Equal for two workers that give the same tokens."""
+    def weights_id(self) -> str:
+        """A value that is equal for two workers that give the same tokens."""
         return f"{self.model}-{self.weights}"
 
     @property
     def fingerprint(self) -> str:
-        """Equal for two whose blocks hold the same."""
-        return f"{self.target}-{self.drafter}" if self.drafter else self.target
+        """A value that is equal for two workers whose blocks hold the same KV."""
+        return f"{self.weights_id}-{self.drafter}" if self.drafter else self.weights_id
 
     @property
-    def kind(self) -> bytes:
-        """Equal for two workers that can exchange KV."""
+    def handoff_key(self) -> bytes:
+        """A value that is equal for two workers that can exchange KV."""
         whole = [msgspec.structs.replace(layout, shard=(0, 1)) for layout in self.layouts]
         return msgspec.msgpack.encode((self.protocol, self.fingerprint, whole))
 
@@ -47,7 +47,7 @@ class Identity(msgspec.Struct, frozen=True, kw_only=True):
         return sum(own.unsharded_block_bytes // own.block_size for own in self.layouts if own.kind != "state")
 
     def mismatch(self, theirs: "Identity") -> str:
-        """How a peer differs and what to do, to follow its name. Empty if the two can exchange KV."""
+        """A phrase that says how a peer differs and what to do. It is empty if the two can exchange KV."""
         return "" if theirs == self else "; ".join(self._differences(theirs))
 
     def _differences(self, theirs: "Identity") -> Iterator[str]:

@@ -22,18 +22,18 @@ class KVLayout(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """How a group of layers stores its KV. A block is `[layer, head, part, token, head_dim]`, contiguous.
 
     GQA has two parts, key and value. MLA has one head and one part: the latent, then the rotary key.
-    In a packed format, what follows the head is bytes, which that format's kernels lay out.
-    A recurrent state has no tokens. Its "blocks" are slots, with numbers of their own, and its rows are bytes too.
+    In a quantised format, what follows the head is bytes, which that format's kernels lay out.
+    A recurrent state has no tokens. One of its blocks is one sequence's whole state, and its rows are bytes too.
     """
 
     kind: Kind
     layers: int
-    heads: int  # of all shards
+    heads: int  # on all shards together
     head_dim: int = msgspec.field(name="width")  # encoded names are hashed into store keys, so they never change
     # MLA only: how much of `head_dim` is the rotary key.
     rope_head_dim: int = msgspec.field(default=0, name="rotary_width")
     history_width: int = 0  # a state only: a row's values in `dtype`, after `head_dim` in float32
-    dtype: str  # that the model computes in, and that plain KV is stored in
+    dtype: str  # what the model computes in, and what plain KV is stored in
     format: Format = "plain"
     block_size: int
     shard: tuple[int, int] = (0, 1)  # rank, ranks
@@ -42,7 +42,7 @@ class KVLayout(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
 
     @property
     def own_heads(self) -> range:
-        """This shard's. With more ranks than heads, neighbouring ranks hold the same one."""
+        """The heads of this shard. With more ranks than heads, neighbouring ranks hold the same one."""
         rank, ranks = self.shard
         first = self.heads * rank // ranks
         return range(first, first + max(self.heads // ranks, 1))

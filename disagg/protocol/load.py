@@ -27,7 +27,7 @@ _TERMS = ("base", "early_token", "token", "context", "pair")
 
 
 def scrape_interval_s(workers: int) -> float:
-    """Ten times a second, but at most 300 times in all: parsing takes 0.4 ms."""
+    """Each worker is scraped ten times a second, up to 300 scrapes a second in all, since each takes 0.4 ms."""
     return max(0.1, workers / 300)
 
 

@@ -62,11 +62,11 @@ class Subscribe(_Message, frozen=True):
 
 
 class BlockEvents(_Message, frozen=True):
-    number: int  # one more than the last; for a snapshot, the same
-    added: list[int]  # hints
+    number: int  # one more than that of the last events. A snapshot repeats the last number
+    added: list[int]  # shortened block hashes
     removed: list[int]
-    snapshot: bool = False  # `added` and `shelved` are all that there is
-    shelved: list[int] = []  # in the host tier, and not in the pool
+    snapshot: bool = False  # if so, `added` and `offloaded` list everything that the worker holds
+    offloaded: list[int] = msgspec.field(default=[], name="shelved")  # in the host tier, and not in the pool
 
 
 class Start(_Message, frozen=True):
@@ -81,13 +81,13 @@ class Accepted(_Message, frozen=True):
 
 
 class Refused(_Message, frozen=True):
-    """There is no room for it now."""
+    """The worker has no room for the attempt now."""
 
     attempt: str
 
 
 class Origin(msgspec.Struct, frozen=True):
-    """How an attempt came by its KV."""
+    """Where an attempt's KV came from."""
 
     prefill_worker: str | None
     cached_tokens: int
@@ -130,7 +130,7 @@ class Hello(_Message, frozen=True):
 
 
 class Export(msgspec.Struct, frozen=True):
-    """How to read one rank's pool, and a row of it by which to prove that a transport works."""
+    """How to read one storage of one rank, and a row of it with which to test a transport."""
 
     layout: KVLayout
     addresses: dict[str, bytes]  # by transport
@@ -141,7 +141,7 @@ class Export(msgspec.Struct, frozen=True):
 class Welcome(_Message, frozen=True):
     worker: str
     identity: Identity
-    exports: list[Export]  # by rank
+    exports: list[Export]  # for each storage, one for each rank
 
 
 class Prefill(_Message, frozen=True):
@@ -151,31 +151,31 @@ class Prefill(_Message, frozen=True):
 
 
 class Offer(_Message, frozen=True):
-    """All that is computed so far, from `first_block` on, so that a lost or late offer does no harm."""
+    """The blocks that are computed so far, from `first_block` on. It repeats earlier offers, which may be lost."""
 
     attempt: str
     blocks: list[Count]
-    complete: Count  # so many of them have every layer
-    layers: Count  # and the rest have so many
+    complete: Count  # the number of leading blocks that have every layer
+    layers: Count  # the number of layers that the other blocks have
     slot: Count | None = None  # the block of a recurrent state, once all the others are complete
     other_blocks: list[list[Count]] = []  # for each of the target's cache groups after the first
     computed_tokens: Count = 0  # which shows progress even while no block is ready
 
 
 class Confirm(_Message, frozen=True):
-    """Every block is copied: did the lease hold throughout?"""
+    """Asks, once every block has been copied, whether the lease held throughout."""
 
     attempt: str
-    link_s: Seconds = 0.0  # that the copies took
+    link_s: Seconds = 0.0  # how long the copies took
 
 
 class Confirmed(_Message, frozen=True):
-    """It did. The answer no is `Missing`."""
+    """Says that the lease held, and carries the first token. If it did not hold, the answer is `Missing`."""
 
     attempt: str
     sample: Sample
     cached_tokens: int
-    held_s: float  # from the end of the prefill's last step until the question came, which may have been first
+    held_s: float  # from the end of the prefill until `Confirm` came. It is negative if `Confirm` came first
 
 
 Message = (

@@ -97,7 +97,7 @@ NO_TOKEN = -1  # what the sampler gives for logits that are not finite
 class Sample(msgspec.Struct, frozen=True, array_like=True, gc=False):
     token: Annotated[int, msgspec.Meta(ge=NO_TOKEN, lt=2**31)]
     logprobs: Logprobs | None = None
-    prompt_logprobs: list[Logprobs] | None = None  # with the first token: of each of the prompt's but its first
+    prompt_logprobs: list[Logprobs] | None = None  # sent with the first token, for all prompt tokens but the first
 
 
 class Grammar(msgspec.Struct, frozen=True):

@@ -11,7 +11,7 @@ from disagg.protocol.load import Load
 
 _LINK_MEMORY_S = 10.0
 _LINK_FORGOTTEN_AFTER_S = 30.0  # routers avoid a slow link, so it would never show that it has recovered
-_LATENCY_S = 0.002  # of any copy. Left in, it would make a link that carries short prompts look slow
+_LATENCY_S = 0.002  # subtracted from each copy's time, or a link that carries short prompts would look slow
 
 
 class LinkRate:

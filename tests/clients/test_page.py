@@ -130,7 +130,7 @@ def test_a_reply_streams_shows_on_its_worker_and_can_be_stopped(by, cluster, pag
     expect(page.get_by_role("button", name="Send")).to_be_enabled()
 
 
-def test_it_works_under_a_prefix_and_fetches_nothing_else(cluster, page):
+def test_the_page_works_under_a_prefix_and_fetches_nothing_else(cluster, page):
     asked = []
 
     def strip_prefix(route):
@@ -175,7 +175,7 @@ def test_reasoning_stands_apart_and_a_stream_that_fails_can_be_tried_again(clust
     assert page.locator(".answer").all_text_contents() == [answer_to(cluster, "hi").lstrip()]
 
 
-def test_it_asks_for_the_key_and_says_that_a_model_has_no_chat_template(cluster, page, tmp_path):
+def test_the_page_asks_for_the_key_and_says_that_a_model_has_no_chat_template(cluster, page, tmp_path):
     tokenizer = byte_tokenizer()
     tokenizer.chat_template = None
     tokenizer.save_pretrained(tmp_path)
@@ -195,7 +195,7 @@ def test_it_asks_for_the_key_and_says_that_a_model_has_no_chat_template(cluster,
         assert httpx.get(f"{url}/cluster").status_code == 401
 
 
-def test_it_says_when_the_router_is_gone_and_carries_on_when_one_is_back(cluster, page):
+def test_the_page_says_when_the_router_is_gone_and_carries_on_when_one_is_back(cluster, page):
     with another_router(cluster, "--remote-prefill", "never") as (router, port):
         visit(page, f"http://127.0.0.1:{port}", max_tokens=None)
         turn = send(page, "go on")

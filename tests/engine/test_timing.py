@@ -11,13 +11,13 @@ from disagg.engine.timing import StepFit, fit
 from disagg.kvcache.layout import CacheLayout
 from disagg.kvcache.manager import KVCacheManager
 from disagg.protocol.sampling import Job, Sample, SamplingParams
-from disagg.protocol.step_time import StepTime, Work
+from disagg.protocol.step_time import StepTime, StepWork
 from disagg.worker.gauges import prompts_in_hand
 from tests.support.workers import LAYOUT
 
 TRUE = StepTime(base_s=6e-3, early_token_s=5e-6, token_s=22e-6, context_s=4e-8, pair_s=1e-9, knee_tokens=192)
-DECODES = [Work(streams, streams * context) for streams in (1, 32, 128, 256) for context in (64, 2048)]
-PROMPTS = [Work().with_chunk(start, count) for start in (0, 16384) for count in (512, 2048, 8192)]
+DECODES = [StepWork(streams, streams * context) for streams in (1, 32, 128, 256) for context in (64, 2048)]
+PROMPTS = [StepWork().with_chunk(start, count) for start in (0, 16384) for count in (512, 2048, 8192)]
 
 
 def timed(works, noise=0.0, factor=1.0):
@@ -39,7 +39,7 @@ def play(online, timings, now=0.0):
 def test_a_fit_finds_the_terms_and_none_is_negative():
     assert error(fit(timed(DECODES + PROMPTS))) < 1e-9
     assert error(fit(timed(DECODES + PROMPTS, noise=0.03))) < 0.05
-    backwards = fit([(Work(1, 10), 2.0), (Work(1, 1000), 1.0), (Work(64, 64, 2080), 3.0)])
+    backwards = fit([(StepWork(1, 10), 2.0), (StepWork(1, 1000), 1.0), (StepWork(64, 64, 2080), 3.0)])
     assert backwards.context_s == 0 and backwards.seconds(1) > 0
 
 

@@ -95,7 +95,7 @@ def test_states_that_are_saved_among_drafts_hold_accepted_tokens_only(drafters, 
     assert all(result.num_cached_tokens >= 128 for result in check(llm, source, turns))
 
 
-def test_it_works_with_kvarn4_drafts_and_hits_together(drafters, source):
+def test_a_hybrid_works_with_kvarn4_drafts_and_hits_together(drafters, source):
     params, prompt = SamplingParams(temperature=3.0, seed=1, max_tokens=20, ignore_eos=True), random_prompt(376)
     (plain,) = start(source, kv_cache_dtype="kvarn4").generate([prompt], params, use_tqdm=False)
     llm = start(source, kv_cache_dtype="kvarn4", speculative_config=drafters("mtp-hybrid")[1])
@@ -112,6 +112,6 @@ def test_when_memory_is_short_slots_bound_the_batch(source, monkeypatch):
     assert [result.num_cached_tokens for result in check(llm, source, [random_prompt(150)] * 3)] == [0, 144, 144]
 
 
-def test_it_cannot_draft_for_another_model(drafters, source):
+def test_a_hybrid_cannot_draft_for_another_model(drafters, source):
     with pytest.raises(DisaggError, match="a hybrid model cannot be a drafter"):
         start(drafters("ngram")[0], speculative_config={"model": source})

@@ -118,7 +118,7 @@ def test_blocks_that_are_being_loaded_stay_held_when_their_request_leaves(worker
     worker.run(main())
 
 
-def test_its_size_follows_what_can_be_spared(monkeypatch):
+def test_the_host_tiers_size_follows_what_can_be_spared(monkeypatch):
     monkeypatch.setattr(sizing, "host_room", lambda: 9 * GIB)
     monkeypatch.setattr(sizing, "gpus_of_machine", lambda: 4)
 

@@ -34,7 +34,7 @@ def started(most=4, adaptive=True):
 @pytest.mark.parametrize("draft_s", [1e-4, 2e-3])
 @pytest.mark.parametrize("acceptance", [0, 0.3, 0.6, 0.9])
 @pytest.mark.parametrize("streams", [1, 16, 64, 200])
-def test_it_comes_near_the_best_fixed_number_of_drafts_and_knows_its_gain(streams, acceptance, draft_s):
+def test_the_controller_comes_near_the_best_fixed_number_of_drafts_and_knows_its_gain(streams, acceptance, draft_s):
     best = max(speed(started(most, adaptive=False), streams, acceptance, draft_s, 500) for most in range(5))
     found = speed(controller := started(), streams, acceptance, draft_s)
     assert found > 0.97 and found > 0.9 * best
@@ -50,7 +50,7 @@ def test_slow_plain_steps_do_not_make_wrong_drafts_look_free(streams, slow_steps
     assert speed(controller, streams, 0, steps=400) > 0.97
 
 
-def test_it_stops_when_drafts_fail_and_starts_again_when_they_hold():
+def test_drafting_stops_when_drafts_fail_and_starts_again_when_they_are_accepted():
     controller = started()
     before, during, after = (speed(controller, 8, acceptance) for acceptance in (0.9, 0, 0.9))
     assert before > 3 and during > 0.97 and after > 0.9 * before

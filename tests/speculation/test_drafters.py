@@ -36,7 +36,7 @@ def assert_as_defined(source, config, made, tolerance=2e-3):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_its_logits_are_those_of_its_definition(drafters, case):
+def test_a_drafters_logits_are_those_of_its_definition(drafters, case):
     llm = start(*drafters(case))
     made, _ = proposals(llm, [random_prompt(length) for length in (1, 16, 53)])
     assert_as_defined(*drafters(case), made)
@@ -56,7 +56,7 @@ def test_a_prefix_hit_leaves_them_so_whoever_wrote_its_blocks(drafters, case, ca
 
 
 @pytest.mark.parametrize("case", ["draft_model", "eagle3", "dflash"])
-def test_it_keeps_up_with_overlapped_steps_that_it_does_not_draft_for(drafters, case, monkeypatch):
+def test_a_drafter_keeps_up_with_overlapped_steps_that_it_does_not_draft_for(drafters, case, monkeypatch):
     llm = start(*drafters(case))
     llm._engine.executor.overlap, widths = True, iter([0] * 21 + [2] * 4 + [0] * 5 + [3] * 99)
     monkeypatch.setattr(llm._engine.scheduler.draft_length, "choose", lambda *_: next(widths))
@@ -68,7 +68,7 @@ def test_it_keeps_up_with_overlapped_steps_that_it_does_not_draft_for(drafters, 
 
 
 @pytest.mark.parametrize("case", ["mtp", "dflash"])
-def test_its_kv_may_be_fp8_beside_a_plain_target(drafters, case):
+def test_a_drafters_kv_may_be_fp8_beside_a_plain_target(drafters, case):
     source, config = drafters(case, kv_cache_dtype="fp8")
     budget = {"num_kv_blocks": None, "kv_cache_memory_bytes": 2**21}
     llm, plain = start(source, config, **budget), start(*drafters(case), **budget)

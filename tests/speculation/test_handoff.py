@@ -72,12 +72,12 @@ def test_proposals_after_a_handoff_are_those_of_a_local_run(drafters, method, tm
     ],
     ids=str,
 )
-def test_they_are_with_two_ranks_of_which_one_is_late(drafters, method, degrees, tmp_path):
+def test_drafts_after_a_handoff_are_right_when_one_of_two_ranks_is_late(drafters, method, degrees, tmp_path):
     with workers(*drafters(method), tmp_path / "log", degrees=degrees) as started:
         check(started, drafters(method)[0], method, tmp_path / "log", (32, 85))
 
 
-def test_they_are_beside_a_kvarn4_target_and_from_the_store(drafters, tmp_path):
+def test_drafts_are_right_beside_a_kvarn4_target_and_after_a_load_from_the_store(drafters, tmp_path):
     source, config = drafters("eagle3")
     with redis_server(tmp_path) as server:
         flags = "--kv-cache-dtype", "kvarn4", "--kv-store", server.url

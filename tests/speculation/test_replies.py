@@ -53,7 +53,7 @@ def assert_some_held(llm):
 
 
 @pytest.mark.parametrize("method", [*Drafters.METHODS, "mtp-hybrid", "ngram-hybrid"])
-def test_they_are_with_chunks_hits_preemption_and_every_parameter(drafters, method):
+def test_drafts_change_no_reply_with_chunks_hits_preemption_and_every_parameter(drafters, method):
     expected, llm = replies(start(drafters(method)[0])), start(*drafters(method), num_kv_blocks=30, block_size=4)
     for llm._engine.executor.overlap in (False, True):
         assert_same(replies(llm), expected)
@@ -70,7 +70,7 @@ def test_they_are_with_chunks_hits_preemption_and_every_parameter(drafters, meth
 
 @pytest.mark.parametrize("limits", [{"max_num_seqs": 1}, {"max_num_batched_tokens": 2}, {"block_size": 1}], ids=str)
 @pytest.mark.parametrize("method", ["draft_model", "eagle3"])
-def test_they_are_under_tight_limits_and_up_to_the_last_position(drafters, method, limits):
+def test_drafts_change_no_reply_under_tight_limits_and_up_to_the_last_position(drafters, method, limits):
     llm, params = start(*drafters(method), max_model_len=24, **limits), [WARM | {"max_tokens": None}]
     assert_same(
         replies(llm, PROMPTS[3:4], params),

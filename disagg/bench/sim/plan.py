@@ -24,7 +24,7 @@ class Found:
 
 
 class Search:
-    """For one policy. `fixed_prefill` leaves it no choice of split."""
+    """The searches for one policy. With `fixed_prefill`, only that split of the workers is tried."""
 
     def __init__(self, setting: Setting, workload: Workload, policy: str, fixed_prefill: int | None = None) -> None:
         self._setting, self._workload, self._policy = setting, workload, policy
@@ -58,7 +58,7 @@ class Search:
         return best
 
     def fewest(self, rate: float) -> Found | None:
-        """None if no number of workers will do."""
+        """The smallest cluster that serves the rate, or None if no number of workers does."""
 
         def attempt(workers: int) -> Found | None:
             likely = self._likely_prefill(workers)
@@ -83,7 +83,7 @@ class Search:
             yield from range(start + stride, workers if direction > 0 else 0, stride)
 
     def _raise(self, served: Found, missed: float, ceiling: float) -> Found:
-        """Up in growing strides until a rate is missed, and then by halving."""
+        """Raise the rate in growing strides until the targets are missed, and then bisect."""
         stride, workers = _RESOLUTION**4, served.prefill + served.decode
         while missed > served.rate * _RESOLUTION * 1.001 and served.rate < ceiling:
             rate = min(served.rate * stride, ceiling) if missed == math.inf else math.sqrt(served.rate * missed)

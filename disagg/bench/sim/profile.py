@@ -41,7 +41,7 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True):
 
     @classmethod
     def load(cls, name: str) -> "Profile":
-        """A file, or else one that ships with the package."""
+        """Read the profile in this file, or else the one of this name that ships with the package."""
         shipped = {entry.name.removesuffix(".json"): entry for entry in _SHIPPED.iterdir()}
         source = shipped[name] if name in shipped and not Path(name).is_file() else Path(name)
         try:

@@ -103,7 +103,7 @@ class Simulation:
         return worker
 
     def resize(self, role: Role, count: int) -> None:
-        """Those that are too many drain."""
+        """Change the number of a role's workers. Those that are no longer wanted drain."""
         views = next(iter(self.routers.values())).workers.values()
         serving = [view.id for view in views if view.role == role and not view.draining]
         for _ in range(count - len(serving)):
@@ -113,7 +113,7 @@ class Simulation:
                 router.workers[name].draining = True
 
     def run(self, most_misses: float = math.inf) -> bool:
-        """Whether it got to the end with no more misses than that."""
+        """Run the simulation, and return whether it reached the end without exceeding the allowed misses."""
         advance = self.clock.advance
         while self._unfinished and self._missed <= most_misses:
             advance()

@@ -51,7 +51,7 @@ class Network(Protocol):
 
 
 class _TraceCache(KVCacheManager):
-    """Its blocks' hashes come from the trace, whose prompts have no tokens to hash."""
+    """A cache whose block hashes come from the trace, whose prompts have no tokens to hash."""
 
     def __init__(self, info: WorkerInfo, hashes_of: Callable[[str], list[bytes]]) -> None:
         layout, self._hashes_of = CacheLayout.of(*info.identity.layouts), hashes_of

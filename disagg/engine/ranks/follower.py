@@ -42,7 +42,7 @@ def main(make_handler: Callable[[Runner], Handler] | None = None, staging_bytes:
     except DisaggError as error:
         pipe.send(Answer(None, error=str(error)))
     except BaseException:
-        # A collective also fails when another rank has died. This process then ends before it has said anything.
+        # A collective also fails when another rank has died. This process then exits during the wait, silently.
         threading.Event().wait(1.0)
         traceback.print_exc()
     pipe.close()

@@ -1,4 +1,4 @@
-"""The first rank's hold on the others. It alone schedules and samples; they run what it sends them."""
+"""How rank 0 starts and drives the other ranks. Only it schedules and samples, and they run what it sends."""
 
 import itertools
 import os
@@ -28,7 +28,7 @@ class Setup(msgspec.Struct, tag=True):
 
 
 class Call(msgspec.Struct, tag=True):
-    """Work other than a step, for whoever wired the ranks."""
+    """StepA command other than a step, which goes to the handler that the rank was started with."""
 
     id: int
     payload: bytes
@@ -41,7 +41,7 @@ class Answer(msgspec.Struct):
 
 
 class Pipe:
-    """Messages in order between two ranks. Sending never waits."""
+    """An ordered channel between two ranks. Sending never waits."""
 
     def __init__(self, end: socket.socket, incoming: object) -> None:
         self._socket = end
@@ -55,7 +55,7 @@ class Pipe:
         self._outbox.put(msgspec.msgpack.encode(message))
 
     def __iter__(self) -> Iterator[object]:
-        """Ends when the other rank does."""
+        """The incoming messages, until the other rank ends."""
         with suppress(EOFError, OSError):
             while True:
                 yield self._decode(self._connection.recv_bytes())
@@ -106,7 +106,7 @@ class Followers:
         return answers
 
     def unless_lost(self, wait: Callable[[], object]) -> object:
-        """For a wait that would never end if a rank did."""
+        """Run a blocking call, and raise if a rank ends meanwhile, since the call would then never return."""
         waited: Future[object] = Future()
         threading.Thread(target=_settle, args=(waited, wait), daemon=True).start()
         self.lost.add_done_callback(lambda lost: _settle(waited, lost.result))

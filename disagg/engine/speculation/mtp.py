@@ -16,7 +16,7 @@ from disagg.models.layers.builder import Builder
 
 
 class Mtp(EagleStyleModel):
-    """It shares the target's embedding and head. Of several such layers, the first is used for every draft."""
+    """The head shares the target's embedding and LM head. If there are several, the first makes every draft."""
 
     def __init__(self, target: Target, build: Builder) -> None:
         model = as_decoder(target)

@@ -116,7 +116,7 @@ def count_host_blocks(
 
 
 def fit_length(asked: int | None, longest: int, capacity_tokens: int) -> int:
-    """`longest` is what the engine was built for: the length asked for, or else the model's own limit."""
+    """The longest context to serve. `longest` is the length that was asked for, or else the model's own limit."""
     if longest <= capacity_tokens:
         return longest
     if asked == -1 and capacity_tokens >= 2:

@@ -32,9 +32,9 @@ class PrefixIndex:
             self._held.clear()
             self._offloaded.clear()
         self._number = events.number if events.snapshot or self._number == events.number - 1 else None
-        self._held.update(events.added, events.shelved)
+        self._held.update(events.added, events.offloaded)
         self._offloaded.difference_update(events.added, events.removed)
-        self._offloaded.update(events.shelved)
+        self._offloaded.update(events.offloaded)
         self._held.difference_update(events.removed)
 
     def blocks_held(self, chain: list[int]) -> int:

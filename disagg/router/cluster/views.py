@@ -31,13 +31,13 @@ class WorkerView:
     def __init__(self, info: WorkerInfo, host: str) -> None:
         self.info, self.host = info, host
         self.id, self.role, self.fingerprint = info.id, info.role, info.identity.fingerprint
-        self.weights_id, cache = info.identity.target, CacheLayout.of(*info.identity.layouts)
+        self.weights_id, cache = info.identity.weights_id, CacheLayout.of(*info.identity.layouts)
         self.block_size, self.token_bytes = (size := cache.block_size), info.identity.token_bytes
         self.unusable_hit_tokens = cache.lookahead * size  # the end of a prefix hit, which is computed again
         self.extra_tokens = cache.storages[0].extra_blocks * size  # each request's sink and residual blocks
         # A recurrent state has as many bytes as this many tokens.
         self.state_tokens = blocks_for(cache.state_bytes, cache.block_bytes) * size
-        self.handoff_key = info.identity.kind  # equal for two workers that can exchange KV
+        self.handoff_key = info.identity.handoff_key  # equal for two workers that can exchange KV
         self.prefixes = PrefixIndex(ends_only=cache.state_bytes > 0 or info.evicts_from_start)
         self.step_time, self.speedup = info.step_time, 1.0
         self.num_requests = self.context_tokens = self.link_bytes = 0.0

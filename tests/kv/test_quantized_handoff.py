@@ -32,7 +32,7 @@ def setup(request, checkpoints):
 
 
 @pytest.mark.parametrize(("length", "kvarn4_blocks"), [(1, 1), (125, 4), (128, 4), (161, 6), (256, 5), (700, 10)])
-def test_they_cross_packed(setup, length, kvarn4_blocks):
+def test_kv_is_handed_off_in_its_quantised_format(setup, length, kvarn4_blocks):
     name, prefill, decode, expected = setup
     before, tokens = decode.received_bytes(), decode.generate(prompt := random_prompt(length), prefill.peer)
     assert tokens[0].origin.prefill_worker and ids(tokens) == expected(prompt)

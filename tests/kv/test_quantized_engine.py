@@ -47,7 +47,7 @@ def check(llm, case, prompts):
     return [result.num_cached_tokens for result in results]
 
 
-def test_it_is_near_transformers(case):
+def test_logprobs_with_quantised_kv_are_near_those_of_transformers(case):
     output = cold(case, tuple(prompt := random_prompt(500)))
     expected = reference_logprobs(case[0], prompt, output.token_ids)[range(24), output.token_ids]
     assert 0 < (torch.tensor(logprobs(output)) - expected).abs().mean() < 0.15
