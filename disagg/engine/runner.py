@@ -1,5 +1,6 @@
 """Runs the scheduler's steps: it lays each one out for the forward pass on every rank, and samples."""
 
+import weakref
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 
@@ -35,7 +36,8 @@ class Runner:
         self.forward = self.forwards[0]
         self.sampler = Sampler(self.kernels, shared.latest[:-1], self.limits.max_seqs, self.limits.vocab_size)
         self.tell_ranks: Callable[[Batch], None] = lambda batch: None  # while starting, each rank runs its own steps
-        self._extensions = [make(self) for make in extensions]
+        # A cycle would keep the pool's memory after its engine is dropped, until the garbage collector next ran.
+        self._extensions = [make(weakref.proxy(self)) for make in extensions]
         self._requests: dict[int, RequestState] = {}  # by request index
         self._new_blocks: list[tuple[int, TableUpdate]] = []  # for the next batch to carry
         self._sampled_rows = [0] * self.limits.max_seqs  # the row that each request had in its latest sampling

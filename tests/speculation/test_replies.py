@@ -1,6 +1,7 @@
 """With drafts, replies are the plain ones."""
 
 import re
+import weakref
 
 import pytest
 from msgspec.structs import replace
@@ -124,6 +125,14 @@ def test_a_kvarn4_targets_tiles_hold_accepted_tokens_only(drafters, method):
         (pools[1][1][name] != tile).float().mean() < 1e-3 for name, tile in pools[0][1].items()
     )
     assert_some_held(llm)
+
+
+def test_an_engine_that_drafts_frees_its_pool_as_soon_as_it_is_dropped(drafters):
+    llm = start(*drafters("eagle3"))
+    replies(llm, PROMPTS[:1], PARAMS[:1])
+    storage = weakref.ref(llm._engine.runner.storages[0])
+    del llm
+    assert storage() is None
 
 
 def test_a_16_bit_target_works_with_an_fp8_drafter(drafters):

@@ -3,6 +3,7 @@
 import numpy as np
 from torch import Tensor
 
+from disagg.engine.forward import Batch
 from disagg.engine.launch import Extension, Launch, Span
 from disagg.engine.runner import Runner
 from disagg.engine.speculation.proposer import Proposer
@@ -10,8 +11,11 @@ from disagg.engine.speculation.proposer import Proposer
 
 class Speculation(Extension):
     def __init__(self, proposer: Proposer, runner: Runner) -> None:
-        self._proposer, self._runner, self.run = proposer, runner, runner.run
+        self._proposer, self._runner = proposer, runner
         self._guesses: list[tuple[list[tuple[Span, int]], Tensor]] = []
+
+    def run(self, batch: Batch) -> Tensor | None:
+        return self._runner.run(batch)
 
     def draw(self, logits: Tensor, rows: list[tuple[Span, int]]) -> None:
         indices, positions = np.array([(span.request.index, span.start + depth) for span, depth in rows]).T
