@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from disagg.protocol.messages import Origin, Token
 from disagg.router.errors import ApiError
-from disagg.router.events import Delta, End, Event, Text, Usage, parse_events
+from disagg.router.events import Delta, End, Event, Reasoning, Text, Usage, parse_events
 from disagg.router.metrics import RouterMetrics
 from disagg.router.model import PreparedRequest
 from disagg.router.scheduling.dispatch import Dispatcher, Failure, RoutedRequest
@@ -25,6 +25,7 @@ class _Choice:
     parser: Parser | None
     routed: RoutedRequest = field(init=False)
     output_tokens: int = 0
+    reasoning_tokens: int = 0
     first_at: float = 0.0
     last_at: float = 0.0
     has_ended: bool = False
@@ -97,15 +98,22 @@ class Choices:
             choice.output_tokens, choice.last_at = choice.output_tokens + 1, now
             self.usage.output_tokens += 1
             text, finish_reason = choice.text.push(token.sample.token, token.finish_reason)
+            is_hidden = False
             if choice.parser:
                 events += parse_events(choice.parser, text, last=finish_reason is not None)
+                if choice.parser.was_thinking:
+                    # Reasoning comes first, so it includes the tokens that began to spell its opening tag.
+                    self.usage.reasoning_tokens += choice.output_tokens - choice.reasoning_tokens
+                    choice.reasoning_tokens = choice.output_tokens
+                    if is_hidden := not self._prepared.request.include_reasoning:
+                        events = tuple(event for event in events if not isinstance(event, Reasoning))
             elif text:
                 events += (Text(text),)
             if finish_reason:
                 choice.has_ended, self.unfinished = True, self.unfinished - 1
                 events += (End(finish_reason),) if self.unfinished else (End(finish_reason), replace(self.usage))
                 self._dispatcher.cancel(choice.routed)  # after a stop string, the worker does not know yet
-            deltas.append(Delta(choice.index, token.sample, events))
+            deltas.append(Delta(choice.index, token.sample, events, is_hidden))
         return deltas
 
     def _start(self, index: int, first_choice: RoutedRequest | None) -> None:

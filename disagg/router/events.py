@@ -34,12 +34,14 @@ class Usage(Struct, gc=False):
     prompt_tokens: int
     cached_tokens: int
     output_tokens: int
+    reasoning_tokens: int = 0  # the part of `output_tokens` that went into reasoning
 
 
 class End(Struct, gc=False):
     """The end of one choice."""
 
     reason: FinishReason
+    cut_call: bool = False  # the choice ended inside its latest call, which the client must not be told to run
 
 
 Event = Text | Reasoning | CallStart | CallArguments | Usage | End
@@ -51,6 +53,7 @@ class Delta(Struct, gc=False):
     choice: int  # counted over all the request's prompts
     sample: Sample
     events: tuple[Event, ...]
+    is_hidden: bool = False  # the token is reasoning that was not asked for, so its id and logprobs must not be shown
 
 
 _EVENT_OF_PART: dict[str, Callable[[str], Event]] = {

@@ -43,6 +43,7 @@ class Request:
     answer_grammar: Json | None = None  # from `disagg.text.grammar`, if the answer must have a format
     prompt_logprobs: int | None = None
     cache_salt: str | None = None
+    include_reasoning: bool = True  # if false, the reply has no `Reasoning` events
     # The client's names for two of the fields above, for errors to mention.
     answer_grammar_field: str = "response_format"
     prompt_logprobs_field: str = "prompt_logprobs"

@@ -29,11 +29,13 @@ class Parser:
     def __init__(self, thinking: Thinking, tools: Toolset | None) -> None:
         self._reader, self._parts = Reader(), list[Part]()
         self._calls = 0
+        self._is_thinking = self.was_thinking = False  # the latter is about the text that was last pushed
         self._tools, self._is_unwanted = tools, False
         self._content, self._arguments = partial(self._emit, "content"), partial(self._emit, "arguments")
         self._reading = self._read(thinking)
 
     def push(self, text: str, last: bool) -> list[Part]:
+        self.was_thinking = self._is_thinking
         self._reader.feed(text, last)
         next(self._reading, None)
         parts, self._parts = self._parts, []
@@ -54,9 +56,11 @@ class Parser:
         if thinking != "never" and not (yield from reader.word(calls.THINK)) and thinking == "may_begin":
             reader.rewind()
         elif thinking != "never":
+            self._is_thinking = self.was_thinking = True
             yield from reader.space()
             yield from reader.until([calls.END_THINK], partial(self._emit, "reasoning"), trim=True)
             yield from reader.word(calls.END_THINK)
+            self._is_thinking = False
             yield from reader.space()
         if self._tools and (trigger := self._tools.format.trigger):
             while (yield from reader.until([trigger], self._content, trim=True)):

@@ -100,7 +100,7 @@ def joined(events, kind):
 def test_a_new_dialect_gets_text_between_usage_and_an_end_whether_streamed_or_not(http):
     response = http.post("/tiny", json={"ask": "hello", "answer": "ok"})
     # Each byte is a token, so the prompt is "hello</think>" and the output is "ok" and the end token.
-    expected = [["Usage", 13, 0, 0], ["Text", "o"], ["Text", "k"], ["End", "stop"], ["Usage", 13, 0, 3]]
+    expected = [["Usage", 13, 0, 0, 0], ["Text", "o"], ["Text", "k"], ["End", "stop", False], ["Usage", 13, 0, 3, 0]]
     assert response.json() == expected and response.headers["x-request-id"].startswith("tiny-")
     *lines, last = http.post("/tiny", json={"ask": "hello", "answer": "ok", "stream": True}).text.splitlines()
     assert ([event for line in lines for event in json.loads(line)], last) == (expected, "bye")
@@ -118,7 +118,9 @@ def test_a_new_dialect_gets_the_same_reasoning_and_usage_as_chat_completions(htt
     body |= {"temperature": 0, "max_tokens": 20}
     reply = http.post("/v1/chat/completions", json=body, headers={"Authorization": f"Bearer {KEY}"}).json()
     assert joined(events, "Reasoning") == reply["choices"][0]["message"]["reasoning"] != ""
-    assert events[-1] == ["Usage", reply["usage"]["prompt_tokens"], 0, reply["usage"]["completion_tokens"]]
+    usage = reply["usage"]
+    thought = usage["completion_tokens_details"]["reasoning_tokens"]
+    assert events[-1] == ["Usage", usage["prompt_tokens"], 0, usage["completion_tokens"], thought] and thought == 20
 
 
 def test_every_error_on_a_dialects_routes_has_that_dialects_shape(http):

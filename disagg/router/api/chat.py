@@ -24,14 +24,15 @@ def parse(raw: bytes) -> ParsedRequest:
     if body.top_logprobs and not body.logprobs:
         raise InvalidRequest("top_logprobs needs logprobs to be true", "top_logprobs")
     conversation, logprobs = body.conversation(body.parallel_tool_calls), body.top_logprobs if body.logprobs else None
-    return body.request(conversation, logprobs, body.prompt_logprobs), partial(_Renderer, body)
+    request = body.request(conversation, logprobs, body.prompt_logprobs, include_reasoning=body.include_reasoning)
+    return request, partial(_Renderer, body)
 
 
 class _Renderer(ChoicesRenderer):
     def __init__(self, body: ChatBody, prepared: PreparedRequest) -> None:
         super().__init__(body, prepared, "chatcmpl", "chat.completion.chunk" if body.stream else "chat.completion")
         self._echo = body.messages[-1].content if body.echo and body.messages[-1].role == "assistant" else ""
-        self._include_reasoning, self._call_counts = body.include_reasoning, [0] * body.n
+        self._call_counts = [0] * body.n
 
     def _opening(self) -> bytes:
         """A chunk with the role for each choice, since clients that join chunks expect choices to appear in order."""
@@ -51,7 +52,7 @@ class _Renderer(ChoicesRenderer):
         fields: Json = {"delta": said} if self._body.stream else {"message": empty | said}
         if self._top is not None:
             fields["logprobs"] = self._logprobs.for_chat((d.sample.token, d.sample.logprobs) for d in deltas)
-        if self._call_counts[index] and End("stop") in events:
+        if self._call_counts[index] and End("stop", cut_call=False) in events:
             fields["finish_reason"] = "tool_calls"
         return fields
 
@@ -63,7 +64,7 @@ class _Renderer(ChoicesRenderer):
             match event:
                 case Text(text):
                     said["content"] = said.get("content", "") + text
-                case Reasoning(text) if self._include_reasoning:
+                case Reasoning(text):
                     said["reasoning"] = said.get("reasoning", "") + text
                 case CallStart(call_id, name):
                     function = {"name": name, "arguments": ""}

@@ -98,6 +98,7 @@ class ChoicesRenderer(ABC):
         finish_reason = next((event.reason for event in deltas[-1].events if isinstance(event, End)), None)
         if self._body.only_echoes:
             deltas, events, finish_reason = [], [], "length"
+        deltas = [delta for delta in deltas if not delta.is_hidden]
         choice: Json = {"index": index, "logprobs": None, "finish_reason": finish_reason}
         choice |= self._content(index, deltas, events)
         if self._body.return_token_ids:
@@ -130,4 +131,5 @@ class ChoicesRenderer(ABC):
             "completion_tokens": tokens,
             "total_tokens": self._usage.prompt_tokens + tokens,
             "prompt_tokens_details": {"cached_tokens": self._usage.cached_tokens},
+            "completion_tokens_details": {"reasoning_tokens": self._usage.reasoning_tokens},
         }
