@@ -11,3 +11,11 @@ class InvalidRequest(DisaggError, ValueError):
     def __init__(self, message: str, param: str | None = None) -> None:
         super().__init__(message)
         self.param = param
+
+
+class ContextOverflow(InvalidRequest):
+    """A request does not fit in the model's context. For a text that was never tokenised, its count is a minimum."""
+
+    def __init__(self, message: str, param: str, prompt_tokens: int, max_model_len: int) -> None:
+        super().__init__(message, param)
+        self.prompt_tokens, self.max_model_len = prompt_tokens, max_model_len

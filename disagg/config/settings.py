@@ -169,6 +169,16 @@ class RouterSettings(Settings):
     allowed_origins: str | None = Field(
         default=None, description="Pages that may call the API (CORS): a JSON list, or with commas. * is any."
     )
+    response_store: str | None = Field(
+        default=None, repr=False, description="Valkey or Redis, as redis://HOST:PORT, for previous_response_id."
+    )
+    response_store_ttl: int = Field(default=86400, ge=1, le=2**31, description="Seconds that a response is stored.")
+    sse_keep_alive_interval: float | None = Field(
+        default=None,
+        ge=0,
+        le=3600,
+        description="Seconds of silence before a stream's keep-alive. 0: never. Unset: 10, but never for completions.",
+    )
     remote_prefill: Literal["auto", "always", "never"] = Field(
         default="auto", description="Whether prompts go to a prefill worker. auto decides for each request."
     )

@@ -6,7 +6,7 @@ from numbers import Integral
 
 import msgspec
 
-from disagg.config.errors import InvalidRequest
+from disagg.config.errors import ContextOverflow, InvalidRequest
 from disagg.protocol.sampling import Job, SamplingParams
 
 NEUTRAL_SAMPLING = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
@@ -59,10 +59,12 @@ class ModelCard(msgspec.Struct, frozen=True, kw_only=True):
         needed = params.max_tokens or max(params.min_tokens, 1)
         if needed > room:
             advice = f"shorten the prompt or ask for at most {room}" if room > 0 else "shorten the prompt"
-            raise InvalidRequest(
+            raise ContextOverflow(
                 f"This model's maximum context length is {self.max_model_len} tokens, but the prompt has "
                 f"{prompt_len} and the output needs {needed} more: {advice}",
                 "max_tokens" if room > 0 else "prompt",
+                prompt_len,
+                self.max_model_len,
             )
         return params.max_tokens or room
 

@@ -8,21 +8,23 @@ import socket
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
+from hashlib import sha256
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from disagg.config.errors import InvalidRequest
+from disagg.config.errors import ContextOverflow, InvalidRequest
 from disagg.config.settings import ClusterSettings, RouterSettings
 from disagg.net.channel import Wire
 from disagg.net.serving import exposition, serve_http, until_first
-from disagg.router.api import DIALECTS
-from disagg.router.api.dialect import Dialect, QueryHandler, RequestParser
+from disagg.router.api import dialects_for
+from disagg.router.api.body import MAX_BODY_BYTES
+from disagg.router.api.dialect import OWNER, Dialect, QueryHandler, RequestParser, StatefulParser
 from disagg.router.api.generation import Generation
 from disagg.router.cluster.discovery import PodWatch
 from disagg.router.cluster.membership import Membership
 from disagg.router.cors import allow_origins
-from disagg.router.errors import ApiError
+from disagg.router.errors import ApiError, OverflowApiError
 from disagg.router.metrics import RouterMetrics
 from disagg.router.model import ServedModel
 from disagg.router.page import PAGE_PATHS, add_page
@@ -32,8 +34,6 @@ from disagg.text.tokenizer import Tokenizer
 from disagg.text.trial import GrammarTrials
 
 logger = logging.getLogger(__name__)
-
-MAX_BODY_BYTES = 32 * 2**20
 
 _OPEN_PATHS = ("/health", "/ready", "/metrics", *PAGE_PATHS)
 
@@ -51,7 +51,7 @@ class Router:
         settings: RouterSettings,
         cluster: ClusterSettings,
         wait_for_all: bool = False,
-        dialects: Sequence[Dialect] = DIALECTS,
+        dialects: Sequence[Dialect] = (),
     ) -> None:
         self._settings, self._wait_for_all = settings, wait_for_all
         self._metrics = RouterMetrics()
@@ -66,12 +66,14 @@ class Router:
         self._active: set[Generation] = set()
         self._preparing: set[Generation] = set()  # the active requests that have not reached the dispatcher yet
         self._drain_timeout_s, self._draining = cluster.drain_timeout, False
-        self._dialects, self._dialect_at = dialects, dict[str, Dialect]()  # the second is by path
+        self._dialects = dialects or dialects_for(settings)
+        self._dialect_at: dict[str, Dialect] = {}  # by path
 
     async def run(self, http: socket.socket, stopping: asyncio.Event, model: str | None, revision: str | None) -> None:
         app = web.Application(middlewares=[self._guard], client_max_size=MAX_BODY_BYTES)
         for dialect in self._dialects:
-            routes = [web.post(path, partial(self._generate, parse)) for path, parse in dialect.parsers.items()]
+            generate = partial(self._generate, dialect)
+            routes = [web.post(path, partial(generate, parser)) for path, parser in dialect.parsers.items()]
             routes += [web.route(*route, partial(self._query, handler)) for route, handler in dialect.queries.items()]
             self._dialect_at |= {each.resource.canonical: dialect for each in app.add_routes(routes) if each.resource}
         app.router.add_get("/cluster", self._cluster)
@@ -137,10 +139,12 @@ class Router:
         resource = request.match_info.route.resource
         dialect = self._dialect_at.get(resource.canonical if resource else request.path, self._dialects[0])
         try:
-            self._authorise(request, dialect)
+            request[OWNER] = self._authorise(request, dialect)
             return await handler(request)
         except ApiError as refusal:
             error = refusal
+        except ContextOverflow as overflow:
+            error = OverflowApiError(overflow)
         except InvalidRequest as invalid:
             error = ApiError(400, str(invalid), invalid.param)
         except web.HTTPRequestEntityTooLarge:
@@ -160,20 +164,24 @@ class Router:
             response.force_close()  # so that the client's next try reaches another router
         return response
 
-    def _authorise(self, request: web.Request, dialect: Dialect) -> None:
-        if not self._settings.api_key or request.path in _OPEN_PATHS:
-            return
+    def _authorise(self, request: web.Request, dialect: Dialect) -> str:
+        """Check the request's key, and return its owner. A router that requires no key still tells keys apart."""
         scheme, _, bearer = request.headers.get("Authorization", "").partition(" ")
         key = request.headers.get(dialect.key_header or "") or (bearer if scheme.lower() == "bearer" else "")
-        if not hmac.compare_digest(key.encode(errors="replace"), self._settings.api_key.encode()):
-            raise ApiError(401, "send the API key as 'Authorization: Bearer KEY'", code="invalid_api_key")
+        given, required = key.encode(errors="replace"), self._settings.api_key
+        if required and request.path not in _OPEN_PATHS and not hmac.compare_digest(given, required.encode()):
+            header = f"{dialect.key_header}: KEY" if dialect.key_header else "Authorization: Bearer KEY"
+            raise ApiError(401, f"send the API key as '{header}'", code="invalid_api_key")
+        return sha256(given).hexdigest()
 
     def _served(self) -> ServedModel:
         if self._model is None:
             raise ApiError(503, "the model is still loading: wait until /ready answers 200")
         return self._model
 
-    async def _generate(self, parse: RequestParser, request: web.Request) -> web.StreamResponse:
+    async def _generate(
+        self, dialect: Dialect, parser: RequestParser | StatefulParser, request: web.Request
+    ) -> web.StreamResponse:
         generation = None
         try:
             dispatcher = self._dispatcher
@@ -182,10 +190,12 @@ class Router:
             if len(self._preparing) + len(dispatcher.queue) >= self._settings.max_queued_requests:
                 dispatcher.scaling.on_offered()
                 raise ApiError(429, "the queue is full: try again shortly")
-            generation = Generation(self._served(), self._trials, dispatcher, self._metrics)
+            interval_s = self._settings.sse_keep_alive_interval
+            keep_alive = dialect.keep_alive, dialect.keep_alive_s if interval_s is None else interval_s
+            generation = Generation(self._served(), self._trials, dispatcher, self._metrics, keep_alive)
             self._active.add(generation)
             self._preparing.add(generation)
-            return await generation.respond(request, parse, partial(self._preparing.remove, generation))
+            return await generation.respond(request, parser, partial(self._preparing.remove, generation))
         finally:
             self._active.discard(generation)
             self._preparing.discard(generation)

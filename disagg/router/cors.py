@@ -3,6 +3,7 @@
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+_METHODS = "GET, POST, DELETE"
 _EXPOSED = "x-request-id, x-disagg-prefill, x-disagg-decode, Server-Timing, Retry-After"
 
 
@@ -16,7 +17,7 @@ def allow_origins(app: web.Application, origins: list[str]) -> None:
         if request.method != "OPTIONS" or not is_allowed(request):
             return await handler(request)
         asked = request.headers.get("Access-Control-Request-Headers", "")
-        headers = {"Allow-Methods": "GET, POST", "Allow-Headers": asked if asked.isascii() else "", "Max-Age": "600"}
+        headers = {"Allow-Methods": _METHODS, "Allow-Headers": asked if asked.isascii() else "", "Max-Age": "600"}
         return web.Response(status=204, headers={f"Access-Control-{name}": value for name, value in headers.items()})
 
     async def add_headers(request: web.Request, response: web.StreamResponse) -> None:

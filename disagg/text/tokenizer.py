@@ -9,7 +9,7 @@ from typing import Any
 from llguidance import LLTokenizer
 from transformers import AutoTokenizer
 
-from disagg.config.errors import DisaggError, InvalidRequest
+from disagg.config.errors import ContextOverflow, DisaggError, InvalidRequest
 from disagg.text.calls import MARKERS
 
 _PER_TOKEN_STEPS = {"ByteLevel", "Metaspace", "Replace", "ByteFallback"}
@@ -79,10 +79,12 @@ class Tokenizer:
     def encode(self, text: str, add_special_tokens: bool = True, most_tokens: int | None = None) -> list[int]:
         """Tokenise text. Text that cannot possibly fit in `most_tokens` is refused before that work is done."""
         if most_tokens is not None and len(text) > most_tokens * self._longest_token:
-            raise InvalidRequest(
+            raise ContextOverflow(
                 f"This model's maximum context length is {most_tokens} tokens, but the prompt has {len(text)} "
                 "characters: shorten the prompt",
                 "prompt",
+                -(-len(text) // self._longest_token),
+                most_tokens,
             )
         try:
             text.encode()

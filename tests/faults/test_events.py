@@ -216,7 +216,7 @@ def test_overload_is_refused_at_once_and_a_dead_routers_requests_are_dropped(fle
 
 
 def test_a_client_that_stops_reading_is_hung_up_on(fleet, router):
-    script = "import disagg.router.api.generation as g, disagg.cli.main as m; g.CLIENT_TIMEOUT_S = 1; m.main()"
+    script = "import disagg.router.api.event_stream as g, disagg.cli.main as m; g.CLIENT_TIMEOUT_S = 1; m.main()"
     fleet.restore(second := fleet.router(command=(sys.executable, "-c", script)))
     body = json.dumps({"messages": [{"role": "user", "content": "x"}], "stream": True, "ignore_eos": True, **GREEDY}
                       | {"logprobs": True, "top_logprobs": 20, "max_tokens": 990})  # fmt: skip

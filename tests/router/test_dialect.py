@@ -13,7 +13,7 @@ from aiohttp import web
 from disagg.config.errors import InvalidRequest
 from disagg.config.settings import ClusterSettings, RouterSettings
 from disagg.protocol.sampling import SamplingParams
-from disagg.router.api import DIALECTS
+from disagg.router.api import dialects_for
 from disagg.router.api.dialect import Dialect
 from disagg.router.app import Router
 from disagg.router.request import Conversation, Request
@@ -81,7 +81,7 @@ def http(checkpoints):
         httpx.Client(base_url=f"http://127.0.0.1:{listener.getsockname()[1]}", timeout=120) as client,
     ):
         host, port = workers["decode"].address.split(":")
-        router = Router([(host, int(port))], settings, ClusterSettings(), dialects=[*DIALECTS, TINY])
+        router = Router([(host, int(port))], settings, ClusterSettings(), dialects=[*dialects_for(settings), TINY])
         loop, stopping = runner.get_loop(), asyncio.Event()
         running = thread.submit(runner.run, router.run(listener, stopping, None, None))
         try:

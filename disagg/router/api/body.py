@@ -14,6 +14,7 @@ from disagg.router.errors import ApiError
 from disagg.router.model import ServedModel
 from disagg.text.calls import Json
 
+MAX_BODY_BYTES = 32 * 2**20
 BODY_TIMEOUT_S = 30.0
 MAX_JSON_DEPTH = 64
 

@@ -1,0 +1,36 @@
+"""Anthropic's Messages API."""
+
+from functools import partial
+
+from disagg.router.api.as_chat import request_of
+from disagg.router.api.body import decode_object, json_query
+from disagg.router.api.dialect import KEEP_ALIVE_S, Dialect, ParsedRequest
+from disagg.router.api.messages.body import MessagesBody, PromptBody
+from disagg.router.api.messages.reply import MessageRenderer, render_error
+from disagg.router.api.tokenize import MAX_TOKENIZED
+from disagg.router.model import ServedModel
+from disagg.text.calls import Json
+
+
+def parse(raw: bytes) -> ParsedRequest:
+    body = MessagesBody.parse(fields := decode_object(raw))
+    return request_of(body.as_chat(fields), body.max_tokens, "output_config.format"), partial(MessageRenderer, body)
+
+
+@json_query
+def _count_tokens(model: ServedModel, fields: Json) -> Json:
+    chat = PromptBody.parse(fields).as_chat(fields)
+    model.check_name(chat.model)
+    # A prompt that is too long is counted too, since a client counts in order to find that out.
+    most_tokens = max(MAX_TOKENIZED, model.card.max_model_len)
+    return {"input_tokens": len(model.tokenizer.encode(model.render(chat.conversation()), False, most_tokens))}
+
+
+DIALECT = Dialect(
+    render_error,
+    parsers={"/v1/messages": parse},
+    queries={("POST", "/v1/messages/count_tokens"): _count_tokens},
+    key_header="x-api-key",
+    keep_alive=b'event: ping\ndata: {"type":"ping"}\n\n',
+    keep_alive_s=KEEP_ALIVE_S,
+)
