@@ -160,10 +160,22 @@ class RouterSettings(Settings):
     )
     chat_template: str | None = Field(default=None, description="A Jinja file, or its text. Unset: the tokenizer's.")
     tool_call_parser: Literal[
-        "auto", "hermes", "qwen3_coder", "qwen3_xml", "llama3_json", "llama4_json", "deepseek_v3", "deepseek_v31"
+        "auto",
+        "hermes",
+        "qwen3_coder",
+        "qwen3_xml",
+        "llama3_json",
+        "llama4_json",
+        "deepseek_v3",
+        "deepseek_v31",
+        "glm45",
+        "glm47",
+        "mistral",
+        "kimi_k2",
+        "gigachat3",
     ] = Field(default="auto", description="How the model writes tool calls. auto goes by the chat template.")
-    reasoning_parser: Literal["auto", "none", "qwen3", "deepseek_r1", "deepseek_v3"] = Field(
-        default="auto", description="Any name splits <think> out of replies. auto goes by the chat template."
+    reasoning_parser: Literal["auto", "none", "qwen3", "deepseek_r1", "deepseek_v3", "glm45", "kimi_k2", "mistral"] = (
+        Field(default="auto", description="Any name splits reasoning out of replies. auto goes by the chat template.")
     )
     enable_auto_tool_choice: bool = Field(default=False, description="Changes nothing: it is always enabled.")
     allowed_origins: str | None = Field(

@@ -122,11 +122,14 @@ class Router:
             name = self._settings.served_model_name or name or card.source
             caches = {(view.fingerprint, view.block_size) for view in self._dispatcher.workers.values()}
             parsers = self._settings.tool_call_parser, self._settings.reasoning_parser
+            template = ChatTemplate(tokenizer, self._chat_template, *parsers)
+            if self._model is None and (problem := template.call_problem()):
+                logger.warning("%s", problem)
             self._model = ServedModel(
                 name,
                 card.with_eos(tokenizer.eos_token_id),
                 tokenizer,
-                ChatTemplate(tokenizer, self._chat_template, *parsers),
+                template,
                 frozenset(caches),
                 follows_grammars=any(info.vocabulary == tokenizer.digest for info in decoders),
             )

@@ -1,6 +1,7 @@
 """Runs a request's choices through the dispatcher, and turns their tokens into events."""
 
 import asyncio
+import logging
 import time
 from collections import deque
 from dataclasses import dataclass, field
@@ -16,6 +17,8 @@ from disagg.router.model import PreparedRequest
 from disagg.router.scheduling.dispatch import Dispatcher, Failure, RoutedRequest
 from disagg.text.parser import Parser
 from disagg.text.stream import TextStream
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(slots=True, eq=False)
@@ -97,11 +100,13 @@ class Choices:
                 events = self._on_first_token(choice, token, now)
             choice.output_tokens, choice.last_at = choice.output_tokens + 1, now
             self.usage.output_tokens += 1
-            text, finish_reason = choice.text.push(token.sample.token, token.finish_reason)
-            is_hidden = False
-            if choice.parser:
-                events += parse_events(choice.parser, text, last=finish_reason is not None)
-                if choice.parser.was_thinking:
+            parser, is_hidden = choice.parser, False
+            in_call = parser is not None and parser.is_in_call
+            text, finish_reason = choice.text.push(token.sample.token, token.finish_reason, in_call)
+            if parser:
+                is_cut = finish_reason is not None and token.finish_reason != "stop"
+                events += parse_events(parser, text, finish_reason is not None, is_cut)
+                if parser.was_thinking:
                     # Reasoning comes first, so it includes the tokens that began to spell its opening tag.
                     self.usage.reasoning_tokens += choice.output_tokens - choice.reasoning_tokens
                     choice.reasoning_tokens = choice.output_tokens
@@ -111,7 +116,11 @@ class Choices:
                 events += (Text(text),)
             if finish_reason:
                 choice.has_ended, self.unfinished = True, self.unfinished - 1
-                events += (End(finish_reason),) if self.unfinished else (End(finish_reason), replace(self.usage))
+                end = End(finish_reason, cut_call=parser is not None and parser.is_in_call)
+                events += (end,) if self.unfinished else (end, replace(self.usage))
+                if parser and parser.surplus_calls:
+                    message = "left out %d further tool calls, since the request allows only one"
+                    logger.warning(message, parser.surplus_calls, extra={"request": self._reply_id})
                 self._dispatcher.cancel(choice.routed)  # after a stop string, the worker does not know yet
             deltas.append(Delta(choice.index, token.sample, events, is_hidden))
         return deltas
@@ -120,7 +129,7 @@ class Choices:
         prepared, prompt = self._prepared, self._prepared.prompts[index // self._n]
         job = replace(prompt.job, choice=index % self._n, prompt_logprobs=None) if first_choice else prompt.job
         text = TextStream(prepared.model.tokenizer, job, with_markers=prepared.is_parsed)
-        choice = _Choice(index, text, Parser(prepared.thinking, prepared.tools) if prepared.is_parsed else None)
+        choice = _Choice(index, text, prepared.new_parser())
         name, deliver = f"{self._reply_id}-{index}" if index else self._reply_id, partial(self._deliver, choice)
         choice.routed = RoutedRequest(name, job, deliver, self._arrived_at, prompt.chains, first_choice)
         self._started.append(choice)

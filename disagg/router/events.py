@@ -1,6 +1,5 @@
 """What a reply consists of, as the one stream of events that every API dialect renders."""
 
-import secrets
 from collections.abc import Callable
 
 from msgspec import Struct
@@ -60,10 +59,12 @@ _EVENT_OF_PART: dict[str, Callable[[str], Event]] = {
     "content": Text,
     "reasoning": Reasoning,
     "arguments": CallArguments,
-    "name": lambda name: CallStart(f"call_{secrets.token_hex(12)}", name),
 }
 
 
-def parse_events(parser: Parser, text: str, last: bool) -> tuple[Event, ...]:
+def parse_events(parser: Parser, text: str, last: bool, is_cut: bool) -> tuple[Event, ...]:
     """Feed a choice's next text to its parser, and return the reasoning, text and calls that are now certain."""
-    return tuple(_EVENT_OF_PART[part.kind](part.text) for part in parser.push(text, last))
+    return tuple(
+        CallStart(parser.new_call_id(said), said) if kind == "name" else _EVENT_OF_PART[kind](said)
+        for kind, said in parser.push(text, last, is_cut)
+    )

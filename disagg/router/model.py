@@ -13,10 +13,13 @@ from disagg.protocol.sampling import Grammar, Job
 from disagg.router.cluster.prefixes import HashChains
 from disagg.router.errors import ApiError
 from disagg.router.request import Conversation, Request
-from disagg.text.calls import HERMES, Thinking, Toolset
+from disagg.text.calls import Toolset
 from disagg.text.chat import ChatTemplate
 from disagg.text.grammar import compose
+from disagg.text.parser import Parser
+from disagg.text.thoughts import THINK, Thinking
 from disagg.text.tokenizer import Tokenizer
+from disagg.text.tools import hermes
 
 MAX_GRAMMAR_BYTES = 2**20
 MAX_PROMPT_LOGPROBS = 10**6  # values in a reply; they cross in one message, which is read on an event loop
@@ -45,6 +48,10 @@ class PreparedRequest:
         """Whether the reply may hold reasoning or calls, which have to be split from its text."""
         return self.thinking != "never" or self.tools is not None
 
+    def new_parser(self) -> Parser | None:
+        """A parser for one choice, or None if its text needs none."""
+        return Parser(self.thinking, self.tools, self.model.template.thought_tags or THINK) if self.is_parsed else None
+
 
 @dataclass(frozen=True)
 class ServedModel:
@@ -61,7 +68,7 @@ class ServedModel:
         if isinstance(given, Conversation):
             text = self.render(given)
             continued = given.messages[-1]["content"] if given.continue_final_message else None
-            prepared.thinking, prepared.tools = self.template.thinking(text, continued), self._toolset(given)
+            prepared.thinking, prepared.tools = self.template.thinking(text, continued), self._toolset(given, request)
             given = [text]
         options = request.add_special_tokens, self.card.max_model_len
         prompts = [self.tokenizer.encode(each, *options) if isinstance(each, str) else each for each in given]
@@ -88,7 +95,7 @@ class ServedModel:
             documents=chat.documents,
         )
 
-    def _toolset(self, chat: Conversation) -> Toolset | None:
+    def _toolset(self, chat: Conversation, request: Request) -> Toolset | None:
         mode, schemas = chat.tool_mode, {tool["name"]: tool["parameters"] for tool in chat.tools}
         if len(schemas) < len(chat.tools):
             raise InvalidRequest("two tools have the same name", "tools")
@@ -104,17 +111,20 @@ class ServedModel:
             raise InvalidRequest(message, "tool_choice")
         allowed = {name: schemas[name] for name in chat.allowed_tools or schemas}
         return Toolset(
-            self.template.call_format or HERMES,
+            self.template.call_format or hermes.FORMAT,
             allowed,
             required=mode != "auto",
             parallel=chat.parallel_tool_calls and mode != "named",
             strict=chat.strict_tools.intersection(allowed),
             exclusive=chat.allowed_tools is not None,
+            recovers=request.answer_grammar is None,  # or an answer in JSON could be taken for a call
+            earlier_ids=[call.get("id", "") for turn in chat.messages for call in turn.get("tool_calls") or ()],
         )
 
     def _add_grammar(self, prepared: PreparedRequest) -> None:
         request, tools, answer = prepared.request, prepared.tools, prepared.request.answer_grammar
-        if (text := compose(self.tokenizer, answer, tools, prepared.thinking)) is None:
+        tags = self.template.thought_tags or THINK
+        if (text := compose(self.tokenizer, answer, tools, prepared.thinking, tags)) is None:
             return
         name = "tools" if tools and (answer is None or tools.required) else request.answer_grammar_field
         if len(text) > MAX_GRAMMAR_BYTES:

@@ -1,75 +1,52 @@
-"""The formats in which models write their tool calls and their reasoning."""
+"""What a format of tool calls consists of, and where its reader puts the calls. The formats are in `tools/`."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+from disagg.text.reader import Reader, Reading
+
 Json = dict[str, Any]
 
-THINK, END_THINK = "<think>", "</think>"
-CALL, END_CALL = "<tool_call>", "</tool_call>"
-PYTHON_TAG = "<|python_tag|>"
-DEEP_CALLS, DEEP_CALL, DEEP_SEP, END_DEEP_CALL, END_DEEP_CALLS = (
-    f"<\uff5ctool\u2581{name}\uff5c>"
-    for name in ("calls\u2581begin", "call\u2581begin", "sep", "call\u2581end", "calls\u2581end")
-)
-# A tokenizer may count these as special tokens, which would otherwise be left out of the text.
-MARKERS = (THINK, END_THINK, CALL, END_CALL, DEEP_CALLS, DEEP_CALL, DEEP_SEP, END_DEEP_CALL, END_DEEP_CALLS)
 
-Thinking = Literal["never", "may_begin", "has_begun"]  # whether the model is reasoning at the start of its reply
+class Part(NamedTuple):
+    kind: Literal["reasoning", "content", "name", "arguments"]  # a name begins a call
+    text: str
 
 
-class CallFormat(NamedTuple):
-    trigger: str  # what the first call begins with, which is empty if calls are bare JSON
+class Spelling(NamedTuple):
+    """The text around the names and JSON arguments of calls, when a grammar dictates them or the router writes them."""
+
     before_name: str
     before_arguments: str
     after_arguments: str
-    between: str
+    between: str = ""
     opening: str = ""
     closing: str = ""
+    is_numbered: bool = False  # a colon and the call's number follow the name
 
     def write(self, calls: Iterable[tuple[str, str]]) -> str:
         """The text of some calls, each given as its name and its JSON arguments."""
-        each = [f"{self.before_name}{name}{self.before_arguments}{text}{self.after_arguments}" for name, text in calls]
-        return self.opening + self.between.join(each) + self.closing
-
-    def explain(self, tools: list[Json]) -> str:
-        """Describe the tools and this format, for a model whose chat template says nothing of tools."""
-        listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
-        example = self.write([("NAME", '{"PARAMETER": VALUE}')])
-        return f"These tools are at hand, one on each line:\n{listing}\n\nTo use one, write:\n{example}"
+        each = [
+            f"{self.before_name}{name}{f':{index}' * self.is_numbered}{self.before_arguments}{text}"
+            for index, (name, text) in enumerate(calls)
+        ]
+        return self.opening + self.between.join(call + self.after_arguments for call in each) + self.closing
 
 
-# Qwen3-Coder's XML has Hermes's outer tags, and is read by the same parser.
-HERMES = CallFormat(CALL, CALL + '\n{"name": "', '", "arguments": ', "}\n" + END_CALL, "\n")
-LLAMA = CallFormat("", '{"name": "', '", "parameters": ', "}", "; ")
-DEEPSEEK_V3 = CallFormat(
-    DEEP_CALLS,
-    f"{DEEP_CALL}function{DEEP_SEP}",
-    "\n```json\n",
-    "\n```" + END_DEEP_CALL,
-    "\n",
-    DEEP_CALLS,
-    END_DEEP_CALLS,
-)
-DEEPSEEK_V31 = CallFormat(DEEP_CALLS, DEEP_CALL, DEEP_SEP, END_DEEP_CALL, "", DEEP_CALLS, END_DEEP_CALLS)
-
-FORMATS = {
-    **dict.fromkeys(("hermes", "qwen3_coder", "qwen3_xml"), HERMES),
-    **dict.fromkeys(("llama3_json", "llama4_json"), LLAMA),
-    "deepseek_v3": DEEPSEEK_V3,
-    "deepseek_v31": DEEPSEEK_V31,
-}
-
-
-def format_in(template: str) -> CallFormat | None:
-    """The format of calls that a chat template uses, or None if it is not one of those above."""
-    if DEEP_CALLS in template:
-        return DEEPSEEK_V3 if "```json" in template else DEEPSEEK_V31
-    if CALL in template:
-        return None if "<arg_key>" in template else HERMES  # GLM's calls have the same tags, and other contents
-    return LLAMA if "<|start_header_id|>" in template and "ipython" in template else None
+@dataclass(frozen=True)
+class CallFormat:
+    parsers: tuple[str, ...]  # vLLM's names for it
+    is_used_by: Callable[[str], bool]  # takes a chat template's source
+    # Reads from where the trigger or a sloppy start stands. If it returns false, the text stays text.
+    read: Callable[[Reader, "Calls"], Reading[bool]]
+    trigger: str  # what the first call begins with, which is empty if calls are bare JSON at the reply's start
+    sloppy_starts: tuple[str, ...]  # what a call may begin with if the model forgets the trigger
+    markers: tuple[str, ...]  # what a tokenizer may count as special tokens, which would be left out of the text
+    spelling: Spelling
+    # The id that the template wants, from a call's name, its number in the conversation and the id that it has.
+    call_id: Callable[[str, int, str], str] = lambda name, index, given: given
 
 
 @dataclass(frozen=True)
@@ -82,3 +59,69 @@ class Toolset:
     parallel: bool = True
     strict: frozenset[str] = frozenset()  # the tools whose schema must hold in full
     exclusive: bool = False  # the prompt shows other tools too, which may not be called
+    recovers: bool = True  # a sloppy call may be taken for a call
+    earlier_ids: Sequence[str] = ()  # of the calls in the conversation
+
+
+class Calls:
+    """Takes the calls that a format reads in one go. They are passed on as they come, unless they are in doubt."""
+
+    def __init__(self, tools: Toolset, emit: Callable[[Part], None], is_sloppy: bool, in_doubt: bool) -> None:
+        self._tools, self._emit, self._is_sloppy = tools, emit, is_sloppy
+        self._held: list[tuple[str, list[str]]] = []  # names, and fragments of arguments
+        self.in_doubt = in_doubt or is_sloppy
+        self.count = 0
+        self.is_open = False  # the latest call's arguments have not ended
+
+    def schema(self, name: str) -> Json | None:
+        """The schema of a tool's arguments, or None if no such tool is offered."""
+        return self._tools.parameters.get(name)
+
+    def doubt(self) -> None:
+        """Note that the text departs from the format. This comes too late once a call has been passed on."""
+        if not self.count:
+            self.in_doubt = self._is_sloppy = True
+
+    def begin(self, name: str) -> bool:
+        """Begin a call, or return false if it cannot be one."""
+        if not name or (self.in_doubt and not self._may_recover(name)):
+            return False
+        self.count, self.is_open = self.count + 1, True
+        if self.in_doubt:
+            self._held.append((name, []))
+        else:
+            self._emit(Part("name", name))
+        return True
+
+    def arguments(self, text: str) -> None:
+        if self.in_doubt:
+            self._held[-1][1].append(text)
+        elif text:
+            self._emit(Part("arguments", text))
+
+    def end(self) -> None:
+        self.is_open = False
+
+    def release(self) -> bool:
+        """Pass on the calls that were in doubt, if each of them is complete, and return whether they were."""
+        calls = [(name, "".join(fragments)) for name, fragments in self._held]
+        if self.is_open or any(parse_object(arguments) is None for _, arguments in calls):
+            return False
+        for name, arguments in calls:
+            self._emit(Part("name", name))
+            self._emit(Part("arguments", arguments))
+        return True
+
+    def _may_recover(self, name: str) -> bool:
+        # No grammar has held a sloppy call to its schema, which a strict tool was promised.
+        may_be_sloppy = self._tools.recovers and name not in self._tools.strict
+        return name in self._tools.parameters and (may_be_sloppy or not self._is_sloppy)
+
+
+def parse_object(text: str) -> Json | None:
+    """The object that a text holds as JSON, or None if it holds anything else."""
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+    return value if isinstance(value, dict) else None

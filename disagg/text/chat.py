@@ -2,16 +2,24 @@
 
 import json
 import re
+import secrets
 from collections.abc import Mapping, Sequence
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 from jinja2 import TemplateError
+from jinja2.sandbox import SandboxedEnvironment
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from disagg.config.errors import DisaggError, InvalidRequest
-from disagg.text.calls import DEEP_CALLS, END_THINK, FORMATS, HERMES, THINK, CallFormat, Json, Thinking, format_in
+from disagg.text import history
+from disagg.text.calls import CallFormat, Json, Toolset
+from disagg.text.habits import PROBE_TOOL_NAME, PROBE_TOOLS, Habits, calling, find_habits
+from disagg.text.parser import Parser
+from disagg.text.thoughts import Thinking, choose_tags
 from disagg.text.tokenizer import Tokenizer
+from disagg.text.tools import choose_format, hermes
 
 # Arguments of transformers' call, and not variables of a template.
 _RESERVED = {
@@ -44,10 +52,10 @@ class ChatTemplate:
         text = self._with_tools or ""
         self._shows_tools = re.search(r"\{[{%][^}]*\btools\b", text) is not None
         self._shows_calls = "tool_calls" in text
-        guess = format_in(text) or (None if self._shows_tools or self._shows_calls else HERMES)
+        knows_tools = self._shows_tools or self._shows_calls
         # This is None if the template has a format that no parser here reads.
-        self.call_format: CallFormat | None = FORMATS.get(call_parser, guess)
-        self._reasons = END_THINK in text or THINK in text if reasoning_parser == "auto" else reasoning_parser != "none"
+        self.call_format = choose_format(text, call_parser) or (None if knows_tools else hermes.FORMAT)
+        self.thought_tags = choose_tags(text, reasoning_parser)
 
     def render(
         self,
@@ -65,22 +73,9 @@ class ChatTemplate:
             raise InvalidRequest(f"this model has no chat template: {advice}", "messages")
         if reserved := _RESERVED & set(variables or ()):
             raise InvalidRequest(f"chat_template_kwargs may not set {min(reserved)}", "chat_template_kwargs")
-        turns, call_format = [dict(message) for message in messages], self.call_format or HERMES
-        if not self._shows_calls:
-            turns = [_as_plain_turn(turn, call_format) for turn in turns]
-        elif call_format.trigger == DEEP_CALLS:  # some of its templates show calls only where the content is null
-            turns = [
-                turn | {"content": turn.get("content") or None} if "tool_calls" in turn else turn for turn in turns
-            ]
-        if tools and not self._shows_tools:
-            system = turns.pop(0)["content"] + "\n\n" if turns[0]["role"] == "system" else ""
-            turns.insert(0, {"role": "system", "content": system + call_format.explain(tools)})
-        options = {"add_generation_prompt": True, "tools": tools or None, **options, **(variables or {})}
+        options = {"add_generation_prompt": True, **options, **(variables or {})}
         try:
-            try:
-                return self._tokenizer.apply_template(source, list(map(_with_parsed_arguments, turns)), **options)
-            except TypeError:  # a few templates join the arguments to other text
-                return self._tokenizer.apply_template(source, turns, **options)
+            return self._render(source, history.tidy(messages), tools or [], options)
         except Exception as error:  # a template may raise anything
             reason = str(error).partition("\n")[0]
             raise InvalidRequest(f"the model's chat template refused the messages: {reason}", "messages") from None
@@ -90,31 +85,73 @@ class ChatTemplate:
 
         `continued` is the message that the reply goes on with, if there is one.
         """
-        if not self._reasons:
+        if self.thought_tags is None:
             return "never"
-        if prompt.rstrip().endswith(THINK) or (continued and continued.rfind(THINK) > continued.rfind(END_THINK)):
+        start, end = self.thought_tags
+        if prompt.rstrip().endswith(start) or (continued and continued.rfind(start) > continued.rfind(end)):
             return "has_begun"
-        return "never" if continued or prompt.rstrip().endswith(END_THINK) else "may_begin"
+        return "never" if continued or prompt.rstrip().endswith(end) else "may_begin"
 
-
-def _as_plain_turn(turn: Json, call_format: CallFormat) -> Json:
-    """Rewrite a call or a tool's result as a plain turn, for a template that knows of neither."""
-    if turn.get("role") == "tool":
-        return {"role": "user", "content": f"<tool_response>\n{turn['content']}\n</tool_response>"}
-    if not (
-        calls := [(call["function"]["name"], call["function"]["arguments"]) for call in turn.get("tool_calls", ())]
-    ):
-        return turn
-    return {"role": turn["role"], "content": "\n".join(filter(None, [turn.get("content"), call_format.write(calls)]))}
-
-
-def _with_parsed_arguments(turn: Json) -> Json:
-    def parsed(function: Json) -> Json:
+    def call_problem(self) -> str | None:
+        """A warning for the operator if the template has tool calls that the chosen parser does not read."""
+        advice = "name the model's format with --tool-call-parser, or give another --chat-template"
+        if self.call_format is None:
+            return f"no parser reads the tool calls of this chat template, so tool_choice auto is refused: {advice}"
+        turns = [{"role": "user", "content": "Look."}, calling('{"key": "ProbeValue"}')]
         try:
-            return function | {"arguments": json.loads(function["arguments"] or "{}")}
-        except (ValueError, TypeError, RecursionError):  # a model wrote them, and may be shown what it wrote
-            return function
+            prompt = self.render(turns, PROBE_TOOLS, add_generation_prompt=False)
+        except InvalidRequest:  # it may need variables that only a request has, and then that request gets the error
+            return None
+        tools = Toolset(self.call_format, {PROBE_TOOL_NAME: {}})
+        start = prompt.rfind(tools.format.trigger or tools.format.spelling.before_name, 0, prompt.rfind("ProbeValue"))
+        parts = Parser("never", tools).push(prompt[start:], last=True)
+        if "ProbeValue" in "".join(part.text for part in parts if part.kind == "arguments"):
+            return None
+        parser = tools.format.parsers[0]
+        return f"the {parser} parser does not read this chat template's tool calls, so they may stay text: {advice}"
 
-    if not turn.get("tool_calls"):
-        return turn
-    return turn | {"tool_calls": [call | {"function": parsed(call["function"])} for call in turn["tool_calls"]]}
+    def _render(self, source: str, turns: list[Json], tools: list[Json], options: Json) -> str:
+        call_format = self.call_format or hermes.FORMAT
+        habits = _habits(self._tokenizer, source, bool(tools), call_format)
+        if not self._shows_calls:
+            turns = history.without_tool_turns(turns, call_format)
+        if tools and not self._shows_tools:
+            turns = history.with_instructions(turns, _explain(tools, call_format))
+        if habits.needs_descriptions:
+            tools = [tool | {"function": {"description": ""} | tool["function"]} for tool in tools]
+        turns = history.fit(turns, habits, call_format, bool(tools))
+        listed = tools if tools or habits.needs_tool_list else None
+        apply = partial(_apply, self._tokenizer, source, tools=listed, options=options)
+        if not (habits.drops_text_beside_calls and habits.needs_alternation):
+            return apply(turns)
+        # Such a template has no place for what the model said before its calls, not even a message of its own. So
+        # the first call is marked, and the text is put into the prompt where the model wrote it.
+        mark, speakers = secrets.token_hex(8), [turn for turn in turns if "tool_calls" in turn and turn["content"]]
+        for turn in speakers:
+            function = turn["tool_calls"][0]["function"]
+            function["name"] = mark + function["name"]
+        *pieces, last = apply(turns).split(mark)
+        for index, turn in enumerate(speakers):
+            if (start := pieces[index].rfind(call_format.trigger or call_format.spelling.before_name)) < 0:
+                raise ValueError("it has no place for an assistant's text beside tool calls")
+            pieces[index] = pieces[index][:start] + history.text_of(turn) + pieces[index][start:]
+        return "".join(pieces) + last
+
+
+def _apply(tokenizer: Tokenizer, source: str, turns: list[Json], tools: list[Json] | None, options: Json) -> str:
+    # Kimi's templates keep a queue in a list, which transformers' sandbox forbids. Jinja's ordinary sandbox allows it.
+    environment = _compile_jinja_template(source).environment
+    environment.is_safe_attribute = partial(SandboxedEnvironment.is_safe_attribute, environment)
+    return tokenizer.apply_template(source, turns, tools=tools, **options)
+
+
+@lru_cache(maxsize=8)
+def _habits(tokenizer: Tokenizer, source: str, has_tools: bool, call_format: CallFormat) -> Habits:
+    return find_habits(partial(_apply, tokenizer, source, options={}), has_tools, call_format)
+
+
+def _explain(tools: list[Json], call_format: CallFormat) -> str:
+    """Describe the tools and the format of calls, for a model whose chat template says nothing of tools."""
+    listing = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+    example = call_format.spelling.write([("NAME", '{"PARAMETER": VALUE}')])
+    return f"These tools are at hand, one on each line:\n{listing}\n\nTo use one, write:\n{example}"

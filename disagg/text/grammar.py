@@ -6,11 +6,14 @@ from collections.abc import Sequence
 
 from llguidance import LLMatcher, grammar_from
 
-from disagg.text.calls import END_THINK, MARKERS, THINK, Json, Thinking, Toolset
+from disagg.text.calls import Json, Toolset
+from disagg.text.loosening import loosen
+from disagg.text.thoughts import THINK, Thinking, ThoughtTags
 from disagg.text.tokenizer import Tokenizer
+from disagg.text.tools import MARKERS
 
 _ANY_TEXT = r"/(.|\n)*/"
-_AT_MARKERS = re.compile(f"({'|'.join(MARKERS)})")
+_AT_MARKERS = re.compile(f"({'|'.join(map(re.escape, MARKERS))})")
 
 
 def from_schema(schema: Json, whitespace: str | None = None, lenient: bool = False) -> Json:
@@ -36,7 +39,9 @@ def from_rules(text: str) -> Json:
     return {"lark_grammar": grammar_from("grammar", text)}
 
 
-def compose(tokenizer: Tokenizer, answer: Json | None, tools: Toolset | None, thinking: Thinking) -> str | None:
+def compose(
+    tokenizer: Tokenizer, answer: Json | None, tools: Toolset | None, thinking: Thinking, tags: ThoughtTags = THINK
+) -> str | None:
     """Join the grammars of reasoning, calls and the answer into one, or return None if the reply is unconstrained.
 
     Tools constrain nothing if all of them may be called, none has to be, and none is strict.
@@ -47,17 +52,25 @@ def compose(tokenizer: Tokenizer, answer: Json | None, tools: Toolset | None, th
     if tools:
         ways.append(rules.calls(tools, after_text=answer is None and not tools.required))
         for index, (name, schema) in enumerate(tools.parameters.items()):
-            closed = {"type": "object", "additionalProperties": False} if "properties" in schema or not schema else {}
-            arguments = from_schema({"type": "object"} | closed | schema, lenient=name not in tools.strict)
-            parts.append(arguments | {"name": f"arguments{index}"})
+            parts.append(_arguments(schema, is_strict=name in tools.strict) | {"name": f"arguments{index}"})
     if answer and not (tools and tools.required):
         ways.append("@answer")
         parts.append(answer | {"name": "answer"})
-    thought = "" if thinking == "never" else rules.text_through(END_THINK, "thought") + r" /\s{1,4}/?"
+    thought = "" if thinking == "never" else rules.text_through(tags.end, "thought") + r" /\s{1,4}/?"
     if thinking == "may_begin":
-        thought = f"({rules.literal(THINK)} {thought})?"
+        thought = f"({rules.literal(tags.start)} {thought})?"
     start = "\n".join([f"start: {thought} ({' | '.join(ways)})", *rules.lines])
     return json.dumps({"grammars": [{"lark_grammar": start}, *parts]})
+
+
+def _arguments(schema: Json, is_strict: bool) -> Json:
+    """The grammar for a tool's arguments. If its schema lists all of them in one place, it may be given no others."""
+    declared, required = schema.get("properties"), schema.get("required")
+    lists_all = isinstance(declared, dict) and not schema.keys() & {"$ref", "allOf", "anyOf", "oneOf"}
+    if isinstance(declared, dict) and isinstance(required, list):
+        lists_all = lists_all and all(str(name) in declared for name in required)
+    whole = {"type": "object"} | ({"additionalProperties": False} if lists_all or not schema else {}) | schema
+    return from_schema(whole) if is_strict else from_schema(loosen(whole), lenient=True)
 
 
 class _Rules:
@@ -78,10 +91,11 @@ class _Rules:
 
     def calls(self, tools: Toolset, after_text: bool) -> str:
         """The rule for a reply's calls. With `after_text`, any text may come first, and the calls are optional."""
-        form = tools.format
+        form, trigger = tools.format.spelling, tools.format.trigger
+        after_name = ('":" /[0-9]{1,6}/ ' if form.is_numbered else "") + self.literal(form.before_arguments)
 
         def call(lead: str) -> str:
-            heads = [self.literal(lead + name + form.before_arguments) for name in tools.parameters]
+            heads = [f"{self.literal(lead + name)} {after_name}" for name in tools.parameters]
             options = " | ".join(f"{head} @arguments{index}" for index, head in enumerate(heads))
             return f"({options}) {self.literal(form.after_arguments)}"
 
@@ -90,6 +104,6 @@ class _Rules:
         rest = f"{more} {self.literal(form.closing)}"
         if not after_text:
             return f"{call(lead)} {rest}"
-        if not form.trigger:
+        if not trigger:
             return rf"{call(lead)} {rest} | /\s*[^{{\s](.|\n)*/"
-        return f"{self.text_through(form.trigger, 'preamble')} {call(lead[len(form.trigger) :])} {rest} | {_ANY_TEXT}"
+        return f"{self.text_through(trigger, 'preamble')} {call(lead[len(trigger) :])} {rest} | {_ANY_TEXT}"

@@ -3,15 +3,19 @@
 No method decides anything until the text can no longer change its answer, so how it was cut makes no difference.
 """
 
+import io
 import re
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator
+from functools import cache
 from typing import TypeVar
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]
 Sink = Callable[[str], object]
 
-_IN_STRING, _OUTSIDE, _AFTER_SCALAR = re.compile(r'["\\]'), re.compile(r'["{}\[\]<`]'), re.compile(r"[\s,}\]<`]")
+_SPACE = re.compile(r"\s*")
+# Text may be read again this many times over, plus this many characters.
+_REREADS, _FREE_CHARACTERS = 8, 2**16
 
 
 def possible_start(text: str, marker: str) -> int:
@@ -22,80 +26,113 @@ def possible_start(text: str, marker: str) -> int:
     return start if start >= 0 else len(text)
 
 
+@cache
+def _any_of(markers: tuple[str, ...], or_a_start: bool) -> re.Pattern[str]:
+    """A pattern for any of the markers, as group 1, and optionally for the start of one at the end of the text."""
+    starts = {re.escape(marker[:end]) + r"\Z" for marker in markers for end in range(1, len(marker)) if or_a_start}
+    return re.compile("|".join([f"({'|'.join(map(re.escape, markers))})", *starts]))
+
+
 class Reader:
     def __init__(self) -> None:
-        self._text, self._ended = "", False
-        self._since_mark: list[str] = []
+        self._all = io.StringIO(newline="")
+        self._text, self._offset, self._at = "", 0, 0  # the latest text, where it lies in all of it, and a cursor in it
+        self._furthest = self._reread = 0
+        self._ended = False
+        self.is_cut = False  # the text has ended, and not because its writer was done
 
-    def feed(self, text: str, last: bool) -> None:
-        self._text, self._ended = self._text + text, last
+    def feed(self, text: str, last: bool, is_cut: bool = False) -> None:
+        self._all.write(text)
+        self._text, self._offset, self._at = self._text[self._at :] + text, self.position, 0
+        self._ended, self.is_cut = last, is_cut
 
-    def mark(self) -> None:
-        self._since_mark.clear()
+    @property
+    def position(self) -> int:
+        return self._offset + self._at
 
-    def rewind(self) -> None:
-        self._text = "".join(self._since_mark) + self._text
-        self.mark()
+    @property
+    def may_look_far(self) -> bool:
+        """Whether to begin a long read that may be undone. Asking first keeps the work linear in the text."""
+        return self._reread <= _REREADS * max(self._furthest, self.position) + _FREE_CHARACTERS
+
+    def rewind(self, position: int) -> None:
+        self._furthest, self._reread = max(self._furthest, self.position), self._reread + self.position - position
+        if position < self._offset:
+            self._all.seek(position)
+            self._text, self._offset = self._all.read(), position
+        self._at = position - self._offset
+
+    def attempt(self, reading: Reading[T]) -> Reading[T]:
+        """Run a reading, and leave its text unread if its result is false."""
+        start = self.position
+        if not (result := (yield from reading)):
+            self.rewind(start)
+        return result
+
+    def look_ahead(self, reading: Reading[T]) -> Reading[T]:
+        """Run a reading for its result alone, and leave its text unread."""
+        start = self.position
+        result = yield from reading
+        self.rewind(start)
+        return result
 
     def peek(self) -> Reading[str]:
         """The next character, or an empty string at the end of the text."""
-        while not (self._text or self._ended):
+        while self._at == len(self._text) and not self._ended:
             yield
-        return self._text[:1]
+        return self._text[self._at : self._at + 1]
+
+    def take(self, count: int) -> str:
+        """Read characters that are known to have arrived."""
+        taken = self._text[self._at : self._at + count]
+        self._at += len(taken)
+        return taken
+
+    def sees(self, *literals: str) -> Reading[str]:
+        """The first of the literals that comes next, or an empty string. It is left unread."""
+        for literal in literals:
+            while not self._ended and self._has_only_the_start_of(literal):
+                yield
+            if self._text.startswith(literal, self._at):
+                return literal
+        return ""
+
+    def accept(self, *literals: str) -> Reading[str]:
+        """Read the first of the literals that comes next, and return it or else an empty string."""
+        return self.take(len((yield from self.sees(*literals))))
+
+    def word(self, *literals: str) -> Reading[str]:
+        """Skip white space, and then `accept`."""
+        yield from self.space()
+        return (yield from self.accept(*literals))
+
+    def skip(self, *closers: str) -> Reading[None]:
+        """Skip each of these closing tags that comes in its turn, even if the text ends in the middle of it."""
+        for closer in closers:
+            if not (yield from self.word(closer)) and self._has_only_the_start_of(closer):
+                self.take(len(closer))
+
+    def stream(self, characters: re.Pattern[str], sink: Sink) -> Reading[None]:
+        """Pass on a run of characters, for a pattern of the form `[...]*`."""
+        while (yield from self.peek()) and (run := characters.match(self._text, self._at)) and run[0]:
+            sink(self.take(len(run[0])))
+
+    def run(self, characters: re.Pattern[str]) -> Reading[str]:
+        fragments: list[str] = []
+        yield from self.stream(characters, fragments.append)
+        return "".join(fragments)
 
     def space(self) -> Reading[str]:
-        skipped = ""
-        while (yield from self.peek()).isspace():
-            skipped += self._take(len(self._text) - len(self._text.lstrip()))
-        return skipped
+        return self.run(_SPACE)
 
-    def accept(self, literal: str) -> Reading[bool]:
-        while len(self._text) < len(literal) and literal.startswith(self._text) and not self._ended:
-            yield
-        return self._text.startswith(literal) and bool(self._take(len(literal)))
-
-    def word(self, literal: str) -> Reading[bool]:
-        yield from self.space()
-        return (yield from self.accept(literal))
-
-    def until(self, markers: Sequence[str], sink: Sink, trim: bool = False) -> Reading[bool]:
-        """Pass text to `sink` up to the first marker, and return whether there was one.
-
-        The marker is left unread, and with `trim` so is the white space before it.
-        """
+    def until(self, markers: tuple[str, ...], sink: Sink) -> Reading[bool]:
+        """Pass text to `sink` up to the first marker, which is left unread, and return whether there was one."""
         while True:
-            text = self._text
-            found = min([start for marker in markers if (start := text.find(marker)) >= 0], default=len(text))
-            end = min([found, *(possible_start(text, marker) for marker in markers if not self._ended)])
-            reached = end == found < len(text)
-            sink(self._take(len(text[:end].rstrip()) if trim and (reached or not self._ended) else end))
-            if reached or self._ended:
+            found = _any_of(markers, not self._ended).search(self._text, self._at) if markers else None
+            sink(self.take((found.start() if found else len(self._text)) - self._at))
+            if (reached := bool(found and found[1])) or self._ended:
                 return reached
             yield
 
-    def json_value(self, sink: Sink) -> Reading[None]:
-        """Pass one JSON value to `sink`, unchecked. A value that is not closed ends where a tag or a fence begins."""
-        first = yield from self.peek()
-        pattern, depth = _OUTSIDE if first in ("{", "[", '"') else _AFTER_SCALAR, 0
-        while (yield from self.peek()):
-            found = pattern.search(self._text)
-            sink(self._take(found.start() if found else len(self._text)))
-            if found is None:
-                continue
-            if pattern is _AFTER_SCALAR or found[0] in "<`":
-                return
-            sink(self._take(1))
-            if found[0] == "\\":
-                yield from self.peek()
-                sink(self._take(1))
-            elif found[0] == '"':
-                pattern = _IN_STRING if pattern is _OUTSIDE else _OUTSIDE
-            else:
-                depth += 1 if found[0] in "{[" else -1
-            if not depth and pattern is _OUTSIDE:
-                return
-
-    def _take(self, count: int) -> str:
-        taken, self._text = self._text[:count], self._text[count:]
-        self._since_mark.append(taken)
-        return taken
+    def _has_only_the_start_of(self, literal: str) -> bool:
+        return len(self._text) - self._at < len(literal) and literal.startswith(self._text[self._at :])

@@ -22,7 +22,7 @@ class Detokenizer:
         self, tokenizer: Tokenizer, prompt: list[int], skip_special_tokens: bool, kept_tokens: Container[int]
     ) -> None:
         """Tokens in `kept_tokens` have their text even if they are special."""
-        self._tokenizer, self._skip, self._kept_tokens = tokenizer, skip_special_tokens, kept_tokens
+        self._tokenizer, self.skips_special_tokens, self._kept_tokens = tokenizer, skip_special_tokens, kept_tokens
         self._held: list[int] = []
         self._context_text: str | None = None  # decoded only when it is needed
         self._follows_whole_text = False  # when this is true, most tokens need no decoding
@@ -62,7 +62,7 @@ class Detokenizer:
         return text[len(before) :]
 
     def _is_silent(self, token: int) -> bool:
-        return self._tokenizer.is_silent(token, self._skip and token not in self._kept_tokens)
+        return self._tokenizer.is_silent(token, self.skips_special_tokens and token not in self._kept_tokens)
 
 
 class StopStrings:
@@ -97,8 +97,14 @@ class TextStream:
         self._stops = StopStrings(params.stop_strings, params.include_stop_str_in_output) if params.stop else None
         self._count = 0
 
-    def push(self, token: int, finish_reason: FinishReason | None) -> tuple[str, FinishReason | None]:
-        """The text that is now certain, and why the reply ends here, if it does."""
+    def push(
+        self, token: int, finish_reason: FinishReason | None, in_call: bool = False
+    ) -> tuple[str, FinishReason | None]:
+        """The text that is now certain, and why the reply ends here, if it does.
+
+        Within a call, special tokens have their text, since they are part of an argument.
+        """
+        self._detokenizer.skips_special_tokens = self._params.skip_special_tokens and not in_call
         self._count += 1
         is_dropped = finish_reason == "stop" and not self._params.include_stop_str_in_output
         text = "" if is_dropped else self._detokenizer.push(token)

@@ -10,7 +10,7 @@ from llguidance import LLTokenizer
 from transformers import AutoTokenizer
 
 from disagg.config.errors import DisaggError, InvalidRequest
-from disagg.text.calls import MARKERS
+from disagg.text.tools import MARKERS
 
 _PER_TOKEN_STEPS = {"ByteLevel", "Metaspace", "Replace", "ByteFallback"}
 # In a byte-level vocabulary, a printable byte is itself, and the others are the characters from 256 on.

@@ -1,10 +1,11 @@
 import pytest
 
 from disagg.config.errors import DisaggError
-from disagg.text.calls import DEEP_CALLS, FORMATS
 from disagg.text.chat import ChatTemplate, read_template
 from disagg.text.tokenizer import Tokenizer
+from disagg.text.tools import deepseek, glm, hermes, kimi, llama, mistral
 
+DEEP_CALLS = deepseek.V3.trigger
 TOOLS = [{"type": "function", "function": {"name": "now", "parameters": {}}}]
 CALL = {"id": "1", "type": "function", "function": {"name": "now", "arguments": '{"zone": "é"}'}}
 TURNS = [
@@ -23,19 +24,22 @@ def tokenizer(checkpoints):
 @pytest.mark.parametrize(
     ("source", "call_format"),
     [
-        ("{{ messages }}", "hermes"),
-        ("{{ tools }} <tool_call>", "hermes"),
-        ("{{ tools }} <tool_call><function=", "qwen3_coder"),
-        ("{{ tools }} <|start_header_id|>ipython", "llama3_json"),
-        (f"{DEEP_CALLS} ```json", "deepseek_v3"),
-        (DEEP_CALLS, "deepseek_v31"),
-        ("{%- if tools %}[TOOL_CALLS]{% endif %}", None),
-        ("{{ tools }} <tool_call><arg_key>", None),
+        ("{{ messages }}", hermes.FORMAT),
+        ("{{ tools }} <tool_call>", hermes.FORMAT),
+        ("{{ tools }} <tool_call><function=", hermes.FORMAT),
+        ("{{ tools }} <|start_header_id|>ipython", llama.FORMAT),
+        (f"{DEEP_CALLS} ```json", deepseek.V3),
+        (DEEP_CALLS, deepseek.V31),
+        ("{%- if tools %}[TOOL_CALLS]{% endif %}", mistral.LISTED),
+        ("{{ tools }} [TOOL_CALLS][ARGS]", mistral.NAMED),
+        ("{{ tools }} <tool_call><arg_key>", glm.FORMAT),
+        ("{{ tools }} <|tool_calls_section_begin|>", kimi.FORMAT),
+        ("{{ tools }} <invoke>", None),
     ],
 )
 def test_the_parser_is_chosen_from_the_template_unless_it_is_named(tokenizer, source, call_format):
-    assert ChatTemplate(tokenizer, source).call_format == FORMATS.get(call_format)
-    assert ChatTemplate(tokenizer, source, "llama3_json").call_format == FORMATS["llama3_json"]
+    assert ChatTemplate(tokenizer, source).call_format == call_format
+    assert ChatTemplate(tokenizer, source, "llama3_json").call_format == llama.FORMAT
 
 
 def test_a_template_that_knows_no_tools_gets_tools_and_calls_as_plain_text(tokenizer):

@@ -9,12 +9,13 @@ import numpy as np
 import pytest
 
 from disagg.protocol.sampling import Grammar, Job, SamplingParams
-from disagg.text.calls import FORMATS, MARKERS, Toolset
+from disagg.text.calls import Toolset
 from disagg.text.constraint import Compiler, allowed_tokens
 from disagg.text.grammar import compose, from_regex, from_rules, from_schema
 from disagg.text.parser import Parser
 from disagg.text.stream import TextStream
 from disagg.text.tokenizer import Tokenizer
+from disagg.text.tools import FORMATS, MARKERS
 from disagg.text.trial import GrammarTrials
 from tests.support.checkpoints import EOS, VOCAB, byte_tokenizer
 
@@ -56,10 +57,10 @@ def walk(tokenizer, seed, answer, tools, thinking, lead=""):
     return said["reasoning"], said["content"], [name for name, _ in calls]
 
 
-@pytest.mark.parametrize("call_format", ["hermes", "llama3_json", "deepseek_v3", "deepseek_v31"])
+@pytest.mark.parametrize("call_format", FORMATS, ids=lambda each: each.parsers[0])
 def test_constrained_calls_keep_to_their_tools_schemas(tokenizer, call_format):
     def walks(lead="", answer=None, thinking="never", **options):
-        tools = Toolset(FORMATS[call_format], SCHEMAS, **options)
+        tools = Toolset(call_format, SCHEMAS, **options)
         return [walk(tokenizer, seed, answer, tools, thinking, lead) for seed in range(12)]
 
     required = walks(required=True)
@@ -68,7 +69,7 @@ def test_constrained_calls_keep_to_their_tools_schemas(tokenizer, call_format):
     assert max(len(calls) for *_, calls in required) > 1
     single = walks("hm</think>\n", thinking="has_begun", required=True, parallel=False)
     assert {(thought, content, len(calls)) for thought, content, calls in single} == {("hm", "", 1)}
-    trigger, strict = FORMATS[call_format].trigger, frozenset(SCHEMAS)
+    trigger, strict = call_format.trigger, frozenset(SCHEMAS)
     begun = walks(f"So {trigger}" if trigger else "{", strict=strict)
     assert all(content == "So" * bool(trigger) and calls for _, content, calls in begun)
     assert all(content.startswith("Hello") and not calls for _, content, calls in walks("Hello", strict=strict))

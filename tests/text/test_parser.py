@@ -5,8 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from disagg.text.calls import FORMATS, MARKERS, Toolset
+from disagg.text.calls import Toolset
 from disagg.text.parser import Parser
+from disagg.text.tools import FORMATS, MARKERS, choose_format
 
 TYPES = {"city": {"type": "string"}, "days": {"type": "integer"}, "hot": {"type": "boolean"}}
 TYPES |= {"note": {"anyOf": [{"type": "string"}, {"type": "null"}]}}
@@ -20,7 +21,8 @@ def deep(text):
 
 
 def parse(pieces, call_format, thinking="never", **options):
-    parser = Parser(thinking, call_format and Toolset(FORMATS[call_format], SCHEMAS, **options))
+    call_format = choose_format("", call_format) if isinstance(call_format, str) else call_format
+    parser = Parser(thinking, Toolset(call_format, SCHEMAS, **options))
     parts = [part for i, piece in enumerate(pieces) for part in parser.push(piece, i == len(pieces) - 1)]
     runs = groupby(enumerate(parts), lambda pair: (pair[1].kind, pair[1].kind == "name" and pair[0]))
     return [(kind, "".join(part.text for _, part in run)) for (kind, _), run in runs]
@@ -100,9 +102,9 @@ def test_parsed_calls_are_the_same_wherever_the_text_is_cut(call_format, text, e
         assert parse(pieces, call_format) == expected, pieces
 
 
-@pytest.mark.parametrize("call_format", FORMATS)
+@pytest.mark.parametrize("call_format", FORMATS, ids=lambda each: each.parsers[0])
 def test_each_call_format_parses_what_it_writes_and_drops_later_calls_unless_parallel(call_format):
-    text = FORMATS[call_format].write([("weather", ARGUMENTS), ("now", "{}")])
+    text = call_format.spelling.write([("weather", ARGUMENTS), ("now", "{}")])
     assert parse([text], call_format) == BOTH
     assert parse([text], call_format, parallel=False) == BOTH[:2]
 
@@ -132,7 +134,7 @@ def test_arguments_are_streamed_before_their_call_is_complete():
         ("hermes", '<tool_call>{"name": "weather", "arguments": {"city": "Os'),
         ("qwen3_coder", "<tool_call>\n<function=weather>\n<parameter=city>\nOs"),
     ):
-        parts = Parser("never", Toolset(FORMATS[call_format], SCHEMAS)).push(text, last=False)
+        parts = Parser("never", Toolset(choose_format("", call_format), SCHEMAS)).push(text, last=False)
         assert "".join(part.text for part in parts) == 'weather{"city": "Os'
 
 

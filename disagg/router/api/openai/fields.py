@@ -41,10 +41,14 @@ class Message(Strict):
     content: str = ""
     tool_calls: list[_Call] = []
 
-    @field_validator("role")
+    @model_validator(mode="before")
     @classmethod
-    def _known_to_templates(cls, role: str) -> str:
-        return "system" if role == "developer" else role
+    def _null_means_unset(cls, fields: Any) -> Any:
+        """As for any object, except that null content is empty content, or else the assistant's refusal."""
+        if not isinstance(fields, dict):
+            return fields
+        blank = {"content": fields.get("refusal") or ""} if "content" in fields or fields.get("refusal") else {}
+        return blank | {key: each for key, each in fields.items() if each is not None}
 
     @field_validator("content", mode="before")
     @classmethod

@@ -1,0 +1,29 @@
+"""The formats in which models write tool calls, one in each file.
+
+`json_text`, `json_calls`, `tagged_values` and `value_types` hold the reading that several formats share. To add a
+format, write its `CallFormat`, list it here, and add its name to `--tool-call-parser`.
+"""
+
+from disagg.text.calls import CallFormat
+from disagg.text.thoughts import ALL_TAGS
+from disagg.text.tools import deepseek, gigachat, glm, hermes, kimi, llama, mistral
+
+# The first that a template uses is chosen, so a format comes before any whose tags it shares.
+FORMATS = (
+    *(deepseek.V3, deepseek.V31),
+    *(glm.FORMAT, hermes.FORMAT),
+    *(mistral.NAMED, mistral.LISTED),
+    *(gigachat.INLINE, gigachat.OWN_TURN),
+    kimi.FORMAT,
+    llama.FORMAT,
+)
+MARKERS = tuple(dict.fromkeys(marker for group in (*ALL_TAGS, *(each.markers for each in FORMATS)) for marker in group))
+
+
+def choose_format(template: str, parser: str = "auto") -> CallFormat | None:
+    """The format for a value of `--tool-call-parser`, or None if it is auto and the template uses none of these.
+
+    Where one name covers several generations of a format, the template decides among them.
+    """
+    named = [each for each in FORMATS if parser in each.parsers]
+    return next((each for each in named or FORMATS if each.is_used_by(template)), named[0] if named else None)
