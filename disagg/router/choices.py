@@ -116,7 +116,7 @@ class Choices:
                 events += (Text(text),)
             if finish_reason:
                 choice.has_ended, self.unfinished = True, self.unfinished - 1
-                end = End(finish_reason, cut_call=parser is not None and parser.is_in_call)
+                end = End(finish_reason, parser is not None and parser.is_in_call, choice.text.stop_string)
                 events += (end,) if self.unfinished else (end, replace(self.usage))
                 if parser and parser.surplus_calls:
                     message = "left out %d further tool calls, since the request allows only one"

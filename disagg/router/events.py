@@ -41,6 +41,7 @@ class End(Struct, gc=False):
 
     reason: FinishReason
     cut_call: bool = False  # the choice ended inside its latest call, which the client must not be told to run
+    stop_string: str | None = None  # the one that ended the choice, if any did
 
 
 Event = Text | Reasoning | CallStart | CallArguments | Usage | End

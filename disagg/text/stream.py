@@ -71,6 +71,7 @@ class StopStrings:
     def __init__(self, stops: Sequence[str], include_stop: bool) -> None:
         self._stops, self._include_stop = stops, include_stop
         self._held = ""
+        self.found: str | None = None
 
     def push(self, text: str, may_stop: bool, last: bool) -> tuple[str, bool]:
         """The text to send, and whether a stop string ended it."""
@@ -83,6 +84,7 @@ class StopStrings:
         ]
         if found:
             end, start = min(found)
+            self.found = text[start:end]
             return text[: end if self._include_stop else start], True
         cut = len(text) if last else min(possible_start(text, stop) for stop in self._stops)
         self._held = text[cut:]
@@ -96,6 +98,11 @@ class TextStream:
         self._detokenizer = Detokenizer(tokenizer, job.prompt, params.skip_special_tokens, kept_tokens)
         self._stops = StopStrings(params.stop_strings, params.include_stop_str_in_output) if params.stop else None
         self._count = 0
+
+    @property
+    def stop_string(self) -> str | None:
+        """The stop string that has ended the text, if any has."""
+        return self._stops.found if self._stops else None
 
     def push(
         self, token: int, finish_reason: FinishReason | None, in_call: bool = False

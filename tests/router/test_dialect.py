@@ -100,7 +100,13 @@ def joined(events, kind):
 def test_a_new_dialect_gets_text_between_usage_and_an_end_whether_streamed_or_not(http):
     response = http.post("/tiny", json={"ask": "hello", "answer": "ok"})
     # Each byte is a token, so the prompt is "hello</think>" and the output is "ok" and the end token.
-    expected = [["Usage", 13, 0, 0, 0], ["Text", "o"], ["Text", "k"], ["End", "stop", False], ["Usage", 13, 0, 3, 0]]
+    expected = [
+        ["Usage", 13, 0, 0, 0],
+        ["Text", "o"],
+        ["Text", "k"],
+        ["End", "stop", False, None],
+        ["Usage", 13, 0, 3, 0],
+    ]
     assert response.json() == expected and response.headers["x-request-id"].startswith("tiny-")
     *lines, last = http.post("/tiny", json={"ask": "hello", "answer": "ok", "stream": True}).text.splitlines()
     assert ([event for line in lines for event in json.loads(line)], last) == (expected, "bye")

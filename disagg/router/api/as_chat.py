@@ -1,5 +1,6 @@
 """Restating another dialect's request as a chat completion, so that a conversation has the same tokens in each."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -36,7 +37,7 @@ def function_tool(name: str, description: str | None, parameters: Json, strict: 
     return {"type": "function", "function": function}
 
 
-def assistant_message(texts: list[str], thoughts: list[str], calls: list[tuple[str, str, str | Json]]) -> Json:
+def assistant_message(texts: list[str], thoughts: list[str], calls: Sequence[tuple[str, str, str | Json]]) -> Json:
     """One turn of the assistant. Each call is given as its id, its tool's name and its arguments."""
     return {
         "role": "assistant",

@@ -67,13 +67,14 @@ class BlockRenderer(ABC):
     @abstractmethod
     def _on_ending(self, error: ApiError | None) -> None: ...
 
-    def _emit(self, name: str, **fields: object) -> None:
+    def _emit(self, name: str, /, **fields: object) -> None:
         if self._prepared.request.stream:
             self._unsent.append(
                 b"event: %b\ndata: %b\n\n" % (name.encode(), msgspec.json.encode({"type": name} | fields))
             )
 
     def take(self, delta: Delta) -> None:
+        """Add a token to the reply."""
         for event in delta.events:
             match event:
                 case Usage():
@@ -81,12 +82,12 @@ class BlockRenderer(ABC):
                     self._begin()
                 case CallStart():
                     self._open(event)
-                case Text(piece) | Reasoning(piece) | CallArguments(piece):
-                    if not isinstance(event, CallArguments) and type(self._block and self._block.first) != type(event):
+                case Text(piece) | Reasoning(piece):
+                    if self._block is None or type(self._block.first) is not type(event):
                         self._open(event)
-                    assert self._block is not None
-                    self._block.pieces.append(piece)
-                    self._on_grow(self._block, piece)
+                    self._grow(piece)
+                case CallArguments(piece):
+                    self._grow(piece)
                 case End():
                     self._end = event
                     if block := self._block:
@@ -102,6 +103,11 @@ class BlockRenderer(ABC):
         self._close()
         self._block = Block(first)
         self._on_open(self._block)
+
+    def _grow(self, piece: str) -> None:
+        assert self._block is not None
+        self._block.pieces.append(piece)
+        self._on_grow(self._block, piece)
 
     def _close(self) -> None:
         if self._block:

@@ -52,7 +52,8 @@ class _Renderer(ChoicesRenderer):
         fields: Json = {"delta": said} if self._body.stream else {"message": empty | said}
         if self._top is not None:
             fields["logprobs"] = self._logprobs.for_chat((d.sample.token, d.sample.logprobs) for d in deltas)
-        if self._call_counts[index] and End("stop", cut_call=False) in events:
+        has_stopped = any(isinstance(event, End) and event.reason == "stop" and not event.cut_call for event in events)
+        if self._call_counts[index] and has_stopped:
             fields["finish_reason"] = "tool_calls"
         return fields
 

@@ -80,7 +80,7 @@ class _UserMessage(Strict):
     ]
 
     def as_chat(self) -> list[Json]:
-        """A message for each result, and then one for the text, since templates want results right after their calls."""
+        """A message for each result, and then one for the text, since a result must come right after its call."""
         results = [block.as_chat() for block in self.content if isinstance(block, _ToolResult)]
         texts = [block.text for block in self.content if isinstance(block, _Text)]
         return [*results, {"role": "user", "content": "\n".join(texts)}] if texts or not results else results

@@ -60,7 +60,7 @@ class Message(Strict):
             p.get(p["type"]) if type(p) is dict and p.get("type") in ("text", "refusal") else None for p in content
         ]
         if not all(isinstance(text, str) for text in texts):
-            raise ValueError('only parts like {"type": "text", "text": "..."} are supported')
+            raise ValueError('only parts like {"type": "text", "text": "..."} are supported, and no images or files')
         return "\n".join(map(str, texts))
 
     @model_validator(mode="after")

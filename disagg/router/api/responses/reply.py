@@ -160,8 +160,8 @@ class ResponseRenderer(BlockRenderer):
             return {"type": "reasoning_text", "text": block.text}
         return {"type": "output_text", "text": block.text, "annotations": [], "logprobs": self._logprobs}
 
-    def _emit_for_item(self, name: str, **fields: object) -> None:
+    def _emit_for_item(self, name: str, /, **fields: object) -> None:
         self._emit(f"response.{name}", item_id=self._output[-1]["id"], output_index=len(self._output) - 1, **fields)
 
-    def _emit(self, name: str, **fields: object) -> None:
+    def _emit(self, name: str, /, **fields: object) -> None:
         super()._emit(name, sequence_number=next(self._sequence_numbers), **fields)

@@ -1,4 +1,4 @@
-"""What the Responses API can do with a store: go on from an earlier response, refer to its items, read it, delete it."""
+"""The parts of the Responses API that need a store: going on from a response, and reading or deleting one."""
 
 import asyncio
 from collections.abc import Awaitable, Callable

@@ -134,7 +134,7 @@ def custom_arguments(text: str) -> str:
 
 
 def custom_input(arguments: str) -> str:
-    """The text that a call gives a custom tool. Arguments that are not one string are passed on as they were written."""
+    """The text that a call gives a custom tool. Arguments that are not one string are passed on as they are."""
     with suppress(ValueError, msgspec.DecodeError):
         (text,) = msgspec.json.decode(arguments, type=dict[str, str]).values()
         return text
