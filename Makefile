@@ -3,6 +3,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 CLIENTS := .venv/clients
+NODE_CLIENTS := .venv/node
 QUANTISERS := .venv/quantisers
 WITH_TOOLS = PATH="$(CURDIR)/.tools/bin:$$PATH:$(CURDIR)/$(CLIENTS)/bin" $(BIN)/pytest --dist loadfile -n 2
 
@@ -32,7 +33,7 @@ test-gpu: $(INSTALLED)
 	$(BIN)/python -m pytest -rPfEs -n auto --dist loadgroup -m 'not alone' tests/gpu tests/quant/test_hopper.py
 	$(BIN)/python -m pytest -rPfEs -m alone tests/gpu
 
-test-slow: $(CLIENTS)/.installed quantisers
+test-slow: $(CLIENTS)/.installed $(NODE_CLIENTS)/.installed quantisers
 	$(WITH_TOOLS) -m slow --ignore tests/k8s
 
 # As root: it installs Kubernetes, and runs it in namespaces of its own.
@@ -69,3 +70,8 @@ $(CLIENTS)/.installed $(QUANTISERS)/.installed: $(INSTALLED)
 	echo $(CURDIR)/.venv/lib/python*/site-packages > $$(echo $(@D)/lib/python*/site-packages)/base.pth
 	$(@D)/bin/pip install --quiet $(PACKAGES)
 	touch $@
+
+# Codex, Claude Code and the Vercel AI SDK. Without npm, their tests are skipped.
+$(NODE_CLIENTS)/.installed: PACKAGES := @openai/codex@0.177 @anthropic-ai/claude-code@2.1 ai@6 @ai-sdk/openai@3 @ai-sdk/anthropic@3 zod@4
+$(NODE_CLIENTS)/.installed: $(INSTALLED)
+	if command -v npm; then npm install --silent --ignore-scripts --prefix $(@D) $(PACKAGES) && touch $@; fi

@@ -29,10 +29,10 @@ REPORT = Report(city="Zürich", degrees=21)
 
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
-    flags = "--served-model-name", "m", "--remote-prefill", "always", "--num-kv-blocks", 8192, "--api-key", KEY
+    flags = "--served-model-name", "m", "--remote-prefill", "always", "--num-kv-blocks", 12288, "--api-key", KEY
     with (
         redis_server(tmp_path_factory.mktemp("redis")) as store,
-        serve(save_actor(tmp_path_factory.mktemp("actor"), 65536), *flags, "--response-store", store.url) as cluster,
+        serve(save_actor(tmp_path_factory.mktemp("actor"), 131072), *flags, "--response-store", store.url) as cluster,
     ):
         cluster.http.headers["Authorization"] = f"Bearer {KEY}"
         yield cluster
@@ -229,7 +229,7 @@ def test_codex_runs_a_command_and_its_second_turn_is_cached(run, tmp_path, clust
     (tmp_path / ".codex/config.toml").write_text(f"""
         model = "m"
         model_provider = "disagg"
-        model_context_window = 65536
+        model_context_window = 131072
         web_search = "disabled"
         check_for_update_on_startup = false
         analytics.enabled = false
@@ -257,7 +257,7 @@ def test_claude_code_reads_a_file_and_its_second_turn_is_cached(run):
     variables = {
         "ANTHROPIC_MODEL": "m",
         "ANTHROPIC_DEFAULT_HAIKU_MODEL": "m",
-        "CLAUDE_CODE_MAX_CONTEXT_TOKENS": "65536",
+        "CLAUDE_CODE_MAX_CONTEXT_TOKENS": "131072",
     }
     command = (
         "node",

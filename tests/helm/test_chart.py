@@ -3,6 +3,7 @@
 import json
 import shutil
 import subprocess
+from base64 import b64decode
 from pathlib import Path
 
 import kubernetes_validate
@@ -92,6 +93,16 @@ def test_with_existing_secrets_two_renders_are_the_same_and_hold_none():
         {entry["name"] for entry in container(first["Deployment", f"llm-{c}"])["env"]} for c in ("router", "decode")
     ]
     assert variables[0] - variables[1] == {"DISAGG_API_KEY"} and {"HF_TOKEN", "DISAGG_CLUSTER_SECRET"} < variables[1]
+
+
+def test_only_routers_get_the_response_store_and_they_restart_when_it_changes():
+    first, second = (render("--set", f"secrets.responseStore.value=redis://:secret@{host}") for host in "ab")
+    router, decode = (first["Deployment", f"llm-{name}"] for name in ("router", "decode"))
+    (variable,) = [entry for entry in container(router)["env"] if entry["name"] == "DISAGG_RESPONSE_STORE"]
+    stored = first["Secret", "llm"]["data"][variable["valueFrom"]["secretKeyRef"]["key"]]
+    assert b64decode(stored) == b"redis://:secret@a" and "secret@" not in str(router)
+    assert router != second["Deployment", "llm-router"] and decode == second["Deployment", "llm-decode"]
+    assert "RESPONSE_STORE" not in str(decode) + str(render())
 
 
 def test_gpu_roles_ask_for_their_gpus_and_roll_without_a_spare():

@@ -10,6 +10,8 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
+from tests.support.faulty import POISON
+
 CITY = {"city": "Zürich"}
 PATCH = '*** Begin Patch\n*** Add File: a.txt\n+say "hi"\n*** End Patch'
 
@@ -60,7 +62,9 @@ def save_actor(folder, max_model_len=4096):
     spelled = {line: to_bytes.pre_tokenize_str(line)[0][0] for lines in SCRIPTS.values() for line in lines}
     assert len(spelled) == sum(map(len, SCRIPTS.values()))
     # With no merges, text is tokenised byte by byte, and only the model writes a line as one token.
-    vocabulary = {entry: token for token, entry in enumerate([*sorted(to_bytes.alphabet()), *spelled.values()])}
+    unused = [f"?{token}" for token in range(256, POISON + 1)]  # a fleet's workers fail on that token
+    entries = [*sorted(to_bytes.alphabet()), *unused, *spelled.values()]
+    vocabulary = {entry: token for token, entry in enumerate(entries)}
     backend = Tokenizer(models.BPE(vocabulary, []))
     backend.pre_tokenizer, backend.decoder = to_bytes, decoders.ByteLevel()
     backend.add_tokens(list(SCRIPTS))

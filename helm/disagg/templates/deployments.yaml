@@ -50,6 +50,9 @@ spec:
       {{- if and $isRouter $.Values.secrets.apiKey.value }}
         {{- $_ := set $annotations "disagg/api-key-digest" (print $.Release.Name $.Values.secrets.apiKey.value | sha256sum) }}
       {{- end }}
+      {{- with and $isRouter ($.Values.secrets.responseStore).value }}
+        {{- $_ := set $annotations "disagg/response-store-digest" (print $.Release.Name . | sha256sum) }}
+      {{- end }}
       {{- with $annotations }}
       annotations: {{- toYaml . | nindent 8 }}
       {{- end }}
@@ -82,6 +85,9 @@ spec:
             {{- end }}
             {{- $variables := dict "cluster" "DISAGG_CLUSTER_SECRET" "hubToken" "HF_TOKEN" }}
             {{- if $isRouter }}{{ $_ := set $variables "apiKey" "DISAGG_API_KEY" }}{{ end }}
+            {{- if and $isRouter $.Values.secrets.responseStore }}
+              {{- $_ := set $variables "responseStore" "DISAGG_RESPONSE_STORE" }}
+            {{- end }}
             {{- range $secret, $variable := $variables }}
             {{- include "disagg.secretVariable" (dict "root" $ "secret" $secret "variable" $variable) | indent 12 }}
             {{- end }}
