@@ -66,7 +66,8 @@ class ChatTemplate:
     ) -> str:
         """Return the prompt for a conversation.
 
-        `options` go to transformers' `apply_chat_template`. The arguments of earlier calls are given as JSON text.
+        `options` are those of transformers' `apply_chat_template`.
+        The arguments of earlier calls are given as JSON text.
         """
         if not (source := self._with_tools if tools else self._plain):
             advice = "use completions with a plain prompt, or start the server with --chat-template"

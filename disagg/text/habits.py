@@ -20,7 +20,7 @@ _PROBE_WORD = re.compile(r"Probe[A-Z][a-z]+")
 
 @dataclass(frozen=True)
 class Habits:
-    """Each of these is true only if the template refuses, or leaves out, what it takes in another form."""
+    """A demand or a loss is recorded only if the template takes the same content in another form."""
 
     needs_tool_list: bool  # even when there are no tools
     needs_descriptions: bool
@@ -28,6 +28,7 @@ class Habits:
     needs_object_arguments: bool
     needs_null_beside_calls: bool
     drops_text_beside_calls: bool
+    keeps_first_text: bool  # the exception to that, for the first message that has calls
     takes_one_call: bool
     drops_results: bool
     drops_stray_results: bool  # those that answer no call
@@ -78,6 +79,10 @@ def find_habits(render: Render, has_tools: bool, call_format: CallFormat) -> Hab
         text = prompt([ask, calling(arguments, content=content)], tools)
         return text if "ProbeValue" in text and "{'key'" not in text else ""
 
+    def shows_aside(*before: Json) -> bool:
+        text = prompt([*before, calling(second, content="ProbeAside"), result, answer, more], tools)
+        return 0 <= text.find("ProbeAside") < text.find("ProbeSecond")
+
     # Of the ways to give a call, take the first that works, unless null content spares an empty message.
     value = {"key": "ProbeValue"}
     as_text = not (calls_in(value, "") or calls_in(value, None))
@@ -93,7 +98,6 @@ def find_habits(render: Render, has_tools: bool, call_format: CallFormat) -> Hab
     is_demoted = has_tools and prompt([rule, other_rule, ask], tools) == prompt(
         [rule, say("user", "Other"), ask], tools
     )
-    beside = prompt([ask, calling(arguments, content="ProbeAside"), result], tools)
     twice = prompt([ask, call, result, call], tools)
     ids = [call_format.call_id(PROBE_TOOL_NAME, index, "probe0000") for index in range(2)]
     return Habits(
@@ -102,7 +106,8 @@ def find_habits(render: Render, has_tools: bool, call_format: CallFormat) -> Hab
         needs_text_arguments=as_text and bool(with_empty or with_null),
         needs_object_arguments=loops and not shows(ask, calling("ProbeBroken", content=blank), result),
         needs_null_beside_calls=needs_null,
-        drops_text_beside_calls=loops and not 0 <= beside.find("ProbeAside") < beside.find("ProbeValue"),
+        drops_text_beside_calls=loops and not (shows_aside(ask) and shows_aside(ask, call, result)),
+        keeps_first_text=shows_aside(ask),
         takes_one_call=loops and not shows(ask, calling(arguments, second, content=blank), result, result),
         drops_results=chats and shows(ask, call) and not loops,
         drops_stray_results=loops and not shows(ask, result),

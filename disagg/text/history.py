@@ -16,10 +16,10 @@ from disagg.text.habits import Habits
 def tidy(messages: Sequence[Mapping[str, Any]]) -> list[Json]:
     """Copy the messages, so that each has content and a role that templates know, and none has an empty call list."""
     return [
-        {key: value for key, value in message.items() if key != "tool_calls" or value}
+        {key: value for key, value in message.items() if value is not None and (key != "tool_calls" or value)}
         | {"role": "system" if message["role"] == "developer" else message["role"]}
         | {"content": message.get("content") or ""}
-        for message in messages
+        for message in map(dict, messages)
     ]
 
 
@@ -53,7 +53,8 @@ def fit(turns: list[Json], habits: Habits, call_format: CallFormat, has_tools: b
     if habits.needs_alternation:
         turns = list(_alternate(_merge_neighbours(turns), habits))
     elif habits.drops_text_beside_calls:
-        turns = [each for turn in turns for each in _text_then_calls(turn)]
+        first = next((turn for turn in turns if "tool_calls" in turn), None) if habits.keeps_first_text else None
+        turns = [each for turn in turns for each in ([turn] if turn is first else _text_then_calls(turn))]
     return [_in_accepted_form(turn, habits) for turn in turns]
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 from llguidance import LLTokenizer
 from transformers import AutoTokenizer
+from transformers.utils.chat_template_utils import render_jinja_template
 
 from disagg.config.errors import DisaggError, InvalidRequest
 from disagg.text.tools import MARKERS
@@ -62,7 +63,9 @@ class Tokenizer:
         )
 
     def apply_template(self, source: str, messages: list[dict[str, Any]], **options: Any) -> str:
-        return self._full.apply_chat_template(messages, chat_template=source, tokenize=False, **options)
+        # `apply_chat_template` would take out null content, without which some templates show no calls.
+        prompts, _ = render_jinja_template([messages], chat_template=source, **self._full.special_tokens_map | options)
+        return prompts[0]
 
     def describe(self) -> str:
         """The whole tokenizer as JSON, in the format of `tokenizer.json`."""

@@ -1,9 +1,12 @@
+from typing import get_args
+
 import pytest
 
 from disagg.config.errors import DisaggError
+from disagg.config.settings import RouterSettings
 from disagg.text.chat import ChatTemplate, read_template
 from disagg.text.tokenizer import Tokenizer
-from disagg.text.tools import deepseek, glm, hermes, kimi, llama, mistral
+from disagg.text.tools import FORMATS, deepseek, glm, hermes, kimi, llama, mistral
 
 DEEP_CALLS = deepseek.V3.trigger
 TOOLS = [{"type": "function", "function": {"name": "now", "parameters": {}}}]
@@ -40,6 +43,11 @@ def tokenizer(checkpoints):
 def test_the_parser_is_chosen_from_the_template_unless_it_is_named(tokenizer, source, call_format):
     assert ChatTemplate(tokenizer, source).call_format == call_format
     assert ChatTemplate(tokenizer, source, "llama3_json").call_format == llama.FORMAT
+
+
+def test_the_flag_takes_the_name_of_every_format_and_no_other():
+    names = get_args(RouterSettings.model_fields["tool_call_parser"].annotation)
+    assert set(names) == {"auto", *(name for each in FORMATS for name in each.parsers)}
 
 
 def test_a_template_that_knows_no_tools_gets_tools_and_calls_as_plain_text(tokenizer):

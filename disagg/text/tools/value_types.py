@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import reduce
-from operator import and_, or_
+from operator import and_
 from typing import Any
 from urllib.parse import unquote
 
@@ -31,9 +31,6 @@ class ValueType:
     types: frozenset[str] = frozenset()
     constants: frozenset[tuple[str, str]] = frozenset()  # allowed besides those types, each as its type and its JSON
 
-    def __or__(self, other: "ValueType") -> "ValueType":
-        return ValueType(self.types | other.types, self.constants | other.constants)
-
     def __and__(self, other: "ValueType") -> "ValueType":
         constants = (each for each in self.constants | other.constants if self._has(each) and other._has(each))
         return ValueType(self.types & other.types, frozenset(constants))
@@ -51,14 +48,15 @@ class ValueType:
         source = PYTHON_CONSTANTS.get(text, text) if may_be_string else mended(text.strip())
         try:
             value = json.loads(source, parse_constant=int)  # which refuses NaN
+            kind, written = constant = _constant(value)
         except (ValueError, RecursionError):
             is_boolean = not may_be_string and source.lower() in ("true", "false")
             return source.lower() if is_boolean else dump(text)
         if not may_be_string:
             return source
         # Where a string would do as well, text such as 3.10 stays a string, since a number would lose a digit.
-        is_exact = isinstance(value, list | dict) or dump(value) == source
-        return source if is_exact and not isinstance(value, str) and self._has(_constant(value)) else dump(text)
+        is_exact = kind in ("array", "object") or written == source
+        return source if is_exact and kind != "string" and self._has(constant) else dump(text)
 
     def _has(self, constant: tuple[str, str]) -> bool:
         return constant[0] in self.types or constant in self.constants
@@ -89,7 +87,7 @@ class Parameters:
             for schema in (each.get("additionalProperties"), *_members(each, "patternProperties").values())
             if isinstance(schema, dict)
         ]
-        return reduce(or_, map(self._type, schemas)) if schemas else _ANYTHING
+        return _union([self._type(each) for each in schemas]) if schemas else _ANYTHING
 
     def _declarations(self, key: str) -> list[Any]:
         return [properties[key] for each in self._objects if key in (properties := _members(each, "properties"))]
@@ -109,9 +107,9 @@ class Parameters:
             self._known[id(schema)] = ValueType()  # a union that includes itself gains nothing by it
             limits = [self._type(each, depth + 1) for each in (self._target(schema), *_items(schema, "allOf"))]
             if branches := _items(schema, "anyOf", "oneOf"):
-                limits.append(reduce(or_, [self._type(each, depth + 1) for each in branches]))
+                limits.append(_union([self._type(each, depth + 1) for each in branches]))
             nullable = ValueType(frozenset(["null"] if schema.get("nullable") is True else []))
-            self._known[id(schema)] = reduce(and_, limits, _own_type(schema)) | nullable
+            self._known[id(schema)] = _union([reduce(and_, limits, _own_type(schema)), nullable])
         return self._known[id(schema)]
 
     def _target(self, schema: Json) -> Any:
@@ -123,6 +121,11 @@ class Parameters:
             members = {str(index): each for index, each in enumerate(found)} if isinstance(found, list) else found
             found = members.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(members, dict) else None
         return found
+
+
+def _union(branches: list[ValueType]) -> ValueType:
+    types = frozenset(name for branch in branches for name in branch.types)
+    return ValueType(types, frozenset(constant for branch in branches for constant in branch.constants))
 
 
 def _own_type(schema: Json) -> ValueType:
