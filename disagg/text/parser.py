@@ -59,7 +59,7 @@ class Parser:
         if thinking != "never" and ((yield from reader.attempt(reader.word(tags.start))) or thinking == "has_begun"):
             self._is_thinking = self.was_thinking = True
             yield from reader.space()
-            self._passage = thought = _Passage("reasoning", self._tools, self._emit)
+            self._passage = thought = _Passage("reasoning", self._tools, tags, self._emit)
             is_closed = yield from reader.until((tags.end,), thought.push)
             # To a thought that is closed, its end is not the end of the reply, so no call is recovered from it.
             thought.finish(is_cut=is_closed or reader.is_cut, trim=is_closed)
@@ -71,7 +71,7 @@ class Parser:
         if self._tools is None:
             yield from reader.until((), lambda text: self._emit(Part("content", text)))
         else:
-            self._passage = answer = _Passage("content", self._tools, self._emit)
+            self._passage = answer = _Passage("content", self._tools, tags, self._emit)
             yield from reader.until((), answer.push)
             answer.finish(reader.is_cut, trim=False)
 
@@ -84,14 +84,18 @@ class _Passage:
     """
 
     def __init__(
-        self, kind: Literal["reasoning", "content"], tools: Toolset | None, emit: Callable[[Part], None]
+        self,
+        kind: Literal["reasoning", "content"],
+        tools: Toolset | None,
+        tags: ThoughtTags,
+        emit: Callable[[Part], None],
     ) -> None:
         self._kind, self._emit = kind, emit
         self._reader, self._quoting = Reader(), Quoting()
         self._spaces: list[str] = []  # held back, because white space before a call is not content
         self._has_text = False
         self._calls: Calls | None = None
-        self._reading = self._read(tools) if tools else self._reader.until((), self._say)
+        self._reading = self._read(tools, tags) if tools else self._reader.until((), self._say)
 
     @property
     def is_in_call(self) -> bool:
@@ -113,7 +117,7 @@ class _Passage:
             self._spaces, self._has_text = [], True
         self._spaces.append(text[len(words) :])
 
-    def _read(self, tools: Toolset) -> Reading[bool]:
+    def _read(self, tools: Toolset, tags: ThoughtTags) -> Reading[bool]:
         reader, quoting, trigger = self._reader, self._quoting, tools.format.trigger
         starts = tuple(filter(None, (trigger, *tools.format.sloppy_starts)))
 
@@ -121,12 +125,17 @@ class _Passage:
             quoting.feed(text)
             self._say(text)
 
-        while (yield from reader.until(starts, say)):
+        is_musing = False  # within a thought that was not split out, such as one in the middle of an answer
+        while (yield from reader.until((*starts, *tags), say)):
             quoting.end_run()
+            if tag := (yield from reader.accept(*tags)):
+                is_musing = tag == tags.start and not quoting.is_possible
+                say(tag)
+                continue
             is_regular = bool((yield from reader.sees(trigger))) if trigger else not self._has_text
             is_quoted = quoting.is_certain if is_regular else quoting.is_possible
             is_sloppy = not is_regular or self._kind == "reasoning"
-            self._calls = Calls(tools, self._emit, is_sloppy, in_doubt=quoting.is_possible)
+            self._calls = Calls(tools, self._emit, is_sloppy, in_doubt=quoting.is_possible or is_musing)
             if not is_quoted and reader.may_look_far and (yield from reader.attempt(self._read_calls(tools, starts))):
                 self._spaces = []
             else:

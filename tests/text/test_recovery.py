@@ -85,6 +85,8 @@ def test_a_call_in_a_thought_counts_only_if_the_thought_is_never_closed(parser, 
     assert parse(f"<think>{thought}\n</think>", tools, "may_begin") == (thought, "", [], False)
     assert parse(f"{thought}</think>No need.", tools, "has_begun") == (thought, "No need.", [], False)
     assert parse(thought, tools, "has_begun", is_cut=True) == (thought, "", [], False)
+    unsplit = f"So. <think>{thought}</think> No."
+    assert parse(unsplit, tools, "may_begin") == ("", unsplit, [], False)
     unfinished = thought[: thought.index("Oslo")]
     assert parse(f"{unfinished}</think>So.", tools, "has_begun") == (unfinished.rstrip(), "So.", [], False)
 
@@ -145,6 +147,8 @@ def test_text_that_only_resembles_a_call_stays_text(text):
         (XML.removesuffix("\n</tool_call>") + "\n" + XML, LOOK * 2, ""),
         (XML.replace("</function>\n", ""), LOOK, ""),
         (XML.replace("</parameter>\n", ""), LOOK, ""),
+        (XML.replace("\n</parameter>\n", "") + XML, LOOK * 2, ""),
+        (f'<tool_call>{{"name": "look", "arguments": {OSLO}, }}</tool_call>', LOOK, ""),
         (XML + "\nThat is all.", LOOK, "That is all."),
         (f'<tool_call>{{"name": "look", "arguments": {OSLO}}}}}</tool_call>', LOOK, ""),
         (f'<tool_call>{{"name": "look", "arguments": {OSLO}</tool_call>', LOOK, ""),
@@ -221,6 +225,14 @@ def test_a_call_that_is_cut_anywhere_is_whole_or_is_marked_and_invalid(call_form
             assert (reply.calls, reply.content) in (([whole], ""), ([], said)), text[:end]
         cut_calls += reply.cut_call
     assert cut_calls > 20
+
+
+def test_a_reply_that_ends_within_a_value_is_cut_though_the_value_holds_closing_tags():
+    for parser, text in (
+        ("hermes", xml("save", text="a\n</function>\nb")),
+        ("glm47", glm("save", text="a</tool_call>b")),
+    ):
+        assert parse(text[: text.rindex("b") + 1], toolset(parser)).cut_call
 
 
 class Version(enum.StrEnum):

@@ -91,6 +91,10 @@ def _stream_rest(reader: Reader, calls: Calls, name: str, is_tagged: bool) -> Re
         is_label = (yield from reader.word(",")) and (yield from _read_key(reader, calls)) in _LABEL_KEYS
         return bool(is_label) and (yield from read_value(reader, lambda text: None))
 
+    def closing() -> Reading[str]:
+        yield from reader.word(",")
+        return (yield from reader.word("}"))
+
     yield from reader.space()
     if not (yield from reader.sees(*(("{", '"', "[", "null", "None") if is_tagged else ("{", '"')))):
         return False
@@ -100,7 +104,7 @@ def _stream_rest(reader: Reader, calls: Calls, name: str, is_tagged: bool) -> Re
         calls.end()
     while (yield from reader.attempt(label())):
         pass
-    if not (yield from reader.word("}")) and calls.in_doubt:
+    if not (yield from reader.attempt(closing())) and calls.in_doubt:
         calls.is_open = True  # which keeps it from being recovered
     return True
 

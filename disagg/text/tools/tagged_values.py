@@ -86,12 +86,14 @@ class _Call:
         if (yield from reader.accept(tags.after_value)):
             return (yield from self._is_end_after_closer())
         # Models forget the closer at times. The value then ends at a parameter that is still due, or with the call.
-        if not is_padded:
-            return False
         if key := (yield from self._key()):
             is_due = key not in self._keys and key in self._parameters and not self._inner_keys
-            return is_due and not (yield from self._has_later_end(key))
-        return (yield from self._call_end()) and not (yield from self._has_later_end()) and not reader.is_cut
+            return is_padded and is_due and not (yield from self._has_later_end(key))
+        if not (yield from self._call_end()):
+            return False
+        yield from reader.space()
+        is_last = (yield from reader.sees(*tags.before_call)) or not (yield from reader.peek())
+        return bool(is_last) and not (yield from self._has_later_end()) and not reader.is_cut
 
     def _is_end_after_closer(self) -> Reading[bool]:
         reader = self._reader
