@@ -169,7 +169,7 @@ def test_a_custom_tools_regex_is_enforced(storeless):
         "reasoning": {"effort": "none"},
     }
     bias = {"64": 20, "71": -100}  # for "a", and against the "h" that would begin a thought
-    reply = ask(storeless, RESPONSES, body | {"logit_bias": bias, "max_output_tokens": 200}, stream=True)
+    reply = ask(storeless, RESPONSES, body | {"logit_bias": bias, "temperature": 0}, stream=True)
     assert reply["output"][-1]["input"] in {f'a"{digit}' for digit in range(4)}
 
 
