@@ -53,6 +53,13 @@ def settings(cluster, monkeypatch):
     return variables
 
 
+@pytest.fixture(scope="module")
+def loop():
+    """One event loop for every test, since the SDKs keep their connections between runs."""
+    with asyncio.Runner() as runner:
+        yield runner
+
+
 def weather_tool(then):
     """A tool whose result cues the model's next reply, and the list of the cities that it has been asked about."""
     asked = []
@@ -67,9 +74,8 @@ def weather_tool(then):
 
 @pytest.mark.parametrize("how", ["whole", "streamed", "stored"])
 @pytest.mark.parametrize(("cue", "kind", "expected"), [("[answer]", str, "It is sunny."), ("[report]", Report, REPORT)])
-def test_openai_agents_completes_a_tool_loop(how, cue, kind, expected):
+def test_openai_agents_completes_a_tool_loop(loop, how, cue, kind, expected):
     import agents
-    import openai
 
     weather, asked = weather_tool(cue)
     agent = agents.Agent(
@@ -79,17 +85,13 @@ def test_openai_agents_completes_a_tool_loop(how, cue, kind, expected):
     question, cities = ("[weather]", ["Zürich"]) if kind is str else ("[both]", ["Oslo", "Lima"])
 
     async def run():
-        config = agents.RunConfig(tracing_disabled=True, model_provider=agents.OpenAIProvider(openai_client=client))
         if how != "streamed":
-            return await agents.Runner.run(
-                agent, question, run_config=config, auto_previous_response_id=how == "stored"
-            )
-        result = agents.Runner.run_streamed(agent, question, run_config=config)
+            return await agents.Runner.run(agent, question, auto_previous_response_id=how == "stored")
+        result = agents.Runner.run_streamed(agent, question)
         assert [event async for event in result.stream_events()]
         return result
 
-    client = openai.AsyncOpenAI()  # the SDK's shared one would outlive this test's event loop
-    result = asyncio.run(run())
+    result = loop.run(run())
     assert (result.final_output, sorted(asked)) == (expected, sorted(cities))
     assert result.context_wrapper.usage.requests == 2
 
@@ -97,7 +99,7 @@ def test_openai_agents_completes_a_tool_loop(how, cue, kind, expected):
 @pytest.mark.parametrize("model", ["openai:m", "anthropic:m"])
 @pytest.mark.parametrize("streamed", [False, True])
 @pytest.mark.parametrize("output", ["text", "tool", "native"])
-def test_pydantic_ai_completes_a_tool_loop(model, streamed, output):
+def test_pydantic_ai_completes_a_tool_loop(loop, model, streamed, output):
     import pydantic_ai
     from pydantic_ai.models import infer_model
 
@@ -108,6 +110,7 @@ def test_pydantic_ai_completes_a_tool_loop(model, streamed, output):
     }[output]
     weather, asked = weather_tool(cue)
     model = infer_model(model)
+    assert type(model).__name__ in ("OpenAIResponsesModel", "AnthropicModel")
     if output == "native":  # it offers this only for models that it knows by name, unless it is told otherwise
         model = type(model)("m", profile={"supports_json_schema_output": True})
     agent = pydantic_ai.Agent(model, instructions="Be brief.", tools=[weather], output_type=kind, retries=0)
@@ -118,7 +121,7 @@ def test_pydantic_ai_completes_a_tool_loop(model, streamed, output):
         seen.extend([event async for event in events])
 
     question, cities = ("[weather]", ["Zürich"]) if output == "text" else ("[both]", ["Oslo", "Lima"])
-    result = asyncio.run(agent.run(question, event_stream_handler=drain if streamed else None))
+    result = loop.run(agent.run(question, event_stream_handler=drain if streamed else None))
     assert (result.output, sorted(asked), bool(seen)) == (expected, sorted(cities), streamed)
 
 
@@ -256,7 +259,7 @@ def test_codex_runs_a_command_and_its_second_turn_is_cached(run, tmp_path, clust
 def test_claude_code_reads_a_file_and_its_second_turn_is_cached(run):
     variables = {
         "ANTHROPIC_MODEL": "m",
-        "ANTHROPIC_DEFAULT_HAIKU_MODEL": "m",
+        **{f"ANTHROPIC_DEFAULT_{size}_MODEL": "m" for size in ("HAIKU", "SONNET", "OPUS")},
         "CLAUDE_CODE_MAX_CONTEXT_TOKENS": "131072",
     }
     command = (

@@ -200,6 +200,7 @@ IMAGE_RESULT = {"type": "tool_result", "tool_use_id": "a", "content": [{"type": 
         (responses, {"input": [{"type": []}]}, "input.0"),
         (responses, {"input": []}, "input is required"),
         (responses, {"input": HI * 8193}, "at most 8192"),
+        (responses, {"metadata": {"a": []}}, "metadata.a: Input should be a valid string"),
         (responses, {"background": True}, "background is not supported"),
         (responses, {"conversation": "c"}, "previous_response_id"),
         (responses, {"truncation": "auto"}, "truncation is not supported"),

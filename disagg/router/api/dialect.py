@@ -20,7 +20,7 @@ from disagg.text.calls import Json
 KEEP_ALIVE_S = 10.0
 
 # Who has sent an HTTP request. What a dialect stores for one owner, it shows to no other.
-OWNER = "disagg.owner"
+OWNER = web.RequestKey("owner", str)
 
 
 class Renderer(Protocol):

@@ -1,6 +1,6 @@
 """The body of a request to the Responses API, restated as a chat completion."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Discriminator, Field, Tag
 
@@ -20,6 +20,9 @@ _UNSUPPORTED = {
     "prompt": "send the prompt's text as instructions",
     "context_management": "compact the history in the client",
 }
+
+_MetadataKey = Annotated[str, Field(max_length=64)]
+_MetadataValue = Annotated[str, Field(max_length=512)]
 
 
 class _PlainFormat(Strict):
@@ -58,7 +61,7 @@ class ResponsesBody(Body):
     max_output_tokens: Annotated[int, Field(ge=1)] | None = None
     include: Annotated[list[str], Field(fail_fast=True)] = []
     top_logprobs: TopLogprobs = 0
-    metadata: Annotated[dict[str, Any], Field(max_length=16)] = {}
+    metadata: Annotated[dict[_MetadataKey, _MetadataValue], Field(max_length=16)] = {}
 
     @classmethod
     def parse(cls, fields: Json) -> Self:
