@@ -160,14 +160,36 @@ class RouterSettings(Settings):
     )
     chat_template: str | None = Field(default=None, description="A Jinja file, or its text. Unset: the tokenizer's.")
     tool_call_parser: Literal[
-        "auto", "hermes", "qwen3_coder", "qwen3_xml", "llama3_json", "llama4_json", "deepseek_v3", "deepseek_v31"
+        "auto",
+        "hermes",
+        "qwen3_coder",
+        "qwen3_xml",
+        "llama3_json",
+        "llama4_json",
+        "deepseek_v3",
+        "deepseek_v31",
+        "glm45",
+        "glm47",
+        "mistral",
+        "kimi_k2",
+        "gigachat3",
     ] = Field(default="auto", description="How the model writes tool calls. auto goes by the chat template.")
-    reasoning_parser: Literal["auto", "none", "qwen3", "deepseek_r1", "deepseek_v3"] = Field(
-        default="auto", description="Any name splits <think> out of replies. auto goes by the chat template."
+    reasoning_parser: Literal["auto", "none", "qwen3", "deepseek_r1", "deepseek_v3", "glm45", "kimi_k2", "mistral"] = (
+        Field(default="auto", description="Any name splits reasoning out of replies. auto goes by the chat template.")
     )
     enable_auto_tool_choice: bool = Field(default=False, description="Changes nothing: it is always enabled.")
     allowed_origins: str | None = Field(
         default=None, description="Pages that may call the API (CORS): a JSON list, or with commas. * is any."
+    )
+    response_store: str | None = Field(
+        default=None, repr=False, description="Valkey or Redis, as redis://HOST:PORT, for previous_response_id."
+    )
+    response_store_ttl: int = Field(default=86400, ge=1, le=2**31, description="Seconds that a response is stored.")
+    sse_keep_alive_interval: float | None = Field(
+        default=None,
+        ge=0,
+        le=3600,
+        description="Seconds of silence before a stream's keep-alive. 0: never. Unset: 10, but never for completions.",
     )
     remote_prefill: Literal["auto", "always", "never"] = Field(
         default="auto", description="Whether prompts go to a prefill worker. auto decides for each request."

@@ -1,6 +1,5 @@
 """What a reply consists of, as the one stream of events that every API dialect renders."""
 
-import secrets
 from collections.abc import Callable
 
 from msgspec import Struct
@@ -34,12 +33,15 @@ class Usage(Struct, gc=False):
     prompt_tokens: int
     cached_tokens: int
     output_tokens: int
+    reasoning_tokens: int = 0  # the part of `output_tokens` that went into reasoning
 
 
 class End(Struct, gc=False):
     """The end of one choice."""
 
     reason: FinishReason
+    cut_call: bool = False  # the choice ended inside its latest call, which the client must not be told to run
+    stop_string: str | None = None  # the one that ended the choice, if any did
 
 
 Event = Text | Reasoning | CallStart | CallArguments | Usage | End
@@ -51,16 +53,19 @@ class Delta(Struct, gc=False):
     choice: int  # counted over all the request's prompts
     sample: Sample
     events: tuple[Event, ...]
+    is_hidden: bool = False  # the token is reasoning that was not asked for, so its id and logprobs must not be shown
 
 
 _EVENT_OF_PART: dict[str, Callable[[str], Event]] = {
     "content": Text,
     "reasoning": Reasoning,
     "arguments": CallArguments,
-    "name": lambda name: CallStart(f"call_{secrets.token_hex(12)}", name),
 }
 
 
-def parse_events(parser: Parser, text: str, last: bool) -> tuple[Event, ...]:
+def parse_events(parser: Parser, text: str, last: bool, is_cut: bool) -> tuple[Event, ...]:
     """Feed a choice's next text to its parser, and return the reasoning, text and calls that are now certain."""
-    return tuple(_EVENT_OF_PART[part.kind](part.text) for part in parser.push(text, last))
+    return tuple(
+        CallStart(parser.new_call_id(said), said) if kind == "name" else _EVENT_OF_PART[kind](said)
+        for kind, said in parser.push(text, last, is_cut)
+    )

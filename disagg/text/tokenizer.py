@@ -8,9 +8,10 @@ from typing import Any
 
 from llguidance import LLTokenizer
 from transformers import AutoTokenizer
+from transformers.utils.chat_template_utils import render_jinja_template
 
-from disagg.config.errors import DisaggError, InvalidRequest
-from disagg.text.calls import MARKERS
+from disagg.config.errors import ContextOverflow, DisaggError, InvalidRequest
+from disagg.text.tools import MARKERS
 
 _PER_TOKEN_STEPS = {"ByteLevel", "Metaspace", "Replace", "ByteFallback"}
 # In a byte-level vocabulary, a printable byte is itself, and the others are the characters from 256 on.
@@ -62,7 +63,9 @@ class Tokenizer:
         )
 
     def apply_template(self, source: str, messages: list[dict[str, Any]], **options: Any) -> str:
-        return self._full.apply_chat_template(messages, chat_template=source, tokenize=False, **options)
+        # `apply_chat_template` would take out null content, without which some templates show no calls.
+        prompts, _ = render_jinja_template([messages], chat_template=source, **self._full.special_tokens_map | options)
+        return prompts[0]
 
     def describe(self) -> str:
         """The whole tokenizer as JSON, in the format of `tokenizer.json`."""
@@ -79,10 +82,12 @@ class Tokenizer:
     def encode(self, text: str, add_special_tokens: bool = True, most_tokens: int | None = None) -> list[int]:
         """Tokenise text. Text that cannot possibly fit in `most_tokens` is refused before that work is done."""
         if most_tokens is not None and len(text) > most_tokens * self._longest_token:
-            raise InvalidRequest(
+            raise ContextOverflow(
                 f"This model's maximum context length is {most_tokens} tokens, but the prompt has {len(text)} "
                 "characters: shorten the prompt",
                 "prompt",
+                -(-len(text) // self._longest_token),
+                most_tokens,
             )
         try:
             text.encode()
