@@ -2,9 +2,14 @@
 
 import struct
 from collections.abc import Iterable
+from functools import lru_cache
 from hashlib import sha256
 
 HASH_BYTES = 32
+
+# A conversation's next turn repeats its tokens, so the hashes of whole strides are remembered. One takes up to 35 KB.
+_STRIDE_TOKENS, _MOST_STRIDE_BLOCKS = 4096, 256
+_REMEMBERED_STRIDES = 2048
 
 
 def chain_root(fingerprint: str, salt: str | None) -> bytes:
@@ -23,9 +28,18 @@ def extend_chain(hashes: list[bytes], root: bytes, tokens: list[int], block_size
     If a block's KV depends on the token after it, `lookahead` is 1. Each block then takes the next block's hash,
     which covers that token.
     """
-    parent, covered = (hashes[-1], len(hashes) + lookahead) if hashes else (root, 0)
-    layout = f"<{block_size}I"
-    for index in range(covered, len(tokens) // block_size):
-        parent = sha256(parent + struct.pack(layout, *tokens[index * block_size : (index + 1) * block_size])).digest()
-        if index >= lookahead:
-            hashes.append(parent)
+    parent, start = (hashes[-1], len(hashes) + lookahead) if hashes else (root, 0)
+    stride = min(max(_STRIDE_TOKENS // block_size, 1), _MOST_STRIDE_BLOCKS)
+    while start < (end := min(start - start % stride + stride, len(tokens) // block_size)):
+        data = struct.pack(f"<{(end - start) * block_size}I", *tokens[start * block_size : end * block_size])
+        chain = (_remembered_chain if end - start == stride else _chain)(parent, data, 4 * block_size)
+        hashes += chain[max(lookahead - start, 0) :]
+        parent, start = chain[-1], end
+
+
+def _chain(parent: bytes, data: bytes, block_bytes: int) -> list[bytes]:
+    return [parent := sha256(parent + data[i : i + block_bytes]).digest() for i in range(0, len(data), block_bytes)]
+
+
+# The parent covers the salt and every earlier token, so no two tenants share an entry.
+_remembered_chain = lru_cache(_REMEMBERED_STRIDES)(_chain)

@@ -2,7 +2,9 @@
 
 import secrets
 from collections.abc import Iterable
+from contextlib import suppress
 from numbers import Integral
+from typing import Annotated
 
 import msgspec
 
@@ -10,6 +12,7 @@ from disagg.config.errors import ContextOverflow, InvalidRequest
 from disagg.protocol.sampling import Job, SamplingParams
 
 NEUTRAL_SAMPLING = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+_Natural = Annotated[int, msgspec.Meta(ge=0)]
 
 
 class ModelCard(msgspec.Struct, frozen=True, kw_only=True):
@@ -69,6 +72,9 @@ class ModelCard(msgspec.Struct, frozen=True, kw_only=True):
         return params.max_tokens or room
 
     def _check_ids(self, ids: Iterable[int], param: str) -> None:
+        with suppress(msgspec.ValidationError):  # for a long prompt, this is far quicker than the loop below
+            if max(msgspec.convert(ids, list[_Natural]), default=0) < self.vocab_size:
+                return
         for token in ids:
             if not ((type(token) is int or isinstance(token, Integral)) and 0 <= token < self.vocab_size):
                 raise InvalidRequest(f"{param} holds {token!r}, but token ids are 0 to {self.vocab_size - 1}", param)

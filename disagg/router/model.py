@@ -68,7 +68,10 @@ class ServedModel:
             text = self.render(given)
             continued = given.messages[-1]["content"] if given.continue_final_message else None
             prepared.thinking, prepared.tools = self.template.thinking(text, continued), self._toolset(given, request)
-            given = [text]
+            if request.add_special_tokens:
+                given = [text]
+            else:
+                given = [self.tokenizer.encode_conversation(text, request.cache_salt, self.card.max_model_len)]
         options = request.add_special_tokens, self.card.max_model_len
         prompts = [self.tokenizer.encode(each, *options) if isinstance(each, str) else each for each in given]
         self._add_grammar(prepared)

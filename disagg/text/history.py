@@ -82,6 +82,9 @@ def _rounds(turns: list[Json]) -> Iterator[list[Json]]:
         else:
             groups.append([turn])
     for first, *results in groups:
+        if len(results) < 2:
+            yield [first, *results]
+            continue
         order = _call_order(first, results)
         yield [first, *(results[index] for index in sorted(range(len(results)), key=order.__getitem__))]
 

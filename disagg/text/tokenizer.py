@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable
+from functools import partial
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ from transformers import AutoTokenizer
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from disagg.config.errors import ContextOverflow, DisaggError, InvalidRequest
+from disagg.text.segments import SegmentCache, safe_cuts
 from disagg.text.tools import MARKERS
 
 _PER_TOKEN_STEPS = {"ByteLevel", "Metaspace", "Replace", "ByteFallback"}
@@ -51,6 +53,11 @@ class Tokenizer:
         self._decodes_per_token = _decodes_per_token(self._backend.decoder)
         self._own_texts: list[str | None] = [None] * self.size
         self._spellings: dict[int, str] = {}
+        # Only the tokens that frame turns are sought, since some tokenizers have thousands of others.
+        templates = " ".join(filter(None, (*self.chat_templates, self._full.eos_token)))
+        framing = {entry.content for entry in added.values() if entry.content in templates}
+        encode = partial(_encode_batch, self._backend, add_special_tokens=False)
+        self._segments = SegmentCache(safe_cuts(added.values(), framing), encode)
 
     @property
     def chat_templates(self) -> tuple[str | None, str | None]:
@@ -81,6 +88,18 @@ class Tokenizer:
 
     def encode(self, text: str, add_special_tokens: bool = True, most_tokens: int | None = None) -> list[int]:
         """Tokenise text. Text that cannot possibly fit in `most_tokens` is refused before that work is done."""
+        self._check(text, most_tokens)
+        (tokens,) = _encode_batch(self._backend, [text], add_special_tokens)
+        # A client that has applied the template itself has written the start token too.
+        doubled = add_special_tokens and self._adds_start and tokens[:2] == [self._full.bos_token_id] * 2
+        return tokens[1:] if doubled else tokens
+
+    def encode_conversation(self, text: str, cache_salt: str | None, most_tokens: int | None = None) -> list[int]:
+        """The same as `encode` with no special tokens added, but it reuses the turns that it has seen before."""
+        self._check(text, most_tokens)
+        return self._segments.encode(text, cache_salt)
+
+    def _check(self, text: str, most_tokens: int | None) -> None:
         if most_tokens is not None and len(text) > most_tokens * self._longest_token:
             raise ContextOverflow(
                 f"This model's maximum context length is {most_tokens} tokens, but the prompt has {len(text)} "
@@ -93,11 +112,6 @@ class Tokenizer:
             text.encode()
         except UnicodeEncodeError:
             raise InvalidRequest("the prompt holds half of a surrogate pair, which is not text", "prompt") from None
-        # Only the batch call lets other threads run meanwhile.
-        tokens = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
-        # A client that has applied the template itself has written the start token too.
-        doubled = add_special_tokens and self._adds_start and tokens[:2] == [self._full.bos_token_id] * 2
-        return tokens[1:] if doubled else tokens
 
     def decode(self, tokens: list[int]) -> str:
         # Only the batch call lets other threads run, but it is slower for a few tokens.
@@ -147,6 +161,11 @@ def load_tokenizer(named: str | None, model: str, revision: str | None) -> Token
         if named:
             raise
         return None
+
+
+def _encode_batch(backend: Any, texts: list[str], add_special_tokens: bool) -> list[list[int]]:
+    """Only the batch call lets other threads run meanwhile, so a single text goes through it too."""
+    return [encoding.ids for encoding in backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens)]
 
 
 def _decodes_per_token(decoder: Any) -> bool:

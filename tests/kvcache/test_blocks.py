@@ -1,5 +1,8 @@
 import hashlib
+import random
 import struct
+
+import pytest
 
 from disagg.kvcache.blocks import BlockPool
 from disagg.kvcache.hashing import chain_root, extend_chain
@@ -47,6 +50,20 @@ def chain(tokens, fingerprint="model", salt=None):
 def test_hashes_are_a_sha256_chain_over_full_blocks():
     first = hashlib.sha256(hashlib.sha256(b"model\0").digest() + struct.pack("<2I", 1, 2)).digest()
     assert chain([1, 2, 3, 4, 5]) == [first, hashlib.sha256(first + struct.pack("<2I", 3, 4)).digest()]
+
+
+@pytest.mark.parametrize("lookahead", [0, 1])
+@pytest.mark.parametrize("size", [1, 5, 16, 1024])
+def test_a_long_chain_is_the_same_whether_it_is_new_remembered_or_extended(size, lookahead):
+    tokens, root, expected = random.Random(size).choices(range(2**17), k=13_000), chain_root("model", None), []
+    for start in range(0, len(tokens) - size + 1, size):
+        block = b"".join(token.to_bytes(4, "little") for token in tokens[start : start + size])
+        expected.append(hashlib.sha256((expected[-1] if expected else root) + block).digest())
+    for ends in ([13_000], [13_000], [size, 700, 4096, 9001, 13_000]):
+        hashes = []
+        for end in ends:
+            extend_chain(hashes, root, tokens[:end], size, lookahead)
+        assert hashes == expected[lookahead:]
 
 
 def test_no_hash_is_shared_across_prefixes_models_or_tenants():
