@@ -48,6 +48,16 @@ def state_bytes(source):
     )
 
 
+def shipped_bytes(source, length):
+    """Whole blocks, from the first that the next token attends to in each layer, and any recurrent state."""
+    config = AutoConfig.from_pretrained(source).get_text_config()
+    window = getattr(config, "sliding_window", None)
+    kinds = getattr(config, "layer_types", None) or ["sliding_attention" if window else "full_attention"]
+    starts = [max(length + 1 - window, 0) if "sliding" in kind else 0 for kind in kinds if kind != "linear_attention"]
+    blocks = sum(-(-length // 16) - start // 16 for start in starts)
+    return blocks * 16 * token_bytes(source) / len(starts) + state_bytes(source)
+
+
 def check(source, prompts, *flags):
     with serve(
         source, "--remote-prefill", "always", "--kv-transport", "tcp", "--max-model-len", -1, *SMALL, *flags
@@ -60,12 +70,12 @@ def check(source, prompts, *flags):
         choice = response.raise_for_status().json()["choices"][0]
         assert len(names) == 2 and names.items() <= dict(response.headers).items()
         assert_greedy_matches(source, prompt, choice["token_ids"], choice["logprobs"]["token_logprobs"])
-    total, blocks = sum(map(len, prompts)), sum(-(-len(prompt) // 16) for prompt in prompts)
+    total = sum(map(len, prompts))
     assert decode["disagg_prompt_tokens_total{computed}"] == 0
     assert decode["disagg_prompt_tokens_total{transferred}"] == prefill["disagg_prompt_tokens_total{computed}"] == total
-    assert decode["disagg_kv_received_bytes_total{tcp}"] == blocks * 16 * token_bytes(source) + len(
-        prompts
-    ) * state_bytes(source)
+    assert decode["disagg_kv_received_bytes_total{tcp}"] == sum(
+        shipped_bytes(source, len(prompt)) for prompt in prompts
+    )
 
 
 QUICK = "llama", "qwen3_5_moe", "mistral", "gpt2", "deepseek_v3"  # tests/models has every family, without the hand-off
