@@ -18,6 +18,7 @@ class Panel(NamedTuple):
     unit: str
     description: str
     queries: dict[str, str]  # by legend
+    opens_row: str = ""  # the title of a row that begins with this panel
 
 
 def rate(series: str, by: str = "") -> str:
@@ -31,6 +32,10 @@ def quantiles(histogram: str, *shares: float) -> dict[str, str]:
 
 def by(label: str, counter: str) -> dict[str, str]:
     return {f"{{{{{label}}}}}": rate(counter, label)}
+
+
+def p90_by_tenant(histogram: str) -> dict[str, str]:
+    return {"{{tenant}}": f"histogram_quantile(0.9, {rate(f'tenant_{histogram}_bucket', 'le, tenant')})"}
 
 
 def by_worker(expression: str) -> dict[str, str]:
@@ -64,6 +69,18 @@ DASHBOARDS = {
               {"within targets": _MET, "finished": rate("replies_total")}),
         Panel("Tokens", "cps", "As clients are charged for them, counted when a request ends.",
               by("kind", "tokens_total")),
+        Panel("Requests by tenant", "reqps", "Rejected ones were bad, over a limit, or shed from a full queue.",
+              {"{{tenant}}: {{outcome}}": rate("tenant_requests_total", "tenant, outcome")}, opens_row="Tenants"),
+        Panel("Tokens by tenant", "cps", "Counted when a request ends.",
+              {"{{tenant}}: {{kind}}": rate("tenant_tokens_total", "tenant, kind")}),
+        Panel("First token by tenant", "s", "The 90th percentile, from arrival at the router.",
+              p90_by_tenant("time_to_first_token_seconds") | target("ttft")),
+        Panel("Between tokens by tenant", "s", "The 90th percentile of each reply's mean.",
+              p90_by_tenant("time_per_output_token_seconds") | target("itl")),
+        Panel("Goodput by tenant", "reqps", "Replies that met both targets.",
+              {"{{tenant}}": rate('tenant_replies_total{targets="met"}', "tenant")}),
+        Panel("Preemptions by tenant", "ops", "Choices that went back to the queue, for a request with a better claim.",
+              by("tenant", "tenant_preemptions_total")),
     ],
     ("workers", "Workers"): [
         Panel("Replicas", "short", "What the load calls for, and what routers can use.", _REPLICAS),
@@ -120,6 +137,8 @@ def render(name: str, title: str) -> str:
         graph = timeseries.Panel().id(number).title(panel.title).description(panel.description).unit(panel.unit)
         for ref, (legend, query) in zip("ABCD", panel.queries.items(), strict=False):
             graph.with_target(prometheus.Dataquery().ref_id(ref).expr(_of_release(query)).legend_format(legend))
+        if panel.opens_row:
+            board.with_row(dashboard.Row(panel.opens_row).id(100 + number))
         board.with_panel(graph.datasource(_SOURCE).min(0).span(12).height(8))
     return json.dumps(json.loads(JSONEncoder().encode(board.build())), indent=1) + "\n"
 

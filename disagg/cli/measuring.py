@@ -108,7 +108,12 @@ def profile(
 
     _check_writable(path := output or Path(f"{Path(model).resolve().name}-profile.json"))
     typer.echo(f"Loading {model} and timing its steps", err=True)
-    (measured := Profile.measure(model, engine)).save(path)
+    measured = Profile.measure(model, engine)
+    try:
+        path.write_text(measured.to_json())
+    except OSError as error:
+        typer.echo(measured.to_json(), nl=False)
+        raise DisaggError(f"cannot write {path} ({error.strerror}): the profile is printed instead") from None
     step, budget = measured.step_time, measured.max_num_batched_tokens
     typer.echo(
         f"On {measured.device}, one stream's step takes {step.seconds(1) * 1e3:.1f} ms and {budget:,} tokens of prompt "
@@ -124,6 +129,7 @@ def plan(*, as_json: AsJson = False, workload: WorkloadSettings, settings: PlanS
     from disagg.bench.sim.profile import Profile
     from disagg.bench.sim.simulation import Setting
     from disagg.cli.plan import run_plan
+    from disagg.protocol.step_time import Speed
     from disagg.router.scheduling.targets import Targets
 
     if settings.gpus and settings.rate:
@@ -131,7 +137,8 @@ def plan(*, as_json: AsJson = False, workload: WorkloadSettings, settings: PlanS
     measured = Profile.load(settings.profile)
     if (workload.max_model_len or 0) > measured.max_model_len:
         raise DisaggError(f"--max-model-len {workload.max_model_len}: the profile allows {measured.max_model_len}")
-    targets = Targets.derive(settings.ttft_target, settings.itl_target, [measured])
+    speed = Speed.of(measured.step_time, measured.max_num_batched_tokens)
+    targets = Targets.derive(settings.ttft_target, settings.itl_target, [speed])
     setting, requests = Setting(measured, targets, settings.link_gbps), workload.read("plan", measured.max_model_len)
     run_plan(setting, requests, settings.gpus or 8, settings.rate, settings.prefill, as_json)
 

@@ -1,6 +1,7 @@
 """Command-line options, made from the settings' own fields."""
 
 import inspect
+import os
 from collections.abc import Callable
 from functools import wraps
 from typing import Annotated, Any, Literal, get_args, get_origin
@@ -45,5 +46,18 @@ def _flag(name: str, field: FieldInfo) -> inspect.Parameter:
     description = field.description or ""
     if get_origin(kind) is Literal:
         kind, description = str, f"{description} One of: {', '.join(get_args(kind))}."
-    annotation = Annotated[kind, option(name, description)]
-    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=field.default, annotation=annotation)
+    default, more = field.default, {}
+    if get_origin(kind) is list:
+        kind, default, more = kind | None, None, {"callback": _whole_variable(f"DISAGG_{name.upper()}")}
+    annotation = Annotated[kind, option(name, description, **more)]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
+
+
+def _whole_variable(variable: str) -> Callable[[list[str] | None], list[str] | None]:
+    """The variable of a repeated flag holds one value. typer would split it at spaces, and so make two keys of one."""
+
+    def restore(values: list[str] | None) -> list[str] | None:
+        given = os.environ.get(variable)
+        return [given] if given and list(values or ()) == given.split() else values
+
+    return restore

@@ -149,8 +149,11 @@ class ClusterSettings(Settings):
 
 
 class RouterSettings(Settings):
-    api_key: str | None = Field(
-        default=None, repr=False, description="Require this bearer token, but on probes and /metrics."
+    api_key: list[str] = Field(
+        default=[], repr=False, description="Require this bearer token, but on probes and /metrics. It may be repeated."
+    )
+    tenants_file: str | None = Field(
+        default=None, description="YAML or JSON that gives each tenant its keys, weight and limits. It may be edited."
     )
     served_model_name: str | None = Field(
         default=None, description="The model's name in the API. Unset: as it was given."
@@ -204,6 +207,11 @@ class RouterSettings(Settings):
     no_worker_timeout: float = Field(
         default=60.0, gt=0, description="Seconds that a request waits when no decode worker is left."
     )
+
+    @field_validator("api_key", mode="before")
+    @classmethod
+    def _as_list(cls, keys: str | list[str] | None) -> list[str]:
+        return list(filter(None, [keys] if isinstance(keys, str) else keys or ()))
 
     @field_validator("allowed_origins")
     @classmethod

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
 
+from msgspec.structs import replace
+
 from disagg.engine.scheduler import Scheduler
 from disagg.engine.sequence import Output, Sequence, State
 from disagg.engine.step import Step
@@ -241,6 +243,14 @@ class Attempts:
             attempt.sequence = new
         self._scheduler.run(attempt.sequence)
 
+    def _start_paced(self, attempt: Attempt, reason: str) -> None:
+        """Go on from the tokens so far, as a sequence that holds up no other. The old one's blocks are still cached."""
+        logger.info("set aside, as %s", reason, extra={"request": (old := attempt.sequence).id})
+        job = replace(old.job, output=old.tokens[old.prompt_len :])
+        attempt.sequence = new = Sequence(old.id, job, self, itl_target_s=old.itl_target_s)
+        new.num_counted, new.paced_until = old.num_counted, 0
+        self._scheduler.submit(new)
+
     def _give_up_handoff(self, attempt: Attempt) -> None:
         if attempt.handoff is not None:
             self._world.to_prefill(attempt.handoff.peer, Release(attempt.sequence.id))
@@ -251,9 +261,11 @@ class Attempts:
         for output in outputs:
             name = output.sequence.id
             attempt = self.table.entries[name]
-            by_router[attempt.router].append(
-                Token(name, output.position, output.sample, output.finish_reason, attempt.origin)
-            )
+            if (fault := output.fault) and not fault.is_final:
+                self._start_paced(attempt, fault.reason)
+                continue
+            ending = output.finish_reason, attempt.origin, fault.reason if fault else None
+            by_router[attempt.router].append(Token(name, output.position, output.sample, *ending))
             attempt.origin = None
             if output.finish_reason:
                 self._release(attempt)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from msgspec import Struct
 
 from disagg.engine.forward import Batch, OnScores
-from disagg.engine.step import ChunkResult, NewRequest
+from disagg.engine.step import ChunkResult, Fault, NewRequest
 from disagg.protocol.sampling import Sample
 
 if TYPE_CHECKING:
@@ -39,6 +39,7 @@ class Span(Struct, gc=False):
     num_speculative_tokens: int
     drafts: Sequence[int] = ()  # tokens that are computed after its own, and are each followed by one more sample
     unsettled_from: int = sys.maxsize
+    fault: Fault | None = None
     sampled: tuple[Sample, ...] = ()  # once the step has completed
 
     @property
@@ -75,7 +76,7 @@ class Launch:
                 span.sampled = samples[row : (row := row + 1 + len(span.drafts))]
         for extension in self.extensions:
             extension.on_completed(self)
-        return tuple([ChunkResult(span.sampled, len(span.drafts), span.unsettled_from) for span in self.spans])
+        return tuple([ChunkResult(s.sampled, len(s.drafts), s.unsettled_from, s.fault) for s in self.spans])
 
 
 class Extension:

@@ -1,18 +1,22 @@
 """Continuous batching over a paged KV cache. Plain Python, with no tensors, I/O or clock."""
 
+from bisect import bisect_left, insort
 from collections import Counter, deque
 from collections.abc import Callable
 from functools import partial
+from operator import attrgetter
 from typing import NamedTuple, Protocol
 
 from disagg.engine.chunking import TimeBudget
 from disagg.engine.sequence import Output, Sequence, State
 from disagg.engine.speculation.draft_length import DraftLengthController
-from disagg.engine.step import Chunk, Step, StepResult
+from disagg.engine.step import Chunk, Fault, Step, StepResult
 from disagg.kvcache.manager import KVCacheManager
 from disagg.kvcache.sequence import SequenceKV
 from disagg.protocol.sampling import NO_TOKEN, Sample
 from disagg.protocol.step_time import StepTime
+
+_rank = attrgetter("rank")
 
 
 class PrefixSource(Protocol):
@@ -46,7 +50,7 @@ class Scheduler:
         self.cache, self.token_budget, self.step_time, self.draft_length = cache, token_budget, step_time, draft_length
         self.max_num_seqs = cache.most_sequences(max_num_seqs)
         self._prefix_source, self._on_admit = prefix_source, on_admit
-        self.waiting: deque[Sequence] = deque()
+        self.waiting: deque[Sequence] = deque()  # by rank, and then in order of arrival
         self.admitted: dict[Sequence, None] = {}  # reserved or running
         self.running: dict[Sequence, None] = {}  # oldest first
         self.in_flight: deque[InFlight] = deque()
@@ -65,12 +69,15 @@ class Scheduler:
     def submit(self, sequence: Sequence) -> None:
         """Run the sequence when there is room for it."""
         assert self.can_ever_hold(sequence)
-        self.waiting.append(sequence)
+        if self.waiting and self.waiting[-1].rank > sequence.rank:
+            insort(self.waiting, sequence, key=_rank)
+        else:
+            self.waiting.append(sequence)
 
     def reserve(self, sequence: Sequence) -> bool:
         """Admit the sequence now, or not at all. Follow with `run`, `commit` or `release`."""
         assert self.can_ever_hold(sequence)
-        return not self.waiting and self._admit(sequence)  # whatever waits here came first
+        return (not self.waiting or sequence.rank < self.waiting[0].rank) and self._admit(sequence)
 
     def load_prefix(self, sequence: Sequence, then: Callable[[], None]) -> None:
         """Try to lengthen a reserved sequence's prefix hit. Call `then` afterwards, unless the sequence has ended."""
@@ -147,12 +154,12 @@ class Scheduler:
                 if own.samples:
                     sequence.unread -= 1
                     self._suspects.pop(sequence, None)
-                    outputs.append(self._emit(sequence, own.samples[0]))
+                    outputs.append(self._emit(sequence, own.samples[0], own.fault))
                 for sample in own.samples[1:]:  # each follows an accepted draft, whose KV the step has written too
                     if sequence.state is State.RUNNING:
                         sequence.scheduled = end = end + 1
                         self.cache.advance(sequence.kv, end, own.unsettled_from)
-                        outputs.append(self._emit(sequence, sample))
+                        outputs.append(self._emit(sequence, sample, own.fault))
             self.unpin(sequence)
         if self.draft_length:
             self.draft_length.observe(step, result)
@@ -172,24 +179,24 @@ class Scheduler:
         return [self._emit(involved[0], Sample(NO_TOKEN))] if alone else []
 
     def _grow_running(self) -> bool:
-        """Give every running sequence room for its next token, and preempt the youngest ones if that is needed."""
+        """Give every running sequence room for its next token. If need be, preempt the youngest of the worst rank."""
         for sequence in [s for s in self.running if s.scheduled >= s.kv.capacity and s.gap]:
             end = sequence.scheduled + 1
             while sequence.state is State.RUNNING and self.cache.grow(sequence.kv, end) < end:
                 if self.in_flight:  # a victim's blocks are of no use until that step is done, and it may free others
                     return False
-                self._preempt(next(victim for victim in reversed(self.running) if victim.preemptible))
+                self._preempt(max([victim for victim in reversed(self.running) if victim.preemptible], key=_rank))
         return True
 
     def _pick(self) -> dict[Sequence, int]:
         """How many tokens each sequence gets. Decodes come first, so that a long prompt cannot starve them."""
         gaps = [(sequence, sequence.gap) for sequence in self.running]
         counts = dict([pair for pair in gaps if pair[1] == 1][: self.token_budget])
-        prompts = deque([sequence for sequence, gap in gaps if gap > 1])
+        prompts = deque(sorted([sequence for sequence, gap in gaps if gap > 1], key=_rank))
         if not (prompts or self.waiting):
             return counts
         budget, time = self.token_budget - len(counts), TimeBudget(self.step_time(), list(counts))
-        while budget and (sequence := prompts.popleft() if prompts else self._admit_next()):
+        while budget and (sequence := self._next_prompt(prompts)):
             start, gap = sequence.scheduled, 0 if sequence.is_loading else sequence.gap
             wanted = self.cache.chunk_end(sequence.kv, start, start + gap) - start
             if count := self.cache.grow(sequence.kv, start + time.fit(start, min(wanted, budget))) - start:
@@ -206,12 +213,15 @@ class Scheduler:
 
     def _chunk(self, sequence: Sequence, count: int, drafts: int) -> Chunk:
         kv, start = sequence.kv, sequence.scheduled
-        drafts = self.cache.begin_chunk(kv, start, drafts if start >= kv.prompt_len else 0)
+        may_draft = drafts and start >= kv.prompt_len and not sequence.is_paced
+        drafts = self.cache.begin_chunk(kv, start, drafts if may_draft else 0)
         return sequence.take_chunk(count, self.cache.take_updates(kv) if kv.has_updates else (), drafts)
 
-    def _admit_next(self) -> Sequence | None:
-        if not (self.waiting and self._admit(self.waiting[0])):
-            return None
+    def _next_prompt(self, prompts: deque[Sequence]) -> Sequence | None:
+        """The next of the prompts that have begun, unless a waiting one of a better rank has room."""
+        is_due = self.waiting and not (prompts and prompts[0].rank <= self.waiting[0].rank)
+        if not (is_due and self._admit(self.waiting[0])):
+            return prompts.popleft() if prompts else None
         sequence = self.waiting.popleft()
         self.load_prefix(sequence, partial(self._start, sequence))
         return sequence
@@ -244,17 +254,19 @@ class Scheduler:
         self._dismiss(sequence)
         self.cache.free(sequence.kv)
         sequence.state, sequence.scheduled = State.WAITING, 0
-        self.waiting.appendleft(sequence)
+        self.waiting.insert(bisect_left(self.waiting, sequence.rank, key=_rank), sequence)
         self.preemptions += 1
 
-    def _emit(self, sequence: Sequence, sample: Sample) -> Output:
+    def _emit(self, sequence: Sequence, sample: Sample, fault: Fault | None = None) -> Output:
         position = len(sequence.tokens) - sequence.prompt_len
         finish_reason = sequence.append(sample.token)
-        if finish_reason == "error" and (keys := self.cache.withdraw(sequence.kv)) and self._prefix_source:
+        if finish_reason != "error":
+            fault = None
+        elif not fault and (keys := self.cache.withdraw(sequence.kv)) and self._prefix_source:
             self._prefix_source.forget(keys)
         if finish_reason:
             self.release(sequence)
-        return Output(sequence, position, sample, finish_reason)
+        return Output(sequence, position, sample, finish_reason, fault)
 
     def _dismiss(self, sequence: Sequence) -> None:
         self.running.pop(sequence, None)

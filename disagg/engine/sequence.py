@@ -1,10 +1,11 @@
 """A request as the scheduler sees it."""
 
+import sys
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import TYPE_CHECKING
 
-from disagg.engine.step import Chunk, NewRequest
+from disagg.engine.step import Chunk, Fault, NewRequest
 from disagg.kvcache.sequence import SequenceKV, TableUpdate
 from disagg.protocol.sampling import NO_TOKEN, FinishReason, Job, Sample
 
@@ -41,6 +42,8 @@ class Sequence:
         self.stop_tokens = frozenset(job.params.stop_token_ids or ())
         self.grammar = job.grammar
         self.constraint: Constraint | None = None  # with a grammar, it waits until this has been compiled
+        self.paced_until = sys.maxsize  # it runs only while it has no more tokens than this
+        self.rank = job.rank
         needs_logits = job.prompt_logprobs is not None
         self.kv = SequenceKV(
             sequence_id, self.tokens, self.prompt_len, self.max_len, job.cache_salt, job.family, needs_logits
@@ -56,10 +59,16 @@ class Sequence:
         self.num_counted = 0  # prompt tokens that are in the statistics
 
     @property
+    def is_paced(self) -> bool:
+        """Whether it waits to be let on after each token, and so takes no drafts."""
+        return self.paced_until < sys.maxsize
+
+    @property
     def gap(self) -> int:
         known = len(self.tokens) + self.unread
         # The last token of all is never fed back.
-        return known - self.scheduled if known < self.max_len and (self.constraint or not self.grammar) else 0
+        may_run = known < self.max_len and known <= self.paced_until and (self.constraint or not self.grammar)
+        return known - self.scheduled if may_run else 0
 
     def take_chunk(self, count: int, new_blocks: tuple[TableUpdate, ...], drafts: int) -> Chunk:
         """Schedule its next `count` positions, which pins it."""
@@ -90,3 +99,4 @@ class Output:
     position: int  # in the output
     sample: Sample
     finish_reason: FinishReason | None
+    fault: Fault | None = None  # with an error that is not the worker's

@@ -38,10 +38,18 @@ class Chunk(Struct, frozen=True, gc=False):
 Step = tuple[Chunk, ...]  # the decodes come first
 
 
+class Fault(Struct, frozen=True):
+    """Why a sequence sampled no token, when the cause lies in its request and its KV is sound."""
+
+    reason: str
+    is_final: bool  # otherwise it can go on if it is started again as a paced sequence
+
+
 class ChunkResult(Struct, frozen=True, gc=False):
     samples: tuple[Sample, ...] = ()  # one if the chunk samples, and one more for each draft that was accepted
     num_drafts: int = 0
     unsettled_from: int = sys.maxsize  # some cache group still lacks the KV from this position on
+    fault: Fault | None = None  # it applies only to a sample that is `NO_TOKEN`
 
 
 class StepResult(Struct, frozen=True):

@@ -64,7 +64,9 @@ class StepFit:
     def observe(self, work: StepWork, seconds: float, now: float) -> None:
         # The pace follows the median of the last three ratios, so a single stall does not move it.
         self._ratios.append(max(seconds, 1e-9) / self._shape.seconds(*work))
-        self._pace *= (sorted(self._ratios)[1] / self._pace) ** min(seconds / _PACE_MEMORY_S, 0.25)
+        # A step counts for at least the time that was predicted, so a model that is far too slow soon comes right.
+        weight_s = max(seconds, self._pace * self._shape.seconds(*work))
+        self._pace *= (sorted(self._ratios)[1] / self._pace) ** min(weight_s / _PACE_MEMORY_S, 0.25)
         self._stepped_at = now
         if not 1 / _MOST_SURPRISE < self._ratios[-1] / self._pace < _MOST_SURPRISE:
             return

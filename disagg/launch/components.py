@@ -38,6 +38,7 @@ class RouterSpec(BaseModel):
         from disagg.router.app import Router
         from disagg.router.cluster.discovery import PodWatch
 
+        gc.set_threshold(20_000, 20, 20)  # or a burst of connections would set off one full collection after another
         workers = PodWatch(self.selector, self.namespace) if self.selector else self.workers
         router = Router(workers, self.settings, self.cluster, self.wait_for_all)
         return router.run(http, stopping, self.model, self.revision)

@@ -138,7 +138,8 @@ def launch(
             model=None, revision=None, workers=workers, settings=routing, cluster=cluster, wait_for_all=True
         )
         children.append(Child(router, router_listener))
-        _supervise(children, router_listener, signals, routing.served_model_name or model, bool(routing.api_key))
+        needs_key = bool(routing.api_key or routing.tenants_file)
+        _supervise(children, router_listener, signals, routing.served_model_name or model, needs_key)
         if signals == [signal.SIGTERM]:  # the router finishes its streams, unless a second signal comes
             children[-1].process.terminate()
             deadline = time.monotonic() + cluster.drain_timeout + _GRACE_S
@@ -188,7 +189,8 @@ def _supervise(
         time.sleep(_POLL_S)
     for child in children:
         child.note_ready()
-    print(_welcome(f"http://{authority(host, port)}", name, has_api_key), flush=True)
+    with suppress(OSError):  # the output may go to a full disk, which is no reason to stop serving
+        print(_welcome(f"http://{authority(host, port)}", name, has_api_key), flush=True)
     while not signals:
         for child in children:
             child.keep_alive()

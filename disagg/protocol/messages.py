@@ -100,6 +100,7 @@ class Token(msgspec.Struct, frozen=True, array_like=True, gc=False):
     sample: Sample
     finish_reason: FinishReason | None
     origin: Origin | None = None  # on an attempt's first token
+    grammar_error: str | None = None  # with an error that is the request's own, and that another attempt would repeat
 
 
 class Tokens(_Message, frozen=True):

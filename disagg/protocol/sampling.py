@@ -12,6 +12,7 @@ from disagg.config.errors import InvalidRequest
 MAX_LOGPROBS = 20
 MAX_STOP_TOKENS = 1024
 MAX_BIASED_TOKENS = 1024
+FLEX_PRIORITY = 2**62  # less urgent than any priority that a client can name
 
 # field: (type, lowest, highest, whether the lowest is itself allowed)
 _RANGES: dict[str, tuple[type, float, float, bool]] = {
@@ -28,6 +29,7 @@ _RANGES: dict[str, tuple[type, float, float, bool]] = {
     "logprobs": (Integral, 0, MAX_LOGPROBS, True),
 }
 
+Rank = tuple[int, bool]  # a job's `priority` and `yields`. The lowest goes first
 FinishReason = Literal["stop", "length", "error"]
 
 
@@ -119,3 +121,9 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
     family: str | None = None  # of a request's choices, which share their prompt's blocks even with no prefix cache
     grammar: Grammar | None = None
     prompt_logprobs: Annotated[int, msgspec.Meta(ge=0, le=MAX_LOGPROBS)] | None = None
+    priority: int = 0  # lower is more urgent
+    yields: bool = False  # it is beyond its tenant's or its request's fair share, so others of its priority go first
+
+    @property
+    def rank(self) -> Rank:
+        return self.priority, self.yields

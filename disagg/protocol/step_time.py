@@ -59,3 +59,22 @@ class StepTime(msgspec.Struct, frozen=True):
                 chunk = min(chunk, room_s / token_s if room_s > LEAST_CHUNK * token_s else LEAST_CHUNK)
         steps = count / chunk if count > chunk else 1
         return steps * self.seconds(decodes + count / steps, context + depth, count * depth / steps)
+
+
+class Speed(NamedTuple):
+    """The two step times from which default latency targets follow."""
+
+    lone_step_s: float  # of a single decode
+    full_step_s: float  # of as much prompt as a step takes
+
+    @classmethod
+    def of(cls, step_time: StepTime, budget: int) -> "Speed":
+        return cls(step_time.seconds(1), step_time.prompt_seconds(0, budget, budget))
+
+    def corrected(self, first: "Speed", latest: "Speed") -> "Speed":
+        """Take the latest times where they show that the first ones, from the warm-up, were taken on a busy machine.
+
+        Times only ever come down, so load does not move them, and only in large steps, so noise does not either.
+        """
+        times = zip(self, first, latest, strict=True)
+        return Speed(*[new if new < min(warm_up / 2, 0.8 * best) else best for best, warm_up, new in times])

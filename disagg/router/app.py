@@ -2,13 +2,12 @@
 
 import asyncio
 import gc
-import hmac
 import logging
 import socket
 import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
-from hashlib import sha256
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -18,17 +17,19 @@ from disagg.config.settings import ClusterSettings, RouterSettings
 from disagg.net.channel import Wire
 from disagg.net.serving import exposition, serve_http, until_first
 from disagg.router.api import dialects_for
-from disagg.router.api.body import MAX_BODY_BYTES
-from disagg.router.api.dialect import OWNER, Dialect, QueryHandler, RequestParser, StatefulParser
+from disagg.router.api.client import CLIENT, Client, TenantState
+from disagg.router.api.dialect import Dialect, QueryHandler, RequestParser, StatefulParser
 from disagg.router.api.generation import Generation
 from disagg.router.cluster.discovery import PodWatch
 from disagg.router.cluster.membership import Membership
 from disagg.router.cors import allow_origins
 from disagg.router.errors import ApiError, OverflowApiError
+from disagg.router.keys import Keys, digest
 from disagg.router.metrics import RouterMetrics
 from disagg.router.model import ServedModel
 from disagg.router.page import PAGE_PATHS, add_page
-from disagg.router.scheduling.dispatch import Dispatcher, Failure
+from disagg.router.scheduling.dispatch import Dispatcher
+from disagg.router.scheduling.routed import Failure
 from disagg.text.chat import ChatTemplate, read_template
 from disagg.text.tokenizer import Tokenizer
 from disagg.text.trial import GrammarTrials
@@ -60,17 +61,19 @@ class Router:
         self._dispatcher: Dispatcher = Dispatcher(settings, lambda *to: self._membership.send(*to), self._metrics)
         self._membership = Membership(wire, self._dispatcher, self._changed.set)
         self._workers = workers
-        self._metrics.watch(self._dispatcher)
+        self._keys = Keys(settings.api_key, settings.tenants_file)
+        self._tenant_states = defaultdict[str, TenantState](TenantState)
+        self._metrics.watch(self._dispatcher, lambda: self._keys.is_stale)
+        self._metrics.add_tenants(self._keys.names)
         self._model: ServedModel | None = None
         self._chat_template = read_template(settings.chat_template) if settings.chat_template else None
         self._active: set[Generation] = set()
-        self._preparing: set[Generation] = set()  # the active requests that have not reached the dispatcher yet
         self._drain_timeout_s, self._draining = cluster.drain_timeout, False
         self._dialects = dialects or dialects_for(settings)
         self._dialect_at: dict[str, Dialect] = {}  # by path
 
     async def run(self, http: socket.socket, stopping: asyncio.Event, model: str | None, revision: str | None) -> None:
-        app = web.Application(middlewares=[self._guard], client_max_size=MAX_BODY_BYTES)
+        app = web.Application(middlewares=[self._guard])
         for dialect in self._dialects:
             generate = partial(self._generate, dialect)
             routes = [web.post(path, partial(generate, parser)) for path, parser in dialect.parsers.items()]
@@ -86,7 +89,8 @@ class Router:
         async with serve_http(app, http) as hang_up:
             logger.info("listening on port %d", http.getsockname()[1])
             tasks = self._find_workers(), self._membership.run(), self._follow_model(model, revision)
-            await until_first(*tasks, self._drain(stopping, hang_up))
+            tenants = self._keys.follow(lambda: self._metrics.add_tenants(self._keys.names))
+            await until_first(*tasks, tenants, self._drain(stopping, hang_up))
         if self._model:
             await self._trials.close()
 
@@ -142,7 +146,8 @@ class Router:
         resource = request.match_info.route.resource
         dialect = self._dialect_at.get(resource.canonical if resource else request.path, self._dialects[0])
         try:
-            request[OWNER] = self._authorise(request, dialect)
+            if request.path not in _OPEN_PATHS:
+                request[CLIENT] = self._authorise(request, dialect)
             return await handler(request)
         except ApiError as refusal:
             error = refusal
@@ -150,8 +155,6 @@ class Router:
             error = OverflowApiError(overflow)
         except InvalidRequest as invalid:
             error = ApiError(400, str(invalid), invalid.param)
-        except web.HTTPRequestEntityTooLarge:
-            error = ApiError(413, f"the body is larger than {MAX_BODY_BYTES // 2**20} MiB")
         except web.RequestPayloadError:
             error = ApiError(400, "the body could not be read: check its Content-Encoding and length")
         except web.HTTPException as unrouted:
@@ -161,21 +164,20 @@ class Router:
         except Exception:
             logger.exception("%s %s failed", request.method, request.path)
             error = ApiError(500, "the router failed: its log has the details")
-        headers = {"Retry-After": "1"} if error.status in (429, 503) else None
+        headers = {"Retry-After": str(error.retry_after_s)} if error.status in (429, 503) else None
         response = web.json_response(dialect.render_error(error), status=error.status, headers=headers)
         if self._draining:
             response.force_close()  # so that the client's next try reaches another router
         return response
 
-    def _authorise(self, request: web.Request, dialect: Dialect) -> str:
-        """Check the request's key, and return its owner. A router that requires no key still tells keys apart."""
+    def _authorise(self, request: web.Request, dialect: Dialect) -> Client:
+        """Check the request's key. A router that requires no key still tells keys apart."""
         scheme, _, bearer = request.headers.get("Authorization", "").partition(" ")
-        key = request.headers.get(dialect.key_header or "") or (bearer if scheme.lower() == "bearer" else "")
-        given, required = key.encode(errors="replace"), self._settings.api_key
-        if required and request.path not in _OPEN_PATHS and not hmac.compare_digest(given, required.encode()):
+        owner = digest(request.headers.get(dialect.key_header or "") or (bearer if scheme.lower() == "bearer" else ""))
+        if (tenant := self._keys.tenant(owner)) is None:
             header = f"{dialect.key_header}: KEY" if dialect.key_header else "Authorization: Bearer KEY"
             raise ApiError(401, f"send the API key as '{header}'", code="invalid_api_key")
-        return sha256(given).hexdigest()
+        return Client(owner, tenant, self._tenant_states[tenant.name])
 
     def _served(self) -> ServedModel:
         if self._model is None:
@@ -185,24 +187,18 @@ class Router:
     async def _generate(
         self, dialect: Dialect, parser: RequestParser | StatefulParser, request: web.Request
     ) -> web.StreamResponse:
-        generation = None
+        client, generation = request[CLIENT], None
         try:
-            dispatcher = self._dispatcher
             if self._draining:
                 raise ApiError(503, "the router is shutting down: send the request again")
-            if len(self._preparing) + len(dispatcher.queue) >= self._settings.max_queued_requests:
-                dispatcher.scaling.on_offered()
-                raise ApiError(429, "the queue is full: try again shortly")
             interval_s = self._settings.sse_keep_alive_interval
             keep_alive = dialect.keep_alive, dialect.keep_alive_s if interval_s is None else interval_s
-            generation = Generation(self._served(), self._trials, dispatcher, self._metrics, keep_alive)
+            generation = Generation(client, self._served(), self._trials, self._dispatcher, self._metrics, keep_alive)
             self._active.add(generation)
-            self._preparing.add(generation)
-            return await generation.respond(request, parser, partial(self._preparing.remove, generation))
+            return await generation.respond(request, parser)
         finally:
             self._active.discard(generation)
-            self._preparing.discard(generation)
-            self._metrics.requests.labels(generation.outcome if generation else "rejected").inc()
+            self._metrics.on_request(client.tenant.name, generation.outcome if generation else "rejected")
 
     async def _query(self, handler: QueryHandler, request: web.Request) -> web.Response:
         return await handler(self._served(), request)

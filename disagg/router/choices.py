@@ -14,11 +14,14 @@ from disagg.router.errors import ApiError
 from disagg.router.events import Delta, End, Event, Reasoning, Text, Usage, parse_events
 from disagg.router.metrics import RouterMetrics
 from disagg.router.model import PreparedRequest
-from disagg.router.scheduling.dispatch import Dispatcher, Failure, RoutedRequest
+from disagg.router.scheduling.dispatch import QUEUE_IS_FULL, Dispatcher
+from disagg.router.scheduling.routed import ChoiceGroup, Failure, RoutedRequest
 from disagg.text.parser import Parser
 from disagg.text.stream import TextStream
 
 logger = logging.getLogger(__name__)
+
+_TURN_S = 0.01  # the longest that one request keeps the event loop for its tokens
 
 
 @dataclass(slots=True, eq=False)
@@ -51,6 +54,7 @@ class Choices:
     ) -> None:
         self._prepared, self._reply_id, self._n = prepared, reply_id, prepared.request.n
         self._dispatcher, self._metrics, self._arrived_at = dispatcher, metrics, arrived_at
+        self._group = ChoiceGroup(prepared.tenant, prepared.priority)
         self._started: list[_Choice] = []
         self._inbox: deque[tuple[_Choice, Token | Failure]] = deque()
         self._arrival: asyncio.Future[None] | None = None
@@ -60,8 +64,13 @@ class Choices:
         self.headers: dict[str, str] = {}  # for the HTTP response, once there is a token
 
     def start(self) -> None:
-        for index in range(0, self.unfinished, self._n):
-            self._start(index, None)
+        if not self._dispatcher.admits(self._group, self.unfinished):
+            raise ApiError(QUEUE_IS_FULL.status, QUEUE_IS_FULL.message)
+        self._start(range(0, self.unfinished, self._n), None)
+
+    @property
+    def has_begun(self) -> bool:
+        return self._group.has_begun
 
     def cancel(self) -> None:
         self._dispatcher.cancel(*(choice.routed for choice in self._started))
@@ -73,24 +82,32 @@ class Choices:
         on_time = min(choice.first_at for choice in self._started) - self._arrived_at <= targets.ttft_s
         return on_time and all(c.last_at - c.first_at <= targets.itl_s * (c.output_tokens - 1) for c in self._started)
 
+    def time_between_tokens_s(self) -> float | None:
+        """The mean over all the choices, or None if none has two tokens."""
+        gaps = sum(choice.output_tokens - 1 for choice in self._started if choice.output_tokens)
+        return sum(choice.last_at - choice.first_at for choice in self._started) / gaps if gaps else None
+
     def arrival(self) -> asyncio.Future[None]:
         """A future that is done when there is something to `take`. A coroutine for each token would be slower."""
         self._arrival = self._loop.create_future()
-        if self._inbox:
-            self._arrival.set_result(None)
+        if self._inbox:  # only after other tasks have had their turn
+            self._loop.call_soon(self._wake)
         return self._arrival
 
     def take(self) -> list[Delta]:
-        """Return a delta for each token that has arrived. A failure is raised once the tokens before it are taken."""
+        """Return a delta for each token that has arrived, or for as many as one turn allows.
+
+        A failure is raised once the tokens before it are taken.
+        """
         deltas: list[Delta] = []
         inbox, now = self._inbox, time.monotonic()
-        while inbox:
+        while inbox and not (deltas and time.monotonic() - now > _TURN_S):
             choice, token = item = inbox.popleft()
             if choice.has_ended:
                 continue
             if isinstance(token, Failure):
                 if not deltas:
-                    raise ApiError(token.status, token.message)
+                    raise self._error(token)
                 inbox.appendleft(item)
                 break
             events: tuple[Event, ...] = ()
@@ -125,18 +142,32 @@ class Choices:
             deltas.append(Delta(choice.index, token.sample, events, is_hidden))
         return deltas
 
-    def _start(self, index: int, first_choice: RoutedRequest | None) -> None:
+    def _error(self, failure: Failure) -> ApiError:
+        if failure.blames_grammar:
+            name = self._prepared.grammar_field
+            return ApiError(failure.status, f"{name} cannot be followed: {failure.message}", name)
+        return ApiError(failure.status, failure.message)
+
+    def _start(self, indices: range, first_choice: RoutedRequest | None) -> None:
+        if indices:
+            self._dispatcher.submit_all([self._new_choice(index, first_choice) for index in indices], time.monotonic())
+
+    def _new_choice(self, index: int, first_choice: RoutedRequest | None) -> RoutedRequest:
         prepared, prompt = self._prepared, self._prepared.prompts[index // self._n]
         job = replace(prompt.job, choice=index % self._n, prompt_logprobs=None) if first_choice else prompt.job
         text = TextStream(prepared.model.tokenizer, job, with_markers=prepared.is_parsed)
         choice = _Choice(index, text, prepared.new_parser())
         name, deliver = f"{self._reply_id}-{index}" if index else self._reply_id, partial(self._deliver, choice)
-        choice.routed = RoutedRequest(name, job, deliver, self._arrived_at, prompt.chains, first_choice)
+        choice.routed = RoutedRequest(name, job, deliver, self._arrived_at, prompt.chains, first_choice, self._group)
+        choice.routed.num_choices = 1 if first_choice else self._n
         self._started.append(choice)
-        self._dispatcher.submit(choice.routed, time.monotonic())
+        return choice.routed
 
     def _deliver(self, choice: _Choice, item: Token | Failure) -> None:
         self._inbox.append((choice, item))
+        self._wake()
+
+    def _wake(self) -> None:
         if self._arrival and not self._arrival.done():
             self._arrival.set_result(None)
 
@@ -144,13 +175,12 @@ class Choices:
         assert token.origin is not None
         choice.first_at = now
         if not self.headers:
-            self._metrics.first_token.observe(now - self._arrived_at)
+            self._metrics.on_first_token(self._group.tenant.name, now - self._arrived_at)
             self.headers = {"x-request-id": self._reply_id} | _describe(choice.routed, token.origin, now)
         if choice.routed.first_choice:
             return ()
         self.usage.cached_tokens += token.origin.cached_tokens
-        for index in range(choice.index + 1, choice.index + self._n):
-            self._start(index, choice.routed)
+        self._start(range(choice.index + 1, choice.index + self._n), choice.routed)
         return (replace(self.usage),)
 
 

@@ -2,10 +2,16 @@
 
 from disagg.config.errors import ContextOverflow
 
+_LONGEST_MESSAGE = 2000  # characters
+
 
 class ApiError(Exception):
-    def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
-        self.status, self.message, self.param, self.code = status, message, param, code
+    def __init__(
+        self, status: int, message: str, param: str | None = None, code: str | None = None, retry_after_s: int = 1
+    ) -> None:
+        # Either may quote a client's text, which can be as long as its body.
+        self.message, self.param = message[:_LONGEST_MESSAGE], param and param[:_LONGEST_MESSAGE]
+        self.status, self.code, self.retry_after_s = status, code, retry_after_s
 
 
 class OverflowApiError(ApiError):

@@ -1,26 +1,29 @@
 """The served model as a router has it, which turns requests into jobs. That is slow, so it runs off the event loop."""
 
+import dataclasses
 import secrets
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from disagg.config.errors import InvalidRequest
+from disagg.config.errors import ContextOverflow, InvalidRequest
 from disagg.kvcache.hashing import chain_root, extend_chain, hints
 from disagg.protocol.card import ModelCard
 from disagg.protocol.sampling import Grammar, Job
 from disagg.router.cluster.prefixes import HashChains
 from disagg.router.errors import ApiError
-from disagg.router.request import Conversation, Request
+from disagg.router.request import MAX_REQUEST_TOKENS, Conversation, Request
+from disagg.router.tenants import DEFAULT_TENANT, Tenant
 from disagg.text.calls import Toolset
 from disagg.text.chat import ChatTemplate
-from disagg.text.grammar import compose
+from disagg.text.grammar import MAX_GRAMMAR_BYTES, compose
 from disagg.text.parser import Parser
 from disagg.text.thoughts import THINK, Thinking
 from disagg.text.tokenizer import Tokenizer
 from disagg.text.tools import hermes
 
-MAX_GRAMMAR_BYTES = 2**20
+_CHARS_A_TOKEN, _LEAST_CHARS_ALLOWED = 16, 2**22  # ordinary text has 3 to 5 characters for each token
 MAX_PROMPT_LOGPROBS = 10**6  # values in a reply; they cross in one message, which is read on an event loop
 
 
@@ -36,6 +39,8 @@ class PreparedRequest:
 
     request: Request
     model: "ServedModel"
+    tenant: Tenant = DEFAULT_TENANT
+    priority: int = 0
     thinking: Thinking = "never"
     tools: Toolset | None = None
     grammar: Grammar | None = None
@@ -61,9 +66,10 @@ class ServedModel:
     caches: frozenset[tuple[str, int]]  # each fingerprint and block size that workers have
     follows_grammars: bool  # some decode worker has this tokenizer
 
-    def prepare(self, request: Request) -> PreparedRequest:
+    def prepare(self, request: Request, tenant: Tenant = DEFAULT_TENANT) -> PreparedRequest:
         self.check_name(request.model)
-        prepared, given = PreparedRequest(request, self), request.prompts
+        request = dataclasses.replace(request, cache_salt=tenant.salt_for(request.cache_salt))
+        prepared, given = PreparedRequest(request, self, tenant, tenant.priority_for(request.priority)), request.prompts
         if isinstance(given, Conversation):
             text = self.render(given)
             continued = given.messages[-1]["content"] if given.continue_final_message else None
@@ -72,8 +78,7 @@ class ServedModel:
                 given = [text]
             else:
                 given = [self.tokenizer.encode_conversation(text, request.cache_salt, self.card.max_model_len)]
-        options = request.add_special_tokens, self.card.max_model_len
-        prompts = [self.tokenizer.encode(each, *options) if isinstance(each, str) else each for each in given]
+        prompts = self._tokenize(given, request)
         self._add_grammar(prepared)
         top = request.prompt_logprobs
         if top is not None and sum(map(len, prompts)) * (top + 1) * request.n > MAX_PROMPT_LOGPROBS:
@@ -84,10 +89,19 @@ class ServedModel:
 
     def check_name(self, name: str | None) -> None:
         if name and name != self.name:
-            message = f"The model {name!r} does not exist: this server has {self.name!r}"
+            message = f"The model {name[:200]!r} does not exist: this server has {self.name!r}"
             raise ApiError(404, message, "model", "model_not_found")
 
     def render(self, chat: Conversation) -> str:
+        # Rendering copies the text several times, and each copy keeps the event loop waiting.
+        length = _characters([chat.messages, chat.tools, chat.documents, chat.template_variables])
+        context = self.card.max_model_len
+        if length > (most := max(_CHARS_A_TOKEN * context, _LEAST_CHARS_ALLOWED)):
+            message = (
+                f"This model's maximum context length is {context} tokens, for which a conversation may have {most} "
+                f"characters, but this one has {length}: shorten it"
+            )
+            raise ContextOverflow(message, "messages", -(-length // _CHARS_A_TOKEN), context)
         return self.template.render(
             chat.messages,
             [{"type": "function", "function": tool} for tool in chat.tools if chat.tool_mode != "none"],
@@ -96,6 +110,16 @@ class ServedModel:
             continue_final_message=chat.continue_final_message,
             documents=chat.documents,
         )
+
+    def _tokenize(self, given: Sequence[str | list[int]], request: Request) -> list[list[int]]:
+        prompts, total, most = list[list[int]](), 0, max(MAX_REQUEST_TOKENS, self.card.max_model_len)
+        options, repeats = (request.add_special_tokens, self.card.max_model_len), request.repeats_prompt
+        for each in given:
+            prompts.append(self.tokenizer.encode(each, *options) if isinstance(each, str) else each)
+            if (total := total + len(prompts[-1]) * (request.n if repeats else 1)) > most:
+                counted = ", counting each once for every choice that repeats it" if repeats else ""
+                raise InvalidRequest(f"a request's prompts may have {most} tokens in all{counted}", "prompt")
+        return prompts
 
     def _toolset(self, chat: Conversation, request: Request) -> Toolset | None:
         mode, schemas = chat.tool_mode, {tool["name"]: tool["parameters"] for tool in chat.tools}
@@ -143,6 +167,8 @@ class ServedModel:
         if params.max_tokens is None and request.default_max_tokens:
             fitting = min(request.default_max_tokens, self.card.max_model_len - len(tokens))
             params = replace(params, max_tokens=max(fitting, params.min_tokens, 1))
+        if grammar:  # nothing may follow the end token, once the grammar has allowed it
+            params = replace(params, ignore_eos=False)
         job = self.card.job(tokens, params, request.cache_salt)
         choices_id = secrets.token_hex(16) if request.n > 1 else None
         job = replace(job, family=choices_id, grammar=grammar, prompt_logprobs=request.prompt_logprobs)
@@ -152,3 +178,10 @@ class ServedModel:
             extend_chain(hashes, chain_root(fingerprint, job.cache_salt), tokens, block_size)
             chains[fingerprint, block_size] = hints(reversed(hashes))
         return Prompt(job, chains)
+
+
+def _characters(value: object) -> int:
+    """The total length of the strings in a JSON value."""
+    if isinstance(value, dict):
+        return sum(map(len, value)) + sum(map(_characters, value.values()))
+    return len(value) if isinstance(value, str) else sum(map(_characters, value)) if isinstance(value, list) else 0

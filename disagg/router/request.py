@@ -7,6 +7,8 @@ from typing import Literal
 from disagg.protocol.sampling import SamplingParams
 from disagg.text.calls import Json
 
+MAX_REQUEST_TOKENS = 2**23  # of all its prompts together
+
 ToolMode = Literal["none", "auto", "required", "named"]
 
 
@@ -43,6 +45,8 @@ class Request:
     answer_grammar: Json | None = None  # from `disagg.text.grammar`, if the answer must have a format
     prompt_logprobs: int | None = None
     cache_salt: str | None = None
+    repeats_prompt: bool = False  # each choice of the reply includes its prompt
+    priority: int = 0  # lower is more urgent
     include_reasoning: bool = True  # if false, the reply has no `Reasoning` events
     # The client's names for two of the fields above, for errors to mention.
     answer_grammar_field: str = "response_format"

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 from jinja2 import TemplateError
-from jinja2.sandbox import SandboxedEnvironment
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from disagg.config.errors import DisaggError, InvalidRequest
@@ -17,6 +16,7 @@ from disagg.text import history
 from disagg.text.calls import CallFormat, Json, Toolset
 from disagg.text.habits import PROBE_TOOL_NAME, PROBE_TOOLS, Habits, calling, find_habits
 from disagg.text.parser import Parser
+from disagg.text.sandbox import sandboxed
 from disagg.text.thoughts import Thinking, choose_tags
 from disagg.text.tokenizer import Tokenizer
 from disagg.text.tools import choose_format, hermes
@@ -140,10 +140,8 @@ class ChatTemplate:
 
 
 def _apply(tokenizer: Tokenizer, source: str, turns: list[Json], tools: list[Json] | None, options: Json) -> str:
-    # Kimi's templates keep a queue in a list, which transformers' sandbox forbids. Jinja's ordinary sandbox allows it.
-    environment = _compile_jinja_template(source).environment
-    environment.is_safe_attribute = partial(SandboxedEnvironment.is_safe_attribute, environment)
-    return tokenizer.apply_template(source, turns, tools=tools, **options)
+    with sandboxed(source):
+        return tokenizer.apply_template(source, turns, tools=tools, **options)
 
 
 @lru_cache(maxsize=8)

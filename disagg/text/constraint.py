@@ -1,43 +1,67 @@
 """Which tokens a grammar allows next."""
 
-import os
+import time
 from collections.abc import Iterable, Sequence
-from functools import cache
 
-import numpy as np
-from llguidance import LLExecutor, LLMatcher, LLTokenizer
-from llguidance.numpy import allocate_token_bitmask, fill_next_token_bitmask_par
-from numpy.typing import NDArray
+from llguidance import LLMatcher, LLTokenizer
 
 from disagg.protocol.sampling import Grammar
 from disagg.text.tokenizer import Tokenizer
+from disagg.text.trial import reason_of
+
+NOTHING = b""  # the mask that allows no token. Any other has a bit for each token, with the lowest token first
 
 
 class Constraint:
-    """One sequence's position in its grammar, which follows from its output alone.
+    """One sequence's position in its grammar, which follows from its output alone. One thread uses it at a time.
 
-    A constraint that has no matcher allows no token.
+    A constraint that has no matcher allows no token, through no fault of the request.
     """
 
     def __init__(self, matcher: LLMatcher | None) -> None:
         self._matcher, self._taken = matcher, list[int]()
+        self._mask: bytes | None = None if matcher else NOTHING  # after the tokens that are taken
+        self.error: str | None = None  # why the grammar allowed no token
+        self.last_cpu_s = 0.0  # of the latest call of `masks`
 
-    def follow(self, output: list[int]) -> LLMatcher | None:
-        if self._matcher is not None:
-            if output[: len(self._taken)] != self._taken:  # a step failed, and its token is drawn again
-                self._matcher.reset()
-                self._taken = []
-            self._matcher.consume_tokens([token for token in output[len(self._taken) :] if token >= 0])
-            self._taken = output
-        return self._matcher
+    def has_mask(self, output: list[int]) -> bool:
+        """Whether the mask that follows this output is already computed."""
+        return self._mask is not None and output == self._taken
 
+    def masks(self, output: list[int], drafts: Sequence[int] = ()) -> list[bytes]:
+        """The mask after the output, and one after each draft. A mask may take any time, and releases the GIL."""
+        began, matcher = time.thread_time(), self._matcher
+        if matcher is None:
+            return [NOTHING] * (1 + len(drafts))
+        if self._mask is None or output != self._taken:
+            self._follow(matcher, output)
+            self._mask = self._compute(matcher)
+        masks = [self._mask]
+        ahead = matcher.deep_copy() if drafts else matcher  # not every grammar can be rolled back
+        for draft in drafts:
+            masks.append(self._compute(ahead) if masks[-1] and ahead.consume_token(draft) else NOTHING)
+        self.last_cpu_s = time.thread_time() - began
+        return masks
 
-def after(matcher: LLMatcher | None, draft: int) -> LLMatcher | None:
-    """The matcher as it would be after a draft token, or None if the grammar forbids that token.
+    def give_up(self, reason: str) -> None:
+        """Allow no token from now on."""
+        self._matcher, self._mask, self.error = None, NOTHING, reason
 
-    It is a copy, since not every grammar can be rolled back.
-    """
-    return copy if matcher and not matcher.is_error() and (copy := matcher.deep_copy()).consume_token(draft) else None
+    def _follow(self, matcher: LLMatcher, output: list[int]) -> None:
+        if output[: len(self._taken)] != self._taken:  # a step failed, and its token is drawn again
+            matcher.reset()
+            self._taken = []
+        for token in output[len(self._taken) :]:  # one at a time, since this call may keep the GIL
+            if token >= 0:
+                matcher.consume_token(token)
+        self._taken, self.error = output, None
+
+    def _compute(self, matcher: LLMatcher) -> bytes:
+        mask = matcher.compute_bitmask()
+        if not matcher.is_error():
+            return mask
+        self.error = reason_of(matcher.get_error())
+        return NOTHING
 
 
 class Compiler:
@@ -50,24 +74,6 @@ class Compiler:
     def compile(self, grammar: Grammar, output: list[int]) -> Constraint:
         if self._tokenizer is None or grammar.vocabulary != self.vocabulary:
             return Constraint(None)
-        constraint = Constraint(matcher := LLMatcher(self._tokenizer, grammar.text, log_level=0))
-        constraint.follow(output)
-        matcher.compute_bitmask()  # the first mask builds most of the lexer, which no step should wait for
+        constraint = Constraint(LLMatcher(self._tokenizer, grammar.text, log_level=0))
+        constraint.masks(output)  # the first mask builds most of the lexer, which no step should wait for
         return constraint
-
-
-@cache
-def _executor() -> LLExecutor:
-    return LLExecutor(min(os.cpu_count() or 1, 8))
-
-
-def allowed_tokens(matchers: Sequence[LLMatcher | None], vocab_size: int) -> NDArray[np.uint8]:
-    """A row of bits for each matcher, which says which tokens it allows, with the lowest token first.
-
-    A grammar that has outgrown its limits allows no token, and so its sequence fails.
-    """
-    masks = allocate_token_bitmask(len(matchers), vocab_size)
-    if live := [(matcher, row) for row, matcher in enumerate(matchers) if matcher is not None]:
-        fill_next_token_bitmask_par(_executor(), live, masks)
-    masks[[row for row, matcher in enumerate(matchers) if matcher is None or matcher.is_error()]] = 0
-    return masks.view(np.uint8)

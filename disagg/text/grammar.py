@@ -12,6 +12,9 @@ from disagg.text.thoughts import THINK, Thinking, ThoughtTags
 from disagg.text.tokenizer import Tokenizer
 from disagg.text.tools import MARKERS
 
+MAX_GRAMMAR_BYTES = 2**20
+
+_MOST_GBNF_WORK = 2**26  # rules times characters, to which the time to convert GBNF is proportional at worst
 _ANY_TEXT = r"/(.|\n)*/"
 _AT_MARKERS = re.compile(f"({'|'.join(map(re.escape, MARKERS))})")
 
@@ -36,6 +39,8 @@ def from_choices(choices: Sequence[str]) -> Json:
 
 def from_rules(text: str) -> Json:
     """The grammar for rules in Lark or GBNF. Raises ValueError for GBNF that cannot be parsed."""
+    if text.count("::=") * len(text) > _MOST_GBNF_WORK:
+        raise ValueError("it has too many rules for GBNF of its length: write it in Lark")
     return {"lark_grammar": grammar_from("grammar", text)}
 
 

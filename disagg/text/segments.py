@@ -5,10 +5,11 @@ prompt can be cut in front of such a token, and the tokens of its segments joine
 the segments of a conversation but its newest have been seen a turn earlier.
 """
 
+import math
 import re
 import threading
 from array import array
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from hashlib import sha256
 from itertools import islice, pairwise
@@ -16,9 +17,13 @@ from itertools import islice, pairwise
 from cachetools import LRUCache
 from tokenizers import AddedToken
 
+from disagg.text.long_text import TooManyTokens
+
 CACHE_BYTES = 128 * 2**20
 _ENTRY_BYTES = 400  # what the key and the cache's bookkeeping take, besides an entry's tokens
 _MOST_SEGMENTS = 8192  # in a prompt. The rest of it is one more
+
+EncodeEach = Callable[[list[str], float], Iterable[list[int]]]  # takes texts, and the most tokens that one may have
 
 
 def safe_cuts(added: Collection[AddedToken], wanted: Collection[str]) -> list[str]:
@@ -40,14 +45,12 @@ def safe_cuts(added: Collection[AddedToken], wanted: Collection[str]) -> list[st
 class SegmentCache:
     """Threads may share it. Each `cache_salt` has entries of its own, so that timing reveals nothing to another."""
 
-    def __init__(
-        self, cuts: Collection[str], encode: Callable[[list[str]], list[list[int]]], max_bytes: int = CACHE_BYTES
-    ) -> None:
+    def __init__(self, cuts: Collection[str], encode: EncodeEach, max_bytes: int = CACHE_BYTES) -> None:
         self._cut, self._encode = re.compile("|".join(map(re.escape, cuts)) or "(?!)"), encode
         self._entries = LRUCache[bytes, "array[int]"](max_bytes, lambda tokens: _ENTRY_BYTES + 4 * len(tokens))
         self._lock = threading.Lock()
 
-    def encode(self, text: str, salt: str | None) -> list[int]:
+    def encode(self, text: str, salt: str | None, most_tokens: float = math.inf) -> list[int]:
         starts = [match.start() for match in islice(self._cut.finditer(text), _MOST_SEGMENTS)]
         segments = [text[start:end] for start, end in pairwise([0, *starts, len(text)]) if start < end]
         root = sha256((salt or "").encode(errors="surrogatepass")).digest()
@@ -55,8 +58,12 @@ class SegmentCache:
         with self._lock:
             found = {key: self._entries[key] for key in keys if key in self._entries}
         new = {key: segment for key, segment in zip(keys, segments, strict=True) if key not in found}
-        for key, tokens in zip(new, self._encode(list(new.values())), strict=True):
-            found[key] = array("I", tokens)
-            with self._lock, suppress(ValueError):  # it is larger than the whole cache
-                self._entries[key] = found[key]
+        encoded, count = iter(self._encode(list(new.values()), most_tokens)), 0
+        for key in keys:
+            if key not in found:
+                found[key] = array("I", next(encoded))
+                with self._lock, suppress(ValueError):  # it is larger than the whole cache
+                    self._entries[key] = found[key]
+            if (count := count + len(found[key])) > most_tokens:
+                raise TooManyTokens(count)
         return array("I", b"".join([found[key] for key in keys])).tolist()

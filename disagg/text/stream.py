@@ -1,10 +1,10 @@
 """Turning a reply's tokens into text as they come, up to any stop string."""
 
 import codecs
+from bisect import bisect_right
 from collections.abc import Container, Sequence
 
 from disagg.protocol.sampling import FinishReason, Job
-from disagg.text.reader import possible_start
 from disagg.text.tokenizer import Tokenizer
 
 _BROKEN = "\ufffd"  # what bytes that are not a whole character decode to
@@ -69,7 +69,7 @@ class StopStrings:
     """Lets text through until a stop string, holding back whatever may turn out to begin one."""
 
     def __init__(self, stops: Sequence[str], include_stop: bool) -> None:
-        self._stops, self._include_stop = stops, include_stop
+        self._stops, self._include_stop = sorted(stops), include_stop
         self._held = ""
         self.found: str | None = None
 
@@ -86,9 +86,15 @@ class StopStrings:
             end, start = min(found)
             self.found = text[start:end]
             return text[: end if self._include_stop else start], True
-        cut = len(text) if last else min(possible_start(text, stop) for stop in self._stops)
+        # Text that has been let through can begin no stop string, so each character is passed over only once.
+        cut = len(text) if last else next((i for i in range(len(text)) if self._begins_one(text[i:])), len(text))
         self._held = text[cut:]
         return text[:cut], False
+
+    def _begins_one(self, text: str) -> bool:
+        """Whether more text could make this a stop string. In sorted order, such a string would come right after it."""
+        index = bisect_right(self._stops, text)
+        return index < len(self._stops) and self._stops[index].startswith(text)
 
 
 class TextStream:

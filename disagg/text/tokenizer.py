@@ -1,7 +1,9 @@
 """Text to tokens, and tokens back."""
 
 import json
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from hashlib import sha256
 from pathlib import Path
@@ -12,9 +14,12 @@ from transformers import AutoTokenizer
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from disagg.config.errors import ContextOverflow, DisaggError, InvalidRequest
+from disagg.text.long_text import TooManyTokens, encode_each
 from disagg.text.segments import SegmentCache, safe_cuts
 from disagg.text.tools import MARKERS
 
+# A prompt that is too long by fewer tokens than this is counted exactly, so that an agent knows how much to cut.
+_COUNTED_OVERFLOW = 2**17
 _PER_TOKEN_STEPS = {"ByteLevel", "Metaspace", "Replace", "ByteFallback"}
 # In a byte-level vocabulary, a printable byte is itself, and the others are the characters from 256 on.
 _PRINTABLE = {*range(33, 127), *range(161, 173), *range(174, 256)}
@@ -49,15 +54,14 @@ class Tokenizer:
         self.marker_ids = {entry.content: token for token, entry in added.items() if entry.content in MARKERS}
         self.eos_token_id: int | None = self._full.eos_token_id
         self._special_ids = frozenset(token for token, entry in added.items() if entry.special)
-        self._adds_start = self._backend.encode("a").ids[:1] == [self._full.bos_token_id]
+        self._before_text, self._after_text = _added_around_text(self._backend)
         self._decodes_per_token = _decodes_per_token(self._backend.decoder)
         self._own_texts: list[str | None] = [None] * self.size
         self._spellings: dict[int, str] = {}
         # Only the tokens that frame turns are sought, since some tokenizers have thousands of others.
         templates = " ".join(filter(None, (*self.chat_templates, self._full.eos_token)))
         framing = {entry.content for entry in added.values() if entry.content in templates}
-        encode = partial(_encode_batch, self._backend, add_special_tokens=False)
-        self._segments = SegmentCache(safe_cuts(added.values(), framing), encode)
+        self._segments = SegmentCache(safe_cuts(added.values(), framing), partial(encode_each, self._backend))
 
     @property
     def chat_templates(self) -> tuple[str | None, str | None]:
@@ -87,31 +91,40 @@ class Tokenizer:
             return None
 
     def encode(self, text: str, add_special_tokens: bool = True, most_tokens: int | None = None) -> list[int]:
-        """Tokenise text. Text that cannot possibly fit in `most_tokens` is refused before that work is done."""
-        self._check(text, most_tokens)
-        (tokens,) = _encode_batch(self._backend, [text], add_special_tokens)
+        """Tokenise text. One that has far more than `most_tokens` is refused before all that work is done."""
+        with self._limited(text, most_tokens) as limit:
+            (tokens,) = encode_each(self._backend, [text], limit)
+        if not add_special_tokens:
+            return tokens
+        tokens = [*self._before_text, *tokens, *self._after_text]
         # A client that has applied the template itself has written the start token too.
-        doubled = add_special_tokens and self._adds_start and tokens[:2] == [self._full.bos_token_id] * 2
+        doubled = self._before_text and tokens[:2] == [self._full.bos_token_id] * 2
         return tokens[1:] if doubled else tokens
 
     def encode_conversation(self, text: str, cache_salt: str | None, most_tokens: int | None = None) -> list[int]:
         """The same as `encode` with no special tokens added, but it reuses the turns that it has seen before."""
-        self._check(text, most_tokens)
-        return self._segments.encode(text, cache_salt)
+        with self._limited(text, most_tokens) as limit:
+            return self._segments.encode(text, cache_salt, limit)
 
-    def _check(self, text: str, most_tokens: int | None) -> None:
-        if most_tokens is not None and len(text) > most_tokens * self._longest_token:
-            raise ContextOverflow(
-                f"This model's maximum context length is {most_tokens} tokens, but the prompt has {len(text)} "
-                "characters: shorten the prompt",
-                "prompt",
-                -(-len(text) // self._longest_token),
-                most_tokens,
-            )
+    @contextmanager
+    def _limited(self, text: str, most_tokens: int | None) -> Iterator[float]:
+        """Check a text, and yield the number of tokens at which to give up on it."""
         try:
+            if most_tokens is not None and len(text) > most_tokens * self._longest_token:
+                raise TooManyTokens(-(-len(text) // self._longest_token))
             text.encode()
+            yield math.inf if most_tokens is None else most_tokens + _COUNTED_OVERFLOW
         except UnicodeEncodeError:
             raise InvalidRequest("the prompt holds half of a surrogate pair, which is not text", "prompt") from None
+        except TooManyTokens as overflow:
+            assert most_tokens is not None
+            raise ContextOverflow(
+                f"This model's maximum context length is {most_tokens} tokens, but the prompt has {len(text)} "
+                f"characters, which make at least {overflow.at_least} tokens: shorten the prompt",
+                "prompt",
+                overflow.at_least,
+                most_tokens,
+            ) from None
 
     def decode(self, tokens: list[int]) -> str:
         # Only the batch call lets other threads run, but it is slower for a few tokens.
@@ -163,9 +176,11 @@ def load_tokenizer(named: str | None, model: str, revision: str | None) -> Token
         return None
 
 
-def _encode_batch(backend: Any, texts: list[str], add_special_tokens: bool) -> list[list[int]]:
-    """Only the batch call lets other threads run meanwhile, so a single text goes through it too."""
-    return [encoding.ids for encoding in backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens)]
+def _added_around_text(backend: Any) -> tuple[list[int], list[int]]:
+    """The special tokens that a tokenizer puts before a text, and those that it puts after one."""
+    probe = backend.encode("a")
+    own = [index for index, sequence in enumerate(probe.sequence_ids) if sequence is not None]
+    return probe.ids[: own[0]], probe.ids[own[-1] + 1 :]
 
 
 def _decodes_per_token(decoder: Any) -> bool:

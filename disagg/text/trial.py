@@ -11,14 +11,14 @@ import re
 import signal
 import sys
 import threading
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable
 from contextlib import suppress
 from hashlib import sha256
 
 CPU_LIMIT_S = 5.0
 _STACK_BYTES = 2**20  # less than any thread of a worker has
-_PROCESSES, _REMEMBERED = 4, 4096
+_PROCESSES, _PROCESSES_A_TENANT, _REMEMBERED = 6, 4, 4096
 
 
 class GrammarTrials:
@@ -28,12 +28,13 @@ class GrammarTrials:
         self._setup = lambda: _line(describe_tokenizer())
         self._idle: list[asyncio.subprocess.Process] = []
         self._process_limit = asyncio.Semaphore(_PROCESSES)
+        self._tenant_limits = defaultdict[str, asyncio.Semaphore](lambda: asyncio.Semaphore(_PROCESSES_A_TENANT))
         self._passed: OrderedDict[bytes, None] = OrderedDict()
 
-    async def problem(self, grammar: str) -> str | None:
+    async def problem(self, grammar: str, tenant: str = "") -> str | None:
         """Why a grammar cannot be used, or None if it can."""
         if (key := sha256(grammar.encode()).digest()) not in self._passed:
-            async with self._process_limit:
+            async with self._tenant_limits[tenant], self._process_limit:
                 if key not in self._passed and (problem := await self._try(grammar)):
                     return problem
         self._passed[key] = None
@@ -71,6 +72,12 @@ class GrammarTrials:
         return process
 
 
+def reason_of(error: str) -> str:
+    """llguidance's error as one short line, without its dump of the parser's state."""
+    reason = error.partition("\n<state>")[0].replace("NoExtensionBias", "no text matches it")
+    return re.sub(r"\s+", " ", reason[:400])
+
+
 def _line(value: object) -> bytes:
     return json.dumps(value).encode() + b"\n"
 
@@ -83,10 +90,10 @@ def _answer_all() -> None:
         signal.setitimer(signal.ITIMER_PROF, CPU_LIMIT_S)  # the timer's signal ends the process
         matcher = LLMatcher(tokenizer, json.loads(line), log_level=0)
         matcher.compute_bitmask()
-        error = matcher.get_error().partition("\n<state>")[0].replace("NoExtensionBias", "no text matches it")
+        error = reason_of(matcher.get_error())
         del matcher
         signal.setitimer(signal.ITIMER_PROF, 0)
-        print(json.dumps(re.sub(r"\s+", " ", error[:400])), flush=True)
+        print(json.dumps(error), flush=True)
 
 
 if __name__ == "__main__":

@@ -20,6 +20,7 @@ from disagg.engine.step import Step, work_of
 from disagg.engine.timing import StepFit
 from disagg.offload.tiers import Tiers
 from disagg.worker.feed import BlockFeed
+from disagg.worker.grammars import GrammarWork
 from disagg.worker.self_test import SelfTest
 
 logger = logging.getLogger(__name__)
@@ -72,7 +73,7 @@ class Driver:
         self.refresh_step_time()
         self._work.set()
 
-    async def run(self, observer: StepObserver, feed: BlockFeed, tiers: Tiers) -> None:
+    async def run(self, observer: StepObserver, feed: BlockFeed, tiers: Tiers, grammars: GrammarWork) -> None:
         loop, executor, scheduler = asyncio.get_running_loop(), self._executor, self._scheduler
         while True:
             self._work.clear()
@@ -101,6 +102,7 @@ class Driver:
                 self._fit.observe(work_of(oldest), ended_at - self.step_began_at, ended_at)
                 self.step_began_at = ended_at
             feed.on_step(outputs, ended_at)
+            grammars.on_step(outputs)
             self._self_test.observe(outputs)
             observer.on_step(oldest if result else (), outputs, ended_at)
 

@@ -21,7 +21,7 @@ class SelfTest:
 
     def observe(self, outputs: list[Output]) -> None:
         """Look at a step's outputs, whoever owns them, and run a prompt of one token if any is an error."""
-        errors = [output for output in outputs if output.finish_reason == "error"]
+        errors = [output for output in outputs if output.finish_reason == "error" and not output.fault]
         if self._is_running and any(output.sequence.owner is self for output in outputs):
             self._is_running = False
             self._failures = self._failures + 1 if any(error.sequence.owner is self for error in errors) else 0

@@ -53,7 +53,7 @@ from disagg.transfer.tcp import STAGING_BYTES
 from disagg.worker.driver import Driver, StepObserver
 from disagg.worker.feed import BlockFeed
 from disagg.worker.gauges import Handoffs, read_load
-from disagg.worker.grammars import GrammarCompiler
+from disagg.worker.grammars import GrammarWork
 from disagg.worker.metrics import WorkerMetrics
 from disagg.worker.ranks import Ranks
 
@@ -156,7 +156,7 @@ class Worker:
 
         tiers = Tiers(cache, ranks, TierMetrics(self._registry), recompute_s, work.set)
         await until_first(self._open(host, loaded, ranks, tiers), *map(asyncio.shield, ranks_lost))
-        grammars = GrammarCompiler(compiler, work.set)
+        grammars = GrammarWork(compiler, work.set)
         scheduler = loaded.scheduler(step_time=lambda: fit.latest, prefix_source=tiers, on_admit=grammars.on_admit)
         driver = Driver(executor, scheduler, thread, fit, work, self._settings.step_timeout)
         info = WorkerInfo(
@@ -182,7 +182,7 @@ class Worker:
         metrics.publish_load(serving.load)
         gc.freeze()  # or a full collection would walk all of torch and transformers between two steps
         logger.info("%s is ready on port %d", info.id, port)
-        await until_first(driver.run(serving.handler, feed, tiers), self._tick(serving), *ranks_lost)
+        await until_first(driver.run(serving.handler, feed, tiers, grammars), self._tick(serving), *ranks_lost)
 
     async def _open(self, host: str, loaded: Loaded, ranks: Ranks, tiers: Tiers) -> None:
         await ranks.open(self._role, self._settings.kv_transport, host, self._ports.transfer_port)

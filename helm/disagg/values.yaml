@@ -32,6 +32,7 @@ offline: false # never ask the hub
 secrets:
   hubToken: {value: "", existingSecret: "", key: hub-token}
   apiKey: {value: "", existingSecret: "", key: api-key}
+  tenants: {value: "", existingSecret: "", key: tenants} # a tenants file in YAML. Routers see a change without a restart
   responseStore: {value: "", existingSecret: "", key: response-store} # a redis:// URL, for previous_response_id
   cluster: {value: "", existingSecret: "", key: cluster-secret} # unset: made at install, and kept
 

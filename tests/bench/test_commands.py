@@ -3,6 +3,7 @@
 import json
 import socket
 import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -77,6 +78,15 @@ def test_a_profile_of_any_model_can_be_planned_with(checkpoints, tmp_path):
     assert (profile.capacity_tokens, profile.max_num_seqs, profile.layouts[0].kind) == (4096, 16, "mla")
     table = run("plan", "--profile", path, "--gpus", 2, "--limit", 60, "--input-len", 40, "--output-len", 8)
     assert all(word in table for word in ("Simulated", "auto", "round-robin", "Disaggregation"))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
+def test_a_profile_that_a_full_disk_will_not_take_is_printed(checkpoints, tmp_path):
+    arguments = map(str, ("profile", checkpoints("llama"), "--output", "/dev/full", *SMALL))
+    done = subprocess.run([*COMMAND, *arguments], capture_output=True, text=True)
+    assert done.returncode == 1 and done.stderr.endswith("(No space left on device): the profile is printed instead\n")
+    (path := tmp_path / "profile.json").write_text(done.stdout)
+    assert Profile.load(str(path)).capacity_tokens == 4096
 
 
 PLAN = "plan", "--limit", 300, "--input-len", 4000, "--output-len", 20, "--range-ratio", 0.5, "--json"

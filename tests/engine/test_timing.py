@@ -110,3 +110,8 @@ def test_alone_a_prompt_takes_the_budget_but_does_not_hold_up_a_short_one():
 def test_the_predicted_time_of_a_prompt_is_what_the_scheduler_takes(streams, target_s):
     taken = sum(TRUE.seconds(*work) for work in steps_of_prompt(scheduler_with(streams, [12_000], target_s)))
     assert TRUE.prompt_seconds(0, 12_000, 8192, streams, streams * 2000, target_s) == pytest.approx(taken, rel=0.05)
+
+
+def test_a_warm_up_on_a_busy_machine_is_corrected_by_a_few_dozen_steps():
+    online = StepFit(timed(DECODES + PROMPTS, factor=100))
+    assert online.model(play(online, timed(DECODES * 10), 0.0)).seconds(1) < 5 * TRUE.seconds(1)

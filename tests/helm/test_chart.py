@@ -105,6 +105,24 @@ def test_only_routers_get_the_response_store_and_they_restart_when_it_changes():
     assert "RESPONSE_STORE" not in str(decode) + str(render())
 
 
+@pytest.mark.parametrize("single", ["false", "true"])
+def test_routers_mount_the_tenants_secret_and_a_change_to_it_restarts_nothing(single):
+    def with_tenants(setting):
+        return render("--set", f"singlePod={single},secrets.tenants.{setting}")
+
+    first, second, theirs = map(with_tenants, ("value=tenants: []", "value=changed", "existingSecret=own"))
+    for manifests, source in ((first, "llm"), (theirs, "own")):
+        kubernetes_validate.validate(router := manifests["Deployment", "llm-router"], "1.34", strict=True)
+        (volume,) = [each for each in router["spec"]["template"]["spec"]["volumes"] if "secret" in each]
+        (mount,) = [each for each in container(router)["volumeMounts"] if each["name"] == volume["name"]]
+        (item,) = volume["secret"]["items"]
+        assert (volume["secret"]["secretName"], item["key"]) == (source, "tenants") and "subPath" not in mount
+        assert f"--tenants-file={mount['mountPath']}/{item['path']}" in container(router)["args"]
+    assert b64decode(first["Secret", "llm"]["data"]["tenants"]) == b"tenants: []"
+    assert first["Deployment", "llm-router"] == second["Deployment", "llm-router"]
+    assert "tenants" not in str(first.get(("Deployment", "llm-decode"))) + str(render())
+
+
 def test_gpu_roles_ask_for_their_gpus_and_roll_without_a_spare():
     manifests = render("--set", "decode.tensorParallelSize=4,prefill.autoscaling.enabled=true,autoscaler.kind=hpa")
     router, prefill, decode = (manifests["Deployment", f"llm-{name}"] for name in ("router", "prefill", "decode"))

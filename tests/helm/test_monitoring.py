@@ -82,7 +82,7 @@ def test_every_panel_has_data(ask, sent, name, title):
     assert text == dashboards.render(name, title), "run `python -m helm.dashboards`"
     board = json.loads(text)
     assert [variable["name"] for variable in board["templating"]["list"]] == ["datasource", "namespace", "release"]
-    for panel in board["panels"]:
+    for panel in [panel for panel in board["panels"] if panel["type"] != "row"]:
         assert panel["description"] and panel["fieldConfig"]["defaults"]["unit"] and panel["targets"]
         for target in panel["targets"]:
             values = ask(re.sub(r"\$\w+", lambda found: VARIABLES[found[0]], target["expr"]))

@@ -51,8 +51,8 @@ def commands(app):
             spelling = f"argument {arguments.index(parameter)}" if parameter in arguments else parameter.opts[0]
             annotation = signature.parameters[parameter.name].annotation.__origin__
             kind = re.search(r"\b(int|float|bool|Path|str)\b", str(annotation))[0]
-            kind = f"repeated {kind}" if parameter.multiple else kind
-            yield f"{name} {spelling}: {kind}, default {json.dumps(parameter.default)}, variable {parameter.envvar}"
+            for way in (kind, f"repeated {kind}") if parameter.multiple else (kind,):  # it may also be given once
+                yield f"{name} {spelling}: {way}, default {json.dumps(parameter.default)}, variable {parameter.envvar}"
             for other in (*parameter.opts[1:], *parameter.secondary_opts):
                 yield f"{name} {spelling} comes with {other}"
             if choices := re.search(r"One of: (.*)\.$", parameter.help or ""):

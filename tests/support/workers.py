@@ -5,11 +5,13 @@ from disagg.protocol.card import ModelCard
 from disagg.protocol.identity import Identity, WorkerInfo
 from disagg.protocol.layout import KVLayout
 from disagg.protocol.load import Load
-from disagg.protocol.messages import Start
-from disagg.protocol.sampling import SamplingParams
+from disagg.protocol.messages import Origin, Release, Start, Token, Tokens
+from disagg.protocol.sampling import Sample, SamplingParams
 from disagg.protocol.step_time import StepTime
 from disagg.router.cluster.views import WorkerView
-from disagg.router.scheduling.dispatch import Dispatcher, RoutedRequest
+from disagg.router.scheduling.dispatch import Dispatcher
+from disagg.router.scheduling.routed import ChoiceGroup, RoutedRequest
+from disagg.router.tenants import DEFAULT_TENANT
 
 CARD = ModelCard(source="m", revision=None, vocab_size=9, max_model_len=56, eos_token_ids=(), sampling_defaults={})
 LAYOUT = KVLayout(kind="gqa", layers=2, heads=2, head_dim=16, dtype="float32", block_size=16)
@@ -21,9 +23,9 @@ def load(step_time=STEP_TIME, free=1000, **gauges):
     return Load(step_time, blocks={"free": free, "cached": 0}, **gauges)
 
 
-def worker_view(name, role, weights="w", card=CARD, budget=100, **gauges):
+def worker_view(name, role, weights="w", card=CARD, budget=100, places=64, **gauges):
     identity = Identity(model="m", weights=weights, layouts=(LAYOUT,))
-    sizes = {"max_num_batched_tokens": budget, "max_num_seqs": 64, "capacity_tokens": 16000}
+    sizes = {"max_num_batched_tokens": budget, "max_num_seqs": places, "capacity_tokens": 16000}
     info = WorkerInfo(
         id=name, role=role, pid=1, control_port=1, identity=identity, card=card, step_time=STEP_TIME, **sizes
     )
@@ -36,7 +38,7 @@ class Bench:
     """A dispatcher, and what it has sent."""
 
     def __init__(self, *workers, **settings):
-        self.starts, self.received, self.now = [], [], 0.0
+        self.starts, self.released, self.received, self.now = [], [], [], 0.0
         settings = RouterSettings(**{"ttft_target": 1.0, "itl_target": 0.2} | settings)
         self.dispatcher = Dispatcher(settings, self._send, self)
         for worker in workers:
@@ -45,16 +47,31 @@ class Bench:
     def _send(self, worker, message):
         if isinstance(message, Start):
             self.starts.append((worker, message.prefill and message.prefill.id, message))
+        elif isinstance(message, Release):
+            self.released.append(message.attempt)
 
     def placed(self, *_):
         pass
 
-    prefilled = resumed = placed
+    prefilled = resumed = preempted = placed
 
     def submit(self, *names, length=5):
         for name in names:
             job = CARD.job([1] * length, SamplingParams())
             self.dispatcher.submit(RoutedRequest(name, job, self.received.append, self.now), self.now)
+
+    def offer(self, name, choices=1, tenant=DEFAULT_TENANT, priority=0, length=5):
+        """A request of so many prompts, as a router offers it. They are returned, or None if the queue refuses."""
+        group, job = ChoiceGroup(tenant, priority), CARD.job([1] * length, SamplingParams())
+        if not self.dispatcher.admits(group, choices):
+            return None
+        names = [name] if choices == 1 else [f"{name}{index}" for index in range(choices)]
+        requests = [RoutedRequest(each, job, self.received.append, self.now, group=group) for each in names]
+        self.dispatcher.submit_all(requests, self.now)
+        return requests
+
+    def finish(self, attempt):
+        self.hear(Tokens([Token(attempt, 0, Sample(1), "stop", Origin(None, 0))]))
 
     def hear(self, *messages):
         for message in messages:

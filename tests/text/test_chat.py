@@ -2,8 +2,9 @@ from typing import get_args
 
 import pytest
 
-from disagg.config.errors import DisaggError
+from disagg.config.errors import DisaggError, InvalidRequest
 from disagg.config.settings import RouterSettings
+from disagg.text import sandbox
 from disagg.text.chat import ChatTemplate, read_template
 from disagg.text.tokenizer import Tokenizer
 from disagg.text.tools import FORMATS, deepseek, glm, hermes, kimi, llama, mistral
@@ -87,3 +88,12 @@ def test_a_template_is_a_file_or_text_and_a_bad_one_is_refused_at_start(tmp_path
             read_template(str(path))
     with pytest.raises(DisaggError, match="No such file"):
         read_template(str(tmp_path / "missing"))
+
+
+def test_a_template_whose_time_grows_with_the_square_of_the_messages_is_stopped(tokenizer, monkeypatch):
+    source = "{% for a in messages %}{% for b in messages %}{{ b.content if b.role == 'x' }}{% endfor %}{% endfor %}!"
+    template, turns = ChatTemplate(tokenizer, source), [{"role": "user", "content": "a"}]
+    assert template.render(turns * 10) == "!"
+    monkeypatch.setattr(sandbox, "CPU_LIMIT_S", 0.2)
+    with pytest.raises(InvalidRequest, match=r"took over 0\.2 s to render them"):
+        template.render(turns * 8000)

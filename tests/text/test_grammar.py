@@ -10,7 +10,7 @@ import pytest
 
 from disagg.protocol.sampling import Grammar, Job, SamplingParams
 from disagg.text.calls import Toolset
-from disagg.text.constraint import Compiler, allowed_tokens
+from disagg.text.constraint import Compiler
 from disagg.text.grammar import compose, from_regex, from_rules, from_schema
 from disagg.text.parser import Parser
 from disagg.text.stream import TextStream
@@ -38,7 +38,7 @@ def walk(tokenizer, seed, answer, tools, thinking, lead=""):
     grammar = Grammar(compose(tokenizer, answer, tools, thinking), tokenizer.digest)
     constraint = Compiler(tokenizer, VOCAB, [EOS]).compile(grammar, [])
     while output[-1:] != [EOS]:
-        mask = allowed_tokens([constraint.follow(list(output))], VOCAB)
+        mask = np.frombuffer(constraint.masks(list(output))[0], np.uint8)
         allowed = np.flatnonzero(np.unpackbits(mask, bitorder="little")).tolist()
         wish = wanted.pop(0) if wanted else EOS if rng.random() < 0.5 else None
         output.append(wish if wish in allowed else rng.choice(allowed))
@@ -109,3 +109,12 @@ def test_a_grammar_that_crashes_or_hangs_its_compiler_is_refused_and_holds_up_no
     assert list(problems)[-1] == "hangs" and problems["fine"] is None
     assert "takes over 5 s" in problems["hangs"] and "nested too deeply" in problems["crashes"]
     assert "uniqueItems" in problems["wrong"] and problems["empty"] == "no text matches it"
+
+
+def test_gbnf_that_would_take_minutes_to_convert_is_refused():
+    def chain(rules):
+        return "root ::= r0\n" + "".join(f"r{i} ::= r{i + 1}\n" for i in range(rules)) + f'r{rules} ::= "a"'
+
+    assert "start" in from_rules(chain(100))["lark_grammar"]
+    with pytest.raises(ValueError, match="write it in Lark"):
+        from_rules(chain(50_000))

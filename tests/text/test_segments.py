@@ -29,7 +29,7 @@ def backend(style):
 
 
 def encoder(tokenizer, seen=None):
-    def encode(texts):
+    def encode(texts, most_tokens):
         (seen if seen is not None else []).extend(texts)
         return [each.ids for each in tokenizer.encode_batch(texts, add_special_tokens=False)]
 

@@ -1,3 +1,5 @@
+from unittest.mock import Mock
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -93,3 +95,11 @@ def test_a_stop_string_cuts_at_the_same_place_however_the_text_arrives(pieces, s
         if stopped:
             break
     assert (sent, stopped) == (expected, bool(matched))
+
+
+def test_a_long_stop_string_that_is_nearly_matched_costs_about_one_look_up_for_each_character(monkeypatch):
+    watcher, sent = StopStrings(["a" * 4000 + f"{index:096}" for index in range(64)], False), ""
+    monkeypatch.setattr(watcher, "_begins_one", look_up := Mock(wraps=watcher._begins_one))
+    for text in "a" * 6000 + "b":
+        sent += watcher.push(text, may_stop=True, last=False)[0]
+    assert sent == "a" * 6000 + "b" and look_up.call_count <= 2 * len(sent)

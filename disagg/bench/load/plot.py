@@ -33,4 +33,7 @@ def save_plot(path: Path, runs: dict[str, list[Outcome]], targets: Targets) -> N
         axes.axhline(GOOD_SHARE, color="grey", linestyle=":")
     over_time.set(xlabel="Sent at, s", ylabel="To the first token, ms")
     first.legend(loc="lower right")
-    figure.savefig(path)
+    try:
+        figure.savefig(path)
+    except OSError as error:
+        raise DisaggError(f"cannot write {path}: {error.strerror}") from None

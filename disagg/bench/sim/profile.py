@@ -35,9 +35,9 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True):
     def worst_error(self) -> float:
         return max(abs(self.step_time.seconds(*work) / seconds - 1) for *work, seconds in self.timings)
 
-    def save(self, path: Path) -> None:
+    def to_json(self) -> str:
         fields = [f"  {json.dumps(name)}: {json.dumps(value)}" for name, value in msgspec.to_builtins(self).items()]
-        path.write_text("{\n" + ",\n".join(fields) + "\n}\n")
+        return "{\n" + ",\n".join(fields) + "\n}\n"
 
     @classmethod
     def load(cls, name: str) -> "Profile":

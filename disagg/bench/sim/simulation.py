@@ -21,10 +21,11 @@ from disagg.protocol.messages import HEARTBEAT_INTERVAL_S, BlockEvents, Message,
 from disagg.protocol.sampling import Job, SamplingParams
 from disagg.router.cluster.views import WorkerView
 from disagg.router.scheduling.costs import Estimate
-from disagg.router.scheduling.dispatch import Dispatcher, Failure, RoutedRequest
+from disagg.router.scheduling.dispatch import Dispatcher
 from disagg.router.scheduling.filters import can_decode
 from disagg.router.scheduling.inputs import ClusterState, RequestFeatures
 from disagg.router.scheduling.placement import Placement, place
+from disagg.router.scheduling.routed import Failure, RoutedRequest
 from disagg.router.scheduling.targets import Targets
 
 POLICIES = {"auto": "auto", "static": "always", "colocated": "never", "round-robin": "always"}  # and --remote-prefill
@@ -58,7 +59,7 @@ class Simulation:
         self.workers: dict[str, SimulatedWorker] = {}
         self.outcomes = [Outcome(arrival.at_s, arrival.prompt_tokens) for arrival in arrivals]
         self.reasons: Counter[str] = Counter()
-        self.remote_prefills = 0
+        self.remote_prefills = self.preemptions = 0
         self._setting, self._arrivals = setting, arrivals
         self._unfinished, self._missed = len(arrivals), 0
         # Blocks are coarse, for speed, but small beside the prompts.
@@ -135,6 +136,9 @@ class Simulation:
     def prefilled(self, placement: Placement, took_s: float) -> None:
         pass
 
+    def preempted(self, request: RoutedRequest) -> None:
+        self.preemptions += 1
+
     def resumed(self, request: RoutedRequest, reason: str) -> None:
         raise AssertionError(f"nothing fails in a simulation, yet a request resumed: {reason}")
 
@@ -151,7 +155,10 @@ class Simulation:
         }
         job = Job(prompt=[0] * arrival.prompt_tokens, params=SamplingParams(max_tokens=arrival.output_tokens))
         request = RoutedRequest(name, job, partial(self._deliver, name, self.outcomes[index]), self.clock.now, chains)
-        self.routers[b"%d" % (index % len(self.routers))].submit(request, self.clock.now)
+        self._submit(self.routers[b"%d" % (index % len(self.routers))], request, index)
+
+    def _submit(self, router: Dispatcher, request: RoutedRequest, index: int) -> None:
+        router.submit(request, self.clock.now)
 
     def _make_hashes(self, index: int, arrival: Arrival) -> list[bytes]:
         size, numbers, prefix = self._block_size, list[int](), 0

@@ -12,7 +12,7 @@ from disagg.text.calls import Json
 _COMMON_FIELDS = (
     *("model", "stream", "temperature", "top_p", "top_k", "min_p", "seed", "logit_bias", "ignore_eos"),
     *("presence_penalty", "frequency_penalty", "repetition_penalty"),
-    *("structured_outputs", "chat_template_kwargs", "cache_salt"),
+    *("structured_outputs", "chat_template_kwargs", "cache_salt", "priority", "service_tier"),
 )
 
 

@@ -1,68 +1,51 @@
-"""Reading a request's JSON body and checking it against a pydantic model, for any dialect."""
+"""Checking a request's JSON body against a pydantic model, for any dialect."""
 
-import asyncio
 from collections.abc import Callable
 from typing import Any, Self
 
 import msgspec
 from aiohttp import web
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, GetCoreSchemaHandler, ValidationError, model_validator
 
 from disagg.config.errors import InvalidRequest
+from disagg.router.api.client import CLIENT
 from disagg.router.api.dialect import QueryHandler
-from disagg.router.errors import ApiError
+from disagg.router.api.json_limits import decode_object
 from disagg.router.model import ServedModel
 from disagg.text.calls import Json
 
-MAX_BODY_BYTES = 32 * 2**20
-BODY_TIMEOUT_S = 30.0
-MAX_JSON_DEPTH = 64
 
-
-async def read_body(http: web.Request) -> bytes:
-    try:
-        async with asyncio.timeout(BODY_TIMEOUT_S):
-            return await http.read()
-    except TimeoutError:
-        raise ApiError(408, f"the body did not arrive within {BODY_TIMEOUT_S:.0f} s") from None
-
-
-def decode_object(raw: bytes) -> Json:
-    try:
-        fields = msgspec.json.decode(raw)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise InvalidRequest(f"the body is not valid JSON: {error}") from None
-    if not isinstance(fields, dict):
-        raise InvalidRequest("the body must be a JSON object")
-    if _is_too_deep(fields):
-        raise InvalidRequest(f"the body is nested more than {MAX_JSON_DEPTH} deep")
-    return fields
-
-
-def json_query(answer: Callable[[ServedModel, Json], Json]) -> QueryHandler:
+def json_query(answer: Callable[[ServedModel, Json], Json], tokens_field: str | None = None) -> QueryHandler:
     """Make a route's handler from a function that answers one JSON object with another. It runs off the event loop."""
 
     async def handle(model: ServedModel, http: web.Request) -> web.Response:
-        raw = await read_body(http)
-        content = await asyncio.to_thread(lambda: msgspec.json.encode(answer(model, decode_object(raw))))
+        async with (client := http[CLIENT]).body(http) as raw:
+            content = await client.off_loop(
+                lambda: msgspec.json.encode(answer(model, decode_object(raw, tokens_field)))
+            )
         return web.Response(body=content, content_type="application/json")
 
     return handle
 
 
-def _is_too_deep(fields: Json) -> bool:
-    level: list[Any] = [fields]
-    for _ in range(MAX_JSON_DEPTH):
-        members = (parent.values() if type(parent) is dict else parent for parent in level)
-        if not (level := [child for children in members for child in children if type(child) in (dict, list)]):
-            return False
-    return True
+def _failing_fast(schema: Any) -> Any:
+    """Have every list and dict in a schema stop at its first error. Only one is reported, and each takes a kilobyte."""
+    if isinstance(schema, dict) and schema.get("type") in ("list", "dict"):
+        schema["fail_fast"] = True
+    for part in schema.values() if isinstance(schema, dict) else schema:
+        if isinstance(part, dict | list | tuple):
+            _failing_fast(part)
+    return schema
 
 
 class Strict(BaseModel):
     """A JSON object whose fields are never coerced to another type, and in which null means unset."""
 
     model_config = ConfigDict(strict=True)
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler) -> Any:
+        return _failing_fast(handler(source))
 
     @model_validator(mode="before")
     @classmethod

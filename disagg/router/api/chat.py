@@ -3,8 +3,8 @@
 from functools import partial
 
 from disagg.config.errors import InvalidRequest
-from disagg.router.api.body import decode_object
 from disagg.router.api.dialect import Dialect, ParsedRequest
+from disagg.router.api.json_limits import decode_object
 from disagg.router.api.openai.bodies import ConversationBody, SamplingBody, TopLogprobs
 from disagg.router.api.openai.replies import ChoicesRenderer, render_error, text_of
 from disagg.router.events import CallArguments, CallStart, Delta, End, Event, Reasoning, Text
@@ -24,8 +24,8 @@ def parse(raw: bytes) -> ParsedRequest:
     if body.top_logprobs and not body.logprobs:
         raise InvalidRequest("top_logprobs needs logprobs to be true", "top_logprobs")
     conversation, logprobs = body.conversation(body.parallel_tool_calls), body.top_logprobs if body.logprobs else None
-    request = body.request(conversation, logprobs, body.prompt_logprobs, include_reasoning=body.include_reasoning)
-    return request, partial(_Renderer, body)
+    more = {"include_reasoning": body.include_reasoning, "repeats_prompt": body.echo}
+    return body.request(conversation, logprobs, body.prompt_logprobs, **more), partial(_Renderer, body)
 
 
 class _Renderer(ChoicesRenderer):

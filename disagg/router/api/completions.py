@@ -7,8 +7,8 @@ from typing import Any
 from pydantic import field_validator
 
 from disagg.config.errors import InvalidRequest
-from disagg.router.api.body import decode_object
 from disagg.router.api.dialect import Dialect, ParsedRequest
+from disagg.router.api.json_limits import decode_object
 from disagg.router.api.openai.bodies import SamplingBody, TopLogprobs
 from disagg.router.api.openai.replies import ChoicesRenderer, render_error, text_of
 from disagg.router.events import Delta, Event
@@ -38,12 +38,13 @@ class CompletionBody(SamplingBody):
 
 
 def parse(raw: bytes) -> ParsedRequest:
-    body = CompletionBody.parse(decode_object(raw))
+    body = CompletionBody.parse(decode_object(raw, "prompt"))
     if len(body.prompt) * body.n > MAX_CHOICES:
         raise InvalidRequest(f"the number of prompts, times n, may be at most {MAX_CHOICES}", "prompt")
     wanted = [top for top in (body.prompt_logprobs, body.logprobs if body.echo else None) if top is not None]
-    more = {"prompt_logprobs_field": "logprobs"} if body.prompt_logprobs is None else {}
-    request = body.request(body.prompt, body.logprobs, max(wanted, default=None), default_max_tokens=16, **more)
+    more: Json = {"prompt_logprobs_field": "logprobs"} if body.prompt_logprobs is None else {}
+    more |= {"default_max_tokens": 16, "repeats_prompt": body.echo or body.return_token_ids}
+    request = body.request(body.prompt, body.logprobs, max(wanted, default=None), **more)
     return request, partial(_Renderer, body)
 
 

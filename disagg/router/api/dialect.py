@@ -11,6 +11,7 @@ from typing import Protocol
 
 from aiohttp import web
 
+from disagg.router.api.client import Client
 from disagg.router.errors import ApiError
 from disagg.router.events import Delta
 from disagg.router.model import PreparedRequest, ServedModel
@@ -18,9 +19,6 @@ from disagg.router.request import Request
 from disagg.text.calls import Json
 
 KEEP_ALIVE_S = 10.0
-
-# Who has sent an HTTP request. What a dialect stores for one owner, it shows to no other.
-OWNER = web.RequestKey("owner", str)
 
 
 class Renderer(Protocol):
@@ -46,10 +44,10 @@ QueryHandler = Callable[[ServedModel, web.Request], Awaitable[web.Response]]
 
 
 class StatefulParser(ABC):
-    """A parser that waits for a store. It is called on the event loop, and moves its slow work off the loop itself."""
+    """A parser that waits for a store. It runs on the event loop, and gives slow work to `client.off_loop`."""
 
     @abstractmethod
-    async def parse(self, raw: bytes, owner: str) -> ParsedRequest: ...
+    async def parse(self, raw: bytes, client: Client) -> ParsedRequest: ...
 
 
 @dataclass(frozen=True)

@@ -3,24 +3,27 @@
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable
 from contextlib import suppress
+from functools import partial
 
 from aiohttp import web
 
 from disagg.config.errors import InvalidRequest
-from disagg.router.api.body import read_body
-from disagg.router.api.dialect import OWNER, ParsedRequest, Renderer, RequestParser, StatefulParser
+from disagg.router.api.client import Client
+from disagg.router.api.dialect import ParsedRequest, Renderer, RequestParser, StatefulParser
 from disagg.router.api.event_stream import EventStream
 from disagg.router.choices import Choices
 from disagg.router.errors import ApiError
 from disagg.router.events import Delta
 from disagg.router.metrics import RouterMetrics
 from disagg.router.model import PreparedRequest, ServedModel
-from disagg.router.scheduling.dispatch import Dispatcher
+from disagg.router.scheduling.dispatch import QUEUE_IS_FULL, Dispatcher
 from disagg.text.trial import GrammarTrials
 
 logger = logging.getLogger(__name__)
+
+_MANY_TOKENS = 4096  # a whole reply with more is rendered off the event loop
 
 
 class Generation:
@@ -31,6 +34,7 @@ class Generation:
 
     def __init__(
         self,
+        client: Client,
         model: ServedModel,
         trials: GrammarTrials,
         dispatcher: Dispatcher,
@@ -38,18 +42,43 @@ class Generation:
         keep_alive: tuple[bytes, float],  # what a silent stream sends, and after how many seconds
     ) -> None:
         self._model, self._trials, self._dispatcher, self._metrics = model, trials, dispatcher, metrics
-        self._keep_alive, self._arrived_at = keep_alive, time.monotonic()
+        self._client, self._keep_alive, self._arrived_at = client, keep_alive, time.monotonic()
         self.outcome = "rejected"
 
-    async def respond(
-        self, http: web.Request, parser: RequestParser | StatefulParser, on_queued: Callable[[], None]
-    ) -> web.StreamResponse:
-        prepared, renderer = await self._prepare(http, parser)
-        if prepared.grammar and (problem := await self._trials.problem(prepared.grammar.text)):
-            raise InvalidRequest(f"{prepared.grammar_field} cannot be used: {problem}", prepared.grammar_field)
+    async def respond(self, http: web.Request, parser: RequestParser | StatefulParser) -> web.StreamResponse:
+        async with self._client.body(http) as raw:
+            with self._client.within_limits():
+                prepared, renderer = await self._prepare(raw, parser)
+                return await self._answer(http, prepared, renderer)
+
+    async def _prepare(self, raw: bytes, parser: RequestParser | StatefulParser) -> tuple[PreparedRequest, Renderer]:
+        client = self._client
+
+        def prepare(parsed: ParsedRequest) -> tuple[PreparedRequest, Renderer]:
+            request, make_renderer = parsed
+            prepared = self._model.prepare(request, client.tenant)
+            return prepared, make_renderer(prepared)
+
+        if client.state.num_preparing >= self._dispatcher.max_queued_requests:
+            self._dispatcher.scaling.on_offered()
+            raise ApiError(QUEUE_IS_FULL.status, QUEUE_IS_FULL.message)
+        client.state.num_preparing += 1
+        try:
+            if isinstance(parser, StatefulParser):
+                prepared, renderer = await client.off_loop(partial(prepare, await parser.parse(raw, client)))
+            else:
+                prepared, renderer = await client.off_loop(lambda: prepare(parser(raw)))
+            if prepared.grammar and (problem := await self._trials.problem(prepared.grammar.text, client.tenant.name)):
+                raise InvalidRequest(f"{prepared.grammar_field} cannot be used: {problem}", prepared.grammar_field)
+        finally:
+            client.state.num_preparing -= 1
+        return prepared, renderer
+
+    async def _answer(self, http: web.Request, prepared: PreparedRequest, renderer: Renderer) -> web.StreamResponse:
         choices = Choices(prepared, renderer.id, self._dispatcher, self._metrics, self._arrived_at)
-        request, is_heavy = prepared.request, prepared.request.prompt_logprobs is not None
-        on_queued()
+        request, client, usage = prepared.request, self._client, choices.usage
+        is_heavy = request.prompt_logprobs is not None or request.repeats_prompt
+        client.spend(usage.prompt_tokens, may_refuse=True)
         self.outcome = "cancelled"  # unless it gets to an end
         try:
             choices.start()
@@ -60,38 +89,26 @@ class Generation:
             while choices.unfinished:
                 await choices.arrival()
                 deltas += choices.take()
-            is_heavy = is_heavy or request.params.logprobs is not None
-            whole = await asyncio.to_thread(renderer.whole, deltas) if is_heavy else renderer.whole(deltas)
+            is_heavy = is_heavy or request.params.logprobs is not None or len(deltas) > _MANY_TOKENS
+            whole = await client.off_loop(partial(renderer.whole, deltas)) if is_heavy else renderer.whole(deltas)
             content = await _settled(whole)
             self.outcome = "finished"
             return web.Response(body=content, content_type="application/json", headers=choices.headers)
-        except ApiError:
-            self.outcome = "failed"
+        except ApiError as error:
+            self.outcome = _outcome_of(error)
             raise
         finally:
             choices.cancel()
-            if (usage := choices.usage).output_tokens:
-                self._metrics.ended(usage.prompt_tokens, usage.output_tokens, choices.met_targets())
+            client.spend(usage.output_tokens if choices.has_begun else -usage.prompt_tokens)
+            if usage.output_tokens:
+                self._metrics.ended(client.tenant.name, usage, choices.met_targets(), choices.time_between_tokens_s())
             facts = self.outcome, usage.prompt_tokens, usage.output_tokens, time.monotonic() - self._arrived_at
             logger.info("%s: %d tokens in, %d out, %.2f s", *facts, extra={"request": renderer.id})
-
-    async def _prepare(
-        self, http: web.Request, parser: RequestParser | StatefulParser
-    ) -> tuple[PreparedRequest, Renderer]:
-        def prepare(parsed: ParsedRequest) -> tuple[PreparedRequest, Renderer]:
-            request, make_renderer = parsed
-            prepared = self._model.prepare(request)
-            return prepared, make_renderer(prepared)
-
-        raw = await read_body(http)
-        if isinstance(parser, StatefulParser):
-            return await asyncio.to_thread(prepare, await parser.parse(raw, http[OWNER]))
-        return await asyncio.to_thread(lambda: prepare(parser(raw)))
 
     async def _stream(
         self, http: web.Request, choices: Choices, renderer: Renderer, is_heavy: bool
     ) -> web.StreamResponse:
-        """Send each token as it comes. With `is_heavy`, chunks hold many logprobs and are made off the event loop."""
+        """Send each token as it comes. With `is_heavy`, chunks may be large, and are made off the event loop."""
         stream = EventStream(http, renderer.id, self._arrived_at)
         with suppress(ConnectionError):  # the client has left
             try:
@@ -108,9 +125,13 @@ class Generation:
             except ApiError as error:
                 if not stream.is_open:
                     raise
-                self.outcome, data = "failed", await _settled(renderer.ending(error))
+                self.outcome, data = _outcome_of(error), await _settled(renderer.ending(error))
             await stream.close(data)
         return stream.response
+
+
+def _outcome_of(error: ApiError) -> str:
+    return "failed" if error.status >= 500 else "rejected"
 
 
 async def _settled(data: bytes | Awaitable[bytes]) -> bytes:

@@ -1,10 +1,11 @@
 """vLLM's routes for turning text into tokens, and tokens into text."""
 
+from contextlib import suppress
 from typing import Annotated
 
 from pydantic import Field
 
-from disagg.config.errors import InvalidRequest
+from disagg.config.errors import ContextOverflow, InvalidRequest
 from disagg.router.api.body import json_query
 from disagg.router.api.dialect import Dialect
 from disagg.router.api.openai.bodies import Body, ConversationBody
@@ -26,26 +27,38 @@ class TokenizeChat(ConversationBody):
 
 
 class Detokenize(Body):
-    tokens: Annotated[list[Annotated[int, Field(ge=0)]], Field(fail_fast=True)]
+    tokens: list[Annotated[int, Field(ge=0)]]
 
 
-@json_query
+def tokens_of(model: ServedModel, text: str, add_special_tokens: bool) -> list[int]:
+    """Tokenise a text that need not fit in the context, since a client counts tokens in order to find that out."""
+    most = max(MAX_TOKENIZED, model.card.max_model_len)
+    with suppress(ContextOverflow):
+        if len(tokens := model.tokenizer.encode(text, add_special_tokens, most)) <= most:
+            return tokens
+    raise InvalidRequest(f"the text has over {most} tokens, which is the most that is tokenised", "prompt")
+
+
 def _tokenize(model: ServedModel, fields: Json) -> Json:
     body = TokenizeText.parse(fields) if fields.get("messages") is None else TokenizeChat.parse(fields)
     model.check_name(body.model)
     text = body.prompt if isinstance(body, TokenizeText) else model.render(body.conversation())
-    tokens = model.tokenizer.encode(text, body.add_special_tokens, max(MAX_TOKENIZED, model.card.max_model_len))
+    tokens = tokens_of(model, text, body.add_special_tokens)
     entries = list(map(model.tokenizer.vocabulary_entry, tokens)) if body.return_token_strs else None
     return {"count": len(tokens), "max_model_len": model.card.max_model_len, "tokens": tokens, "token_strs": entries}
 
 
-@json_query
 def _detokenize(model: ServedModel, fields: Json) -> Json:
     body = Detokenize.parse(fields)
     model.check_name(body.model)
+    if len(body.tokens) > (most := max(MAX_TOKENIZED, model.card.max_model_len)):
+        raise InvalidRequest(f"tokens may hold at most {most} ids", "tokens")
     if (highest := max(body.tokens, default=0)) >= (size := max(model.tokenizer.size, model.card.vocab_size)):
         raise InvalidRequest(f"tokens holds {highest}, but token ids are 0 to {size - 1}", "tokens")
     return {"prompt": model.tokenizer.decode(body.tokens)}
 
 
-DIALECT = Dialect(render_error, queries={("POST", "/tokenize"): _tokenize, ("POST", "/detokenize"): _detokenize})
+DIALECT = Dialect(
+    render_error,
+    queries={("POST", "/tokenize"): json_query(_tokenize), ("POST", "/detokenize"): json_query(_detokenize, "tokens")},
+)

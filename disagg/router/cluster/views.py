@@ -7,6 +7,7 @@ from disagg.kvcache.layout import CacheLayout
 from disagg.protocol.identity import WorkerInfo
 from disagg.protocol.layout import blocks_for
 from disagg.protocol.load import Load
+from disagg.protocol.step_time import Speed
 from disagg.router.cluster.prefixes import HashChains, PrefixIndex
 
 
@@ -40,6 +41,7 @@ class WorkerView:
         self.handoff_key = info.identity.handoff_key  # equal for two workers that can exchange KV
         self.prefixes = PrefixIndex(ends_only=cache.state_bytes > 0 or info.evicts_from_start)
         self.step_time, self.speedup = info.step_time, 1.0
+        self.speed = self._first_speed = Speed.of(info.step_time, info.max_num_batched_tokens)  # at its best
         self.num_requests = self.context_tokens = self.link_bytes = 0.0
         self.free_tokens: float = info.capacity_tokens  # cached blocks count as free, since they can be evicted
         self.link_bytes_a_second = math.inf
@@ -54,9 +56,13 @@ class WorkerView:
     def has_in_flight_load(self) -> bool:
         return bool(self._in_flight)
 
-    def behind_s(self, now: float) -> float:
+    def queue_s(self, now: float, passes: float = 0.0) -> float:
+        """How long a new prompt waits for the worker's others, if it goes ahead of the share `passes` of them."""
+        return max(self.busy_until - now, 0.0) * (1 - passes)
+
+    def behind_s(self, now: float, passes: float = 0.0) -> float:
         """By how long the worker's prompts outlast one full step. While this is negative, the worker is *free*."""
-        return self.busy_until - now - self.step_time.seconds(self.info.max_num_batched_tokens)
+        return self.queue_s(now, passes) - self.step_time.seconds(self.info.max_num_batched_tokens)
 
     def held_tokens(self, chains: HashChains, known_tokens: int) -> int:
         """How many tokens of a prompt the worker has cached and could reuse."""
@@ -85,6 +91,7 @@ class WorkerView:
         self.context_tokens, self.busy_until, self.speedup = load.context_tokens, now + load.backlog_s, load.speedup
         self.free_tokens = (load.blocks["free"] + load.blocks["cached"]) * self.block_size
         self.link_bytes, self.link_bytes_a_second = load.link_backlog_bytes, load.link_bytes_a_second or math.inf
+        self.speed = self.speed.corrected(self._first_speed, Speed.of(load.step_time, self.info.max_num_batched_tokens))
         for attempt in included:
             self._unscraped.pop(attempt, None)
         for unscraped in self._unscraped.values():

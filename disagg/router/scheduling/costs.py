@@ -37,7 +37,7 @@ class Estimate(NamedTuple):
 def estimate_prefill(worker: WorkerView, held: int, request: RequestFeatures, state: ClusterState) -> Estimate:
     """Predict the prefill on a worker that already holds `held` tokens of the prompt."""
     step, known, budget = worker.step_time, request.known_tokens, worker.info.max_num_batched_tokens
-    compute_s, queue_s = step.compute_seconds(held, known), max(worker.busy_until - state.now, 0.0)
+    compute_s, queue_s = step.compute_seconds(held, known), worker.queue_s(state.now, request.passes)
     if held and (rate := worker.info.host_bytes_a_second):  # offloaded blocks load while earlier prompts are computed
         queue_s = max(queue_s, worker.offloaded_tokens(request.chains) * worker.token_bytes / rate)
     if worker.role == "prefill" or not (decodes := worker.num_requests):

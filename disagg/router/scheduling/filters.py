@@ -2,6 +2,7 @@
 
 from bisect import insort
 
+from disagg.protocol.step_time import AIM
 from disagg.router.cluster.views import WorkerView
 from disagg.router.scheduling.costs import Estimate
 from disagg.router.scheduling.inputs import ClusterState, RequestFeatures
@@ -9,6 +10,7 @@ from disagg.router.scheduling.inputs import ClusterState, RequestFeatures
 PATIENCE = 5  # a late request lets others pass until it has waited this many first-token targets, and is then overdue
 
 _ON_TIME = 0.9  # the share of the first-token target that a prediction may use, since predictions err
+_EFFICIENT_STEPS = 4  # whatever the target, a step may last this many lone steps, or the device would idle
 _SHORTLISTED = 6  # workers, by each of three measures
 
 
@@ -25,14 +27,28 @@ def can_prefill(worker: WorkerView, decode: WorkerView, request: RequestFeatures
     return is_peer and not worker.draining and request.known_tokens < worker.info.card.max_model_len
 
 
+def needed_tokens(decode: WorkerView, held: int, request: RequestFeatures) -> float:
+    """How much free KV a request needs on a decode worker that holds `held` tokens of its prompt."""
+    needed = request.known_tokens - held + decode.extra_tokens + request.output_tokens
+    return needed + (decode.offloaded_tokens(request.chains) if held else 0)
+
+
 def has_room(decode: WorkerView, held: int, request: RequestFeatures, state: ClusterState) -> bool:
     """Whether a decode worker has enough free KV for the request, and a place in its batch."""
-    needed = request.known_tokens - held + decode.extra_tokens + request.output_tokens
-    needed += decode.offloaded_tokens(request.chains) if held else 0
-    if decode.num_requests and 1 < request.waited_s / state.targets.ttft_s <= PATIENCE:
+    needed = needed_tokens(decode, held, request)
+    if decode.num_requests and not request.passes and 1 < request.waited_s / state.targets.ttft_s <= PATIENCE:
         # A request that is already late leaves room for one that can still be on time.
         needed += min(state.long_prompt_tokens, decode.info.capacity_tokens / 10)
     return decode.free_tokens >= needed and decode.num_requests < decode.info.max_num_seqs
+
+
+def would_slow_its_betters(decode: WorkerView, request: RequestFeatures, state: ClusterState) -> bool:
+    """Whether an outranked request would carry the worker's steps, which everyone shares, over the target."""
+    if not (request.is_outranked and decode.num_requests):
+        return False
+    step = decode.step_time
+    allowed_s = max(AIM * state.targets.itl_s * decode.speedup, _EFFICIENT_STEPS * step.seconds(1))
+    return step.seconds(decode.num_requests + 1, decode.context_tokens + request.known_tokens) > allowed_s
 
 
 def may_try_without_room(decode: WorkerView, request: RequestFeatures, state: ClusterState) -> bool:
@@ -50,7 +66,8 @@ def is_late(estimate: Estimate, request: RequestFeatures, state: ClusterState) -
 def may_start_late(worker: WorkerView, estimate: Estimate, request: RequestFeatures, state: ClusterState) -> bool:
     """Whether a prompt that will be late may start on a worker, where it could make later prompts late too."""
     ttft_s = state.targets.ttft_s
-    return (request.waited_s > PATIENCE * ttft_s and estimate.queue_s < ttft_s) or worker.behind_s(state.now) < 0
+    is_free = worker.behind_s(state.now, request.passes) < 0
+    return is_free or (request.waited_s > PATIENCE * ttft_s and estimate.queue_s < ttft_s)
 
 
 def shortlist(workers: list[WorkerView], request: RequestFeatures) -> list[tuple[WorkerView, int]]:

@@ -65,6 +65,8 @@ def place(workers: Collection[WorkerView], request: RequestFeatures, state: Clus
         has_room = filters.has_room(decode, held, request, state)
         if not (has_room or filters.may_try_without_room(decode, request, state)):
             continue
+        if filters.would_slow_its_betters(decode, request, state):
+            continue
         if decode.handoff_key not in partners:
             partners[decode.handoff_key] = _pick_prefill_worker(workers, decode, request, state)
         chosen, other = _pick_local_or_remote(decode, held, partners[decode.handoff_key], request, state)
@@ -131,7 +133,7 @@ def _pick_local_or_remote(
     if state.remote_prefill == "always":
         return remote, None
     local = _option(decode, costs.estimate_prefill(decode, held, request, state), request, state)
-    if (behind_s := partner.worker.behind_s(state.now)) < 0:
+    if (behind_s := partner.worker.behind_s(state.now, request.passes)) < 0:
         # A free prefill worker gets the prompt unless the local way is clearly better.
         spares_a_miss = remote.rank() > local.rank(_HALF_A_MISS)
         sooner = estimate.first_token_s > _CLEARLY_SOONER * local.estimate.first_token_s + _UNSURE_S

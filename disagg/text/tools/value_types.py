@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import reduce
+from itertools import islice
 from operator import and_
 from typing import Any
 from urllib.parse import unquote
@@ -22,6 +23,9 @@ _TYPE_NAMES = {
 }
 _STRING_KEYWORDS = {"pattern", "minLength", "maxLength"}
 _MAX_DEPTH = 32  # of references and unions within each other
+# Types are looked up on the router's event loop, so a schema is followed only so far. What lies beyond allows anything.
+_MAX_SCHEMAS = 2048  # for one parameter
+_MAX_CONSTANTS = 64  # more of them count only by their types
 
 
 @dataclass(frozen=True)
@@ -70,7 +74,8 @@ class Parameters:
 
     def __init__(self, schema: Json) -> None:
         self._root, self._known = schema, dict[int, ValueType]()
-        self._objects = list(self._branches())
+        self._objects = list(islice(self._branches(), _MAX_SCHEMAS))
+        self._schemas_left = 0
 
     def __contains__(self, key: str) -> bool:
         return bool(self._declarations(key))
@@ -87,7 +92,8 @@ class Parameters:
             for schema in (each.get("additionalProperties"), *_members(each, "patternProperties").values())
             if isinstance(schema, dict)
         ]
-        return _union([self._type(each) for each in schemas]) if schemas else _ANYTHING
+        self._schemas_left = _MAX_SCHEMAS
+        return _union(self._types(schemas, 0)) if schemas else _ANYTHING
 
     def _declarations(self, key: str) -> list[Any]:
         return [properties[key] for each in self._objects if key in (properties := _members(each, "properties"))]
@@ -100,38 +106,51 @@ class Parameters:
                 yield schema
                 waiting += [self._target(schema), *_items(schema, "allOf", "anyOf", "oneOf")]
 
-    def _type(self, schema: Any, depth: int = 0) -> ValueType:
+    def _types(self, schemas: list[Any], depth: int) -> list[ValueType]:
+        if len(schemas) > self._schemas_left:
+            return [_ANYTHING]
+        self._schemas_left -= len(schemas)
+        return [self._type(each, depth) for each in schemas]
+
+    def _type(self, schema: Any, depth: int) -> ValueType:
         if not isinstance(schema, dict) or depth > _MAX_DEPTH:
             return ValueType() if schema is False else _ANYTHING
         if id(schema) not in self._known:
             self._known[id(schema)] = ValueType()  # a union that includes itself gains nothing by it
-            limits = [self._type(each, depth + 1) for each in (self._target(schema), *_items(schema, "allOf"))]
+            limits = self._types([self._target(schema), *_items(schema, "allOf")], depth + 1)
             if branches := _items(schema, "anyOf", "oneOf"):
-                limits.append(_union([self._type(each, depth + 1) for each in branches]))
+                limits.append(_union(self._types(branches, depth + 1)))
             nullable = ValueType(frozenset(["null"] if schema.get("nullable") is True else []))
             self._known[id(schema)] = _union([reduce(and_, limits, _own_type(schema)), nullable])
         return self._known[id(schema)]
 
     def _target(self, schema: Json) -> Any:
         """What a schema's `$ref` points to within the tool's schema, or None."""
-        if not isinstance(pointer := schema.get("$ref"), str) or pointer.partition("/")[0] != "#":
+        if not isinstance(pointer := schema.get("$ref"), str) or pointer[:2] not in ("#", "#/") or len(pointer) > 1024:
             return None
         found: Any = self._root
         for step in unquote(pointer).split("/")[1:]:
-            members = {str(index): each for index, each in enumerate(found)} if isinstance(found, list) else found
-            found = members.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(members, dict) else None
+            if isinstance(found, list):
+                found = found[int(step)] if step.isdecimal() and len(step) < 9 and int(step) < len(found) else None
+            else:
+                found = found.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(found, dict) else None
         return found
 
 
 def _union(branches: list[ValueType]) -> ValueType:
     types = frozenset(name for branch in branches for name in branch.types)
-    return ValueType(types, frozenset(constant for branch in branches for constant in branch.constants))
+    constants = frozenset(constant for branch in branches for constant in branch.constants)
+    if len(constants) > _MAX_CONSTANTS:
+        return ValueType(types | {name for name, _ in constants})
+    return ValueType(types, constants)
 
 
 def _own_type(schema: Json) -> ValueType:
     if schema.get("not") == {}:  # zod's way to say that a value may be absent
         return ValueType()
     if values := [schema["const"]] if "const" in schema else _items(schema, "enum"):
+        if len(values) > _MAX_CONSTANTS:
+            return ValueType(frozenset(_TYPE_NAMES[kind] for kind in set(map(type, values))))
         return ValueType(constants=frozenset(map(_constant, values)))
     named = _items(schema, "type") or [schema.get("type", "string" if _STRING_KEYWORDS & schema.keys() else None)]
     types = {name for name in _ANYTHING.types if name in named or (name == "integer" and "number" in named)}

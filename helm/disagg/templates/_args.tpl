@@ -8,6 +8,7 @@
   {{- $args = append $args (print "--remote-prefill=" $values.remotePrefill) }}
   {{- $args = append $args (printf "--no-worker-timeout=%d" (int $values.loadSeconds)) }}
   {{- with $values.servedModelName }}{{ $args = append $args (print "--served-model-name=" .) }}{{ end }}
+  {{- if include "disagg.hasTenants" .root }}{{ $args = append $args "--tenants-file=/tenants/tenants.yaml" }}{{ end }}
   {{- with $values.ttftTarget }}{{ $args = append $args (print "--ttft-target=" .) }}{{ end }}
   {{- with $values.itlTarget }}{{ $args = append $args (print "--itl-target=" .) }}{{ end }}
 {{- end }}
@@ -29,6 +30,11 @@
 {{- range concat $args (index $values .component).extraArgs }}
 - {{ include "disagg.text" . | quote }}
 {{- end }}
+{{- end }}
+
+{{/* Whether routers have a tenants file. With --reuse-values, the values of an older chart lack its entry. */}}
+{{- define "disagg.hasTenants" -}}
+{{- if or (.Values.secrets.tenants).value (.Values.secrets.tenants).existingSecret }}true{{ end }}
 {{- end }}
 
 {{/* A variable from one of `secrets`, if that is set. Takes the root, the variable and the secret's name. */}}

@@ -3,6 +3,7 @@
 {{- $own := index $.Values (ternary "decode" $component $single) }}
 {{- $isRouter := eq $component "router" }}
 {{- $hasEngine := or $single (not $isRouter) }}
+{{- $hasTenants := and $isRouter (include "disagg.hasTenants" $) }}
 {{- $gpus := 0 }}
 {{- if and $hasEngine (eq $.Values.device "cuda") }}
   {{- $gpus = $own.tensorParallelSize }}
@@ -134,6 +135,9 @@ spec:
             {{- if $.Values.weightsVolume }}
             - {name: weights, mountPath: /models, readOnly: true}
             {{- end }}
+            {{- if $hasTenants }}
+            - {name: tenants, mountPath: /tenants, readOnly: true} # with no subPath, or the kubelet would not update it
+            {{- end }}
             {{- with $own.volumeMounts }}{{ toYaml . | nindent 12 }}{{ end }}
       volumes:
         - {name: tmp, emptyDir: {}}
@@ -145,6 +149,13 @@ spec:
         {{- with $.Values.weightsVolume }}
         - name: weights
           {{- toYaml . | nindent 10 }}
+        {{- end }}
+        {{- if $hasTenants }}
+        {{- $secret := $.Values.secrets.tenants }}
+        - name: tenants
+          secret:
+            secretName: {{ $secret.existingSecret | default $.Release.Name | quote }}
+            items: [{key: {{ if $secret.existingSecret }}{{ $secret.key | default "tenants" | quote }}{{ else }}tenants{{ end }}, path: tenants.yaml}]
         {{- end }}
         {{- with $own.volumes }}{{ toYaml . | nindent 8 }}{{ end }}
 ---

@@ -3,11 +3,12 @@
 from functools import partial
 
 from disagg.router.api.as_chat import request_of
-from disagg.router.api.body import decode_object, json_query
+from disagg.router.api.body import json_query
 from disagg.router.api.dialect import KEEP_ALIVE_S, Dialect, ParsedRequest
+from disagg.router.api.json_limits import decode_object
 from disagg.router.api.messages.body import MessagesBody, PromptBody
 from disagg.router.api.messages.reply import MessageRenderer, render_error
-from disagg.router.api.tokenize import MAX_TOKENIZED
+from disagg.router.api.tokenize import tokens_of
 from disagg.router.model import ServedModel
 from disagg.text.calls import Json
 
@@ -21,9 +22,7 @@ def parse(raw: bytes) -> ParsedRequest:
 def _count_tokens(model: ServedModel, fields: Json) -> Json:
     chat = PromptBody.parse(fields).as_chat(fields)
     model.check_name(chat.model)
-    # A prompt that is too long is counted too, since a client counts in order to find that out.
-    most_tokens = max(MAX_TOKENIZED, model.card.max_model_len)
-    return {"input_tokens": len(model.tokenizer.encode(model.render(chat.conversation()), False, most_tokens))}
+    return {"input_tokens": len(tokens_of(model, model.render(chat.conversation()), add_special_tokens=False))}
 
 
 DIALECT = Dialect(

@@ -24,7 +24,7 @@ class _Tool(Strict):
     name: ToolName
     description: str | None = None
     input_schema: ArgumentsSchema
-    input_examples: Annotated[list[Json], Field(fail_fast=True)] = []
+    input_examples: list[Json] = []
     strict: bool = False
     defer_loading: bool = False
     eager_input_streaming: bool = False
@@ -66,19 +66,17 @@ class _OutputConfig(Strict):
 class PromptBody(Body):
     """The fields that `count_tokens` has too. Marks of `cache_control` are ignored, since every prefix is cached."""
 
-    messages: Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
+    messages: Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
     system: TextBlocks = []
     tools: Annotated[
         list[Annotated[_Tool, of_type("custom", default="custom", advice=_OWN_TOOLS_ONLY)]],
-        Field(max_length=MAX_TOOLS, fail_fast=True),
+        Field(max_length=MAX_TOOLS),
     ] = []
     tool_choice: _ToolChoice = _ToolChoice(type="auto")
     thinking: _Thinking | None = None
     output_config: _OutputConfig = _OutputConfig()
     output_format: _Format | None = None  # the earlier name of `output_config.format`
-    stop_sequences: Annotated[
-        list[Annotated[str, Field(min_length=1, max_length=4096)]], Field(max_length=64, fail_fast=True)
-    ] = []
+    stop_sequences: Annotated[list[Annotated[str, Field(min_length=1, max_length=4096)]], Field(max_length=64)] = []
     chat_template_kwargs: Json = {}
 
     def as_chat(self, fields: Json) -> ChatBody:

@@ -12,7 +12,6 @@ from disagg.router.api.thoughts import unpack_thought
 from disagg.router.api.typed import of_type, or_string
 from disagg.text.calls import Json
 
-_BLOCKS = Field(fail_fast=True)
 _OR_TEXT = or_string(lambda text: {"type": "text", "text": text})
 _BY_TYPE = Field(discriminator="type")
 
@@ -50,7 +49,7 @@ class _ToolResult(Strict):
     type: Literal["tool_result"]
     tool_use_id: str
     content: Annotated[
-        list[Annotated[_Text | _ToolReference, _BY_TYPE, of_type("text", "tool_reference")]], _BLOCKS, _OR_TEXT
+        list[Annotated[_Text | _ToolReference, _BY_TYPE, of_type("text", "tool_reference")]], _OR_TEXT
     ] = []
     is_error: bool = False
 
@@ -75,9 +74,7 @@ class _ToolChange(Strict):
 
 class _UserMessage(Strict):
     role: Literal["user"]
-    content: Annotated[
-        list[Annotated[_Text | _ToolResult, _BY_TYPE, of_type("text", "tool_result")]], _BLOCKS, _OR_TEXT
-    ]
+    content: Annotated[list[Annotated[_Text | _ToolResult, _BY_TYPE, of_type("text", "tool_result")]], _OR_TEXT]
 
     def as_chat(self) -> list[Json]:
         """A message for each result, and then one for the text, since a result must come right after its call."""
@@ -94,7 +91,6 @@ class _AssistantMessage(Strict):
                 _Text | _Thinking | _ToolUse, _BY_TYPE, of_type("text", "thinking", "redacted_thinking", "tool_use")
             ]
         ],
-        _BLOCKS,
         _OR_TEXT,
     ]
 
@@ -109,7 +105,6 @@ class _SystemMessage(Strict):
     role: Literal["system"]
     content: Annotated[
         list[Annotated[_Text | _ToolChange, _BY_TYPE, of_type("text", "tool_addition", "tool_removal")]],
-        _BLOCKS,
         _OR_TEXT,
     ]
 
@@ -119,7 +114,7 @@ class _SystemMessage(Strict):
 
 
 Message = Annotated[_UserMessage | _AssistantMessage | _SystemMessage, Field(discriminator="role")]
-TextBlocks = Annotated[list[Annotated[_Text, of_type("text")]], _BLOCKS, _OR_TEXT]
+TextBlocks = Annotated[list[Annotated[_Text, of_type("text")]], _OR_TEXT]
 
 
 def chat_messages(messages: list[Message]) -> Iterator[Json]:

@@ -3,11 +3,12 @@
 from typing import Annotated, Any, Self
 
 import msgspec
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from disagg.config.errors import InvalidRequest
-from disagg.protocol.sampling import MAX_LOGPROBS, SamplingParams
+from disagg.protocol.sampling import FLEX_PRIORITY, MAX_LOGPROBS, SamplingParams
 from disagg.router.api.body import Strict
+from disagg.router.api.json_limits import check_values
 from disagg.router.api.openai.fields import Message, ResponseFormat, StreamOptions, StructuredOutputs, Tool, ToolChoice
 from disagg.router.request import Conversation, Prompts, Request
 from disagg.text.calls import Json
@@ -22,7 +23,6 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "function_call": ("none", "auto"),
     "use_beam_search": (False,),
     "length_penalty": (1,),
-    "priority": (0,),
     "suffix": ("",),
     "modalities": (["text"],),
 }
@@ -34,6 +34,10 @@ MAX_N = 128
 
 StopString = Annotated[str, Field(max_length=4096)]
 TopLogprobs = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
+
+
+def _listed(stop: Any) -> Any:
+    return [stop] if stop and isinstance(stop, str) else [] if stop == "" else stop
 
 
 class Body(Strict):
@@ -53,8 +57,8 @@ class Body(Strict):
 class ConversationBody(Body):
     """The fields from which a chat's prompt is made."""
 
-    messages: Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)]
-    tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS, fail_fast=True)] = []
+    messages: Annotated[list[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
+    tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS)] = []
     tool_choice: ToolChoice = ToolChoice.model_validate("auto")
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
@@ -68,6 +72,8 @@ class ConversationBody(Body):
         if continues and self.add_generation_prompt:
             message = "continue_final_message and add_generation_prompt cannot both be true"
             raise InvalidRequest(message, "continue_final_message")
+        arguments = [call.function.arguments for message in self.messages for call in message.tool_calls]
+        check_values((text.encode() for text in arguments), "the arguments of the tool calls", "messages")
         if effort := self.reasoning_effort:
             variables = {"reasoning_effort": effort, "enable_thinking": effort != "none"} | variables
         return Conversation(
@@ -105,8 +111,8 @@ class SamplingBody(Body):
     frequency_penalty: float = 0.0
     logit_bias: dict[Annotated[str, Field(pattern=r"^[0-9]{1,10}$")], float] = {}
     seed: int | None = None
-    stop: StopString | Annotated[list[StopString], Field(max_length=64)] = []
-    stop_token_ids: Annotated[list[int], Field(fail_fast=True)] = []
+    stop: Annotated[list[StopString], Field(max_length=64), BeforeValidator(_listed)] = []
+    stop_token_ids: list[int] = []
     ignore_eos: bool = False
     response_format: ResponseFormat = ResponseFormat(type="text")
     structured_outputs: StructuredOutputs | None = None
@@ -115,6 +121,8 @@ class SamplingBody(Body):
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
     cache_salt: Annotated[str, Field(max_length=1024)] | None = None
+    priority: Annotated[int, Field(ge=-FLEX_PRIORITY, lt=FLEX_PRIORITY)] = 0
+    service_tier: Any = None  # every value but "flex" is ignored
 
     @property
     def only_echoes(self) -> bool:
@@ -142,4 +150,5 @@ class SamplingBody(Body):
         }
         more |= {name: getattr(self, name) for name in ("model", "n", "stream", "add_special_tokens", "cache_salt")}
         more |= {"answer_grammar": answer_grammar, "answer_grammar_field": name, "prompt_logprobs": prompt_logprobs}
+        more["priority"] = FLEX_PRIORITY if self.service_tier == "flex" else self.priority
         return Request(prompts, SamplingParams(**fields), **more)

@@ -8,9 +8,10 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator, model_valida
 from disagg.router.api.body import Strict
 from disagg.router.request import ToolMode
 from disagg.text.calls import Json
-from disagg.text.grammar import from_choices, from_regex, from_rules, from_schema
+from disagg.text.grammar import MAX_GRAMMAR_BYTES, from_choices, from_regex, from_rules, from_schema
 
 _ANY_OBJECT = {"type": "object"}
+_GrammarText = Annotated[str, Field(max_length=MAX_GRAMMAR_BYTES)]
 
 
 class StreamOptions(Strict):
@@ -139,16 +140,25 @@ class StructuredOutputs(Strict):
 
     json_schema: Json | None = Field(default=None, alias="json")
     json_object: bool = False
-    regex: str | None = None
+    regex: _GrammarText | None = None
     choice: Annotated[list[str], Field(min_length=1)] | None = None
-    grammar: str | None = None
-    whitespace_pattern: str | None = None
+    grammar: _GrammarText | None = None
+    whitespace_pattern: _GrammarText | None = None
     disable_any_whitespace: bool = False  # white space is fixed anyway, unless a pattern is given
     disable_additional_properties: Literal[False] = False
+
+    @model_validator(mode="before")
+    @classmethod
+    def _few_fields(cls, fields: Any) -> Any:
+        if isinstance(fields, dict) and len(fields) > 64:  # or an error would be built for each of them
+            raise ValueError("it has fields that are not supported")
+        return fields
 
     @field_validator("json_schema", mode="before")
     @classmethod
     def _from_text(cls, schema: Any) -> Any:
+        if isinstance(schema, str) and len(schema) > MAX_GRAMMAR_BYTES:
+            raise ValueError(f"it may have at most {MAX_GRAMMAR_BYTES} characters")
         try:
             return json.loads(schema) if isinstance(schema, str) else schema
         except RecursionError:

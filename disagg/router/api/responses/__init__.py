@@ -5,8 +5,8 @@ from functools import partial
 from aiohttp import web
 
 from disagg.config.errors import InvalidRequest
-from disagg.router.api.body import decode_object
 from disagg.router.api.dialect import KEEP_ALIVE_S, Dialect, ParsedRequest, QueryHandler
+from disagg.router.api.json_limits import decode_object
 from disagg.router.api.responses.body import ResponsesBody
 from disagg.router.api.responses.items import ItemReference
 from disagg.router.api.responses.reply import ResponseRenderer, render_error

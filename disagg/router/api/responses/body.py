@@ -49,7 +49,7 @@ class ResponsesBody(Body):
     instructions: str | None = None
     previous_response_id: str | None = None
     store: bool = True
-    tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS, fail_fast=True)] = []
+    tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS)] = []
     # The tags have a dash, which keeps them out of an error's path.
     tool_choice: Annotated[
         Annotated[Literal["none", "auto", "required"], Tag("a-mode")] | Annotated[ChosenTools, Tag("an-object")],
@@ -59,7 +59,7 @@ class ResponsesBody(Body):
     text: _TextOptions = _TextOptions()
     reasoning: _ReasoningOptions = _ReasoningOptions()
     max_output_tokens: Annotated[int, Field(ge=1)] | None = None
-    include: Annotated[list[str], Field(fail_fast=True)] = []
+    include: list[str] = []
     top_logprobs: TopLogprobs = 0
     metadata: Annotated[dict[_MetadataKey, _MetadataValue], Field(max_length=16)] = {}
 

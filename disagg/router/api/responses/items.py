@@ -23,7 +23,6 @@ class _Part(Strict):
 
 _Parts = Annotated[
     list[Annotated[_Part, of_type(*_PART_TYPES)]],
-    Field(fail_fast=True),
     or_string(lambda text: {"type": "input_text", "text": text}),
 ]
 
@@ -103,7 +102,7 @@ Item = Annotated[
 ]
 Items = Annotated[
     list[Item],
-    Field(max_length=MAX_MESSAGES, fail_fast=True),
+    Field(max_length=MAX_MESSAGES),
     or_string(lambda text: {"role": "user", "content": text}),
 ]
 

@@ -1,6 +1,5 @@
 """The parts of the Responses API that need a store: going on from a response, and reading or deleting one."""
 
-import asyncio
 from collections.abc import Awaitable, Callable
 from functools import partial
 
@@ -9,8 +8,9 @@ from aiohttp import web
 from pydantic import TypeAdapter, ValidationError
 
 from disagg.config.errors import InvalidRequest
-from disagg.router.api.body import MAX_BODY_BYTES, decode_object
-from disagg.router.api.dialect import OWNER, ParsedRequest, StatefulParser
+from disagg.router.api.client import CLIENT, MAX_BODY_BYTES, Client
+from disagg.router.api.dialect import ParsedRequest, StatefulParser
+from disagg.router.api.json_limits import check_values, decode_object
 from disagg.router.api.responses.body import ResponsesBody
 from disagg.router.api.responses.items import Item, ItemReference
 from disagg.router.api.responses.reply import ResponseRenderer, response_of
@@ -30,32 +30,34 @@ class StoredResponses(StatefulParser):
     def __init__(self, store: ResponseStore) -> None:
         self._store = store
 
-    async def parse(self, raw: bytes, owner: str) -> ParsedRequest:
-        fields, body = await asyncio.to_thread(lambda: (fields := decode_object(raw), ResponsesBody.parse(fields)))
+    async def parse(self, raw: bytes, client: Client) -> ParsedRequest:
+        owner = client.owner
+        fields, body = await client.off_loop(lambda: (fields := decode_object(raw), ResponsesBody.parse(fields)))
         earlier, referred = await self._earlier(body, owner), await self._referred(body, owner)
         if len(raw) + sum(map(len, [*earlier, *referred])) > MAX_BODY_BYTES:
             message = f"with its stored items, the conversation is larger than {MAX_BODY_BYTES // 2**20} MiB"
             raise ApiError(400, message, "input", "context_length_exceeded")
 
         def finish() -> ParsedRequest:
+            check_values([*earlier, *referred], "the stored items of a conversation", "input")
             items = _conversation(earlier, body.input, referred)
             request = body.request(fields, items)
             if not body.store:
                 return request, partial(ResponseRenderer, body)
             return request, partial(_StoringRenderer, body, partial(self._save, owner, _ITEMS.dump_json(items)))
 
-        return await asyncio.to_thread(finish)
+        return await client.off_loop(finish)
 
     async def retrieve(self, model: ServedModel, http: web.Request) -> web.Response:
         if http.query.get("stream", "false") != "false":
             raise InvalidRequest("a stored response cannot be streamed again: leave stream out", "stream")
-        (response,) = await self._store.get(http[OWNER], [(http.match_info["id"], "response")])
+        (response,) = await self._store.get(http[CLIENT].owner, [(http.match_info["id"], "response")])
         if response is None:
             raise ApiError(404, f"the response was not found: {_WHY_MISSING}")
         return web.Response(body=response, content_type="application/json")
 
     async def delete(self, model: ServedModel, http: web.Request) -> web.Response:
-        if not await self._store.delete(http[OWNER], http.match_info["id"]):
+        if not await self._store.delete(http[CLIENT].owner, http.match_info["id"]):
             raise ApiError(404, f"the response was not found: {_WHY_MISSING}")
         return web.json_response({"id": http.match_info["id"], "object": "response.deleted", "deleted": True})
 

@@ -63,7 +63,7 @@ class _Namespace(Strict):
     description: str = ""
     tools: Annotated[
         list[Annotated[FunctionTool | CustomTool, Field(discriminator="type"), of_type("function", "custom")]],
-        Field(max_length=MAX_TOOLS, fail_fast=True),
+        Field(max_length=MAX_TOOLS),
     ]
 
 
@@ -88,7 +88,7 @@ class _AllowedTools(Strict):
     mode: Literal["auto", "required"] = "auto"
     tools: Annotated[
         list[Annotated[_ChosenTool, of_type("function", "custom", advice=_NO_HOSTED_TOOLS)]],
-        Field(min_length=1, max_length=MAX_TOOLS, fail_fast=True),
+        Field(min_length=1, max_length=MAX_TOOLS),
     ]
 
     def as_chat(self) -> Json:

@@ -1,3 +1,5 @@
+{{- /* The test cannot know a tenant's key, so with tenants it needs secrets.apiKey. */}}
+{{- if or (not (include "disagg.hasTenants" .)) .Values.secrets.apiKey.value .Values.secrets.apiKey.existingSecret }}
 apiVersion: v1
 kind: Pod
 metadata:
@@ -29,3 +31,4 @@ spec:
       {{- with $own.volumeMounts }}
       volumeMounts: {{- toYaml . | nindent 8 }}
       {{- end }}
+{{- end }}
