@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from numbers import Integral, Real
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 
@@ -29,7 +29,6 @@ _RANGES: dict[str, tuple[type, float, float, bool]] = {
     "logprobs": (Integral, 0, MAX_LOGPROBS, True),
 }
 
-Rank = tuple[int, bool]  # a job's `priority` and `yields`. The lowest goes first
 FinishReason = Literal["stop", "length", "error"]
 
 
@@ -107,6 +106,17 @@ class Grammar(msgspec.Struct, frozen=True):
     vocabulary: str  # the digest of the tokenizer that it was written for
 
 
+class Rank(NamedTuple):
+    """The order in which a worker serves sequences. The lowest goes first."""
+
+    priority: int = 0
+    is_over_share: bool = False  # its tenant has had more than its fair share
+    is_extra_choice: bool = False  # its request has many other choices running
+
+
+ORDINARY_RANK = Rank()
+
+
 class Job(msgspec.Struct, frozen=True, kw_only=True):
     """All that is needed to start a sequence, or to go on with it, on any worker.
 
@@ -121,9 +131,4 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
     family: str | None = None  # of a request's choices, which share their prompt's blocks even with no prefix cache
     grammar: Grammar | None = None
     prompt_logprobs: Annotated[int, msgspec.Meta(ge=0, le=MAX_LOGPROBS)] | None = None
-    priority: int = 0  # lower is more urgent
-    yields: bool = False  # it is beyond its tenant's or its request's fair share, so others of its priority go first
-
-    @property
-    def rank(self) -> Rank:
-        return self.priority, self.yields
+    rank: Rank = ORDINARY_RANK

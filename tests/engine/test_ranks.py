@@ -5,7 +5,7 @@ from disagg.engine.sequence import Sequence, State
 from disagg.engine.step import ChunkResult, StepResult
 from disagg.kvcache.layout import CacheLayout
 from disagg.kvcache.manager import KVCacheManager
-from disagg.protocol.sampling import Job, Sample, SamplingParams
+from disagg.protocol.sampling import Job, Rank, Sample, SamplingParams
 from tests.support.workers import LAYOUT
 
 
@@ -14,7 +14,7 @@ def new_scheduler(blocks=100):
 
 
 def submit(scheduler, name, length=64, max_tokens=1, **rank):
-    job = Job(prompt=[ord(name[0])] * length, params=SamplingParams(max_tokens=max_tokens), **rank)
+    job = Job(prompt=[ord(name[0])] * length, params=SamplingParams(max_tokens=max_tokens), rank=Rank(**rank))
     scheduler.submit(sequence := Sequence(name, job))
     return sequence
 
@@ -30,14 +30,14 @@ def test_a_prompt_of_a_better_rank_goes_ahead_of_one_that_has_begun_and_of_those
     submit(scheduler, "flex", priority=9)
     assert step(scheduler) == ["flex"]
     for name, rank in {
-        "yields": {"yields": True},
+        "extra": {"is_extra_choice": True},
         "a": {},
-        "urgent": {"priority": -1, "yields": True},
+        "urgent": {"priority": -1, "is_over_share": True},
         "b": {},
     }.items():
         submit(scheduler, name, **rank)
     order = [name for _ in range(9) for name in step(scheduler)]
-    assert order == ["urgent", "urgent", "a", "a", "b", "b", "yields", "yields", "flex"]
+    assert order == ["urgent", "urgent", "a", "a", "b", "b", "extra", "extra", "flex"]
 
 
 def test_the_least_urgent_is_preempted_though_it_is_the_oldest_and_does_not_keep_urgent_ones_out():
@@ -48,5 +48,5 @@ def test_the_least_urgent_is_preempted_though_it_is_the_oldest_and_does_not_keep
     while not scheduler.preemptions:
         step(scheduler)
     assert [each.state for each in (flex, *others)] == [State.WAITING, State.RUNNING, State.RUNNING]
-    late, urgent = (Sequence("", Job(prompt=[1], params=SamplingParams(), priority=each)) for each in (9, 0))
+    late, urgent = (Sequence("", Job(prompt=[1], params=SamplingParams(), rank=Rank(each))) for each in (9, 0))
     assert (scheduler.reserve(late), scheduler.reserve(urgent)) == (False, True)

@@ -35,7 +35,7 @@ def test_the_queue_is_ordered_by_priority_and_then_by_arrival():
     for name, priority in (("first", -9), ("flex", FLEX_PRIORITY), ("late", 5), ("a", 0), ("urgent", -1), ("b", 0)):
         bench.offer(name, priority=priority)
     assert serve_in_turn(bench, 6) == ["first", "urgent", "a", "b", "late", "flex"]
-    assert [start.job.priority for *_, start in bench.starts] == [-9, -1, 0, 0, 5, FLEX_PRIORITY]
+    assert [start.job.rank.priority for *_, start in bench.starts] == [-9, -1, 0, 0, 5, FLEX_PRIORITY]
 
 
 def test_tenants_get_the_workers_time_by_weight_whatever_the_size_of_their_requests():
@@ -63,7 +63,7 @@ def test_a_short_request_takes_the_place_of_a_batchs_youngest_choice_which_later
     bench.offer("short")
     (victim,) = [request for request in batch if request.attempt in bench.released]
     assert bench.attempts[16:] == ["short/1"] and batch.index(victim) >= 8
-    assert [start.job.yields for *_, start in bench.starts] == [False] * 8 + [True] * 8 + [False]
+    assert [start.job.rank.is_extra_choice for *_, start in bench.starts] == [False] * 8 + [True] * 8 + [False]
     bench.finish("short/1")
     assert (bench.attempts[-1], bench.starts[-1][2].job.output) == (f"{victim.id}/2", [7])
 

@@ -23,7 +23,8 @@ from disagg.text.trial import GrammarTrials
 
 logger = logging.getLogger(__name__)
 
-_MANY_TOKENS = 4096  # a whole reply with more is rendered off the event loop
+# A reply is rendered off the event loop if it is whole and has more tokens, or repeats more of its prompts' tokens.
+_MANY_TOKENS, _MANY_REPEATED_TOKENS = 4096, 2**17
 
 
 class Generation:
@@ -77,7 +78,8 @@ class Generation:
     async def _answer(self, http: web.Request, prepared: PreparedRequest, renderer: Renderer) -> web.StreamResponse:
         choices = Choices(prepared, renderer.id, self._dispatcher, self._metrics, self._arrived_at)
         request, client, usage = prepared.request, self._client, choices.usage
-        is_heavy = request.prompt_logprobs is not None or request.repeats_prompt
+        repeated_tokens = usage.prompt_tokens * request.n if request.repeats_prompt else 0
+        is_heavy = request.prompt_logprobs is not None or repeated_tokens > _MANY_REPEATED_TOKENS
         client.spend(usage.prompt_tokens, may_refuse=True)
         self.outcome = "cancelled"  # unless it gets to an end
         try:

@@ -12,6 +12,7 @@ import msgspec
 from disagg.config.settings import RouterSettings
 from disagg.protocol.load import Load
 from disagg.protocol.messages import Accepted, Message, Missing, Peer, Refused, Release, Start, Token, Tokens
+from disagg.protocol.sampling import Rank
 from disagg.router.cluster.views import WorkerView
 from disagg.router.scheduling.filters import PATIENCE, can_decode
 from disagg.router.scheduling.inputs import ClusterState, RequestFeatures
@@ -21,7 +22,7 @@ from disagg.router.scheduling.queue import FairQueue
 from disagg.router.scheduling.ranks import Ranks
 from disagg.router.scheduling.routed import CHOICES_AT_ONCE, ChoiceGroup, Failure, RoutedRequest
 from disagg.router.scheduling.scaling import Scaling
-from disagg.router.scheduling.shares import Shares, token_cost_s
+from disagg.router.scheduling.shares import Shares
 from disagg.router.scheduling.targets import Targets
 
 logger = logging.getLogger(__name__)
@@ -171,6 +172,8 @@ class Dispatcher:
             self._long_prompt_tokens = lengths[len(lengths) * 9 // 10]
         if self.targets:
             self.scaling.on_tick(self.workers.values(), len(self._live), self._cluster_state())
+        for request in self._live.values():
+            self._shares.charge_for_output(request)
         self._shares.on_tick(now)
         self._dispatch()
         self._make_room(self.queue.fronts()[:_CLAIMS_A_TICK])
@@ -237,8 +240,8 @@ class Dispatcher:
 
     def _features(self, request: RoutedRequest) -> RequestFeatures:
         prompt, done, most = len(request.job.prompt), len(request.output), request.job.params.max_tokens or 0
-        yields = self.queue.is_held_back(request) or self._shares.is_over_share(request.group.tenant)
-        rank = request.group.priority, yields
+        group = request.group
+        rank = Rank(group.priority, self._shares.is_over_share(group.tenant), self.queue.is_held_back(request))
         return RequestFeatures(
             known_tokens=prompt + done,
             max_total_tokens=prompt + most,
@@ -260,16 +263,15 @@ class Dispatcher:
             self._shares.charge(request.group.tenant, placement.estimate.compute_s)
         request.attempts += 1
         request.placement, request.started_at, request.group.has_begun = placement, self._now, True
-        request.token_cost_s = token_cost_s(placement.decode, features.known_tokens)
         self._live[request.attempt] = request
         self._barrier = request if request.was_refused else None
         self._ranks.on_started(request.attempt, features.rank, placement.estimate.prefill_s, self._now)
         for worker, load in placement.loads(features):
             worker.on_started(request.attempt, load, self._now)
             worker.last_picked = next(self._picks)
-        prefill, (priority, yields) = placement.prefill, features.rank
+        prefill = placement.prefill
         peer = Peer(prefill.id, prefill.host, prefill.info.control_port) if prefill else None
-        job = msgspec.structs.replace(request.job, output=list(request.output), priority=priority, yields=yields)
+        job = msgspec.structs.replace(request.job, output=list(request.output), rank=features.rank)
         self._send(placement.decode.id, Start(request.attempt, job, peer, targets.itl_s))
 
     def _on_accepted(self, request: RoutedRequest, now: float) -> None:
@@ -302,7 +304,6 @@ class Dispatcher:
             request.decode_worker = request.decode_worker or placement.decode.id
             request.weights_id = placement.decode.weights_id
         request.output.append(token.sample.token)
-        self._shares.charge(request.group.tenant, request.token_cost_s)
         if token.finish_reason:
             self._end_attempt(request, release=False)
             self._note_length(request)
@@ -343,6 +344,7 @@ class Dispatcher:
         return True
 
     def _end_attempt(self, request: RoutedRequest, release: bool, waits_again: bool = False) -> None:
+        self._shares.charge_for_output(request)
         placement, request.placement = request.placement, None
         assert placement is not None
         del self._live[request.attempt]

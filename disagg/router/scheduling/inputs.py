@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from disagg.protocol.sampling import Rank
+from disagg.protocol.sampling import ORDINARY_RANK, Rank
 from disagg.router.cluster.prefixes import HashChains
 from disagg.router.scheduling.targets import Targets
 
@@ -17,7 +17,7 @@ class RequestFeatures:
     weights_id: str | None = None  # a reply that has begun must stay on the same weights
     failed_on: frozenset[str] = frozenset()  # workers to try last
     beside: str | None = None  # the decode worker that has just prefilled the same prompt for the first choice
-    rank: Rank = (0, False)
+    rank: Rank = ORDINARY_RANK
     passes: float = 0.0  # the share of the workers' queued prompts that its rank lets it go ahead of
     is_outranked: bool = False  # requests of a better rank are about, and it must not slow them past their target
 

@@ -46,11 +46,18 @@ def _weaker(
     request: RoutedRequest, running: Collection[RoutedRequest], shares: Shares
 ) -> dict[str, list[RoutedRequest]]:
     """By worker, the running requests that have a weaker claim. The least urgent and the youngest come first."""
-    ours, held = request.group, Counter(each.group.tenant.name for each in running)
+    ours, by_worker = request.group, defaultdict[str, list[RoutedRequest]](list)
+    unlike = [
+        each
+        for each in running
+        if each.group.priority > ours.priority or each.group.tenant is not ours.tenant or each.group.is_large
+    ]
+    if not unlike:
+        return by_worker
+    held = Counter(each.group.tenant.name for each in running)
     is_due, fair_level = not shares.is_over_share(ours.tenant), _CLEARLY_MORE * shares.level(ours.tenant)
     fair_places, spared = (held[ours.tenant.name] + 1) / ours.tenant.weight, Counter[object]()
-    by_worker: dict[str, list[RoutedRequest]] = defaultdict(list)
-    for other in sorted(running, key=lambda each: each.started_at):
+    for other in sorted(unlike, key=lambda each: each.started_at):
         theirs = other.group
         spared[theirs] += 1
         if theirs.priority != ours.priority:

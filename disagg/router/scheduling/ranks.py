@@ -11,7 +11,7 @@ class Ranks:
     def __init__(self) -> None:
         self._prefilling: dict[str, tuple[Rank, float]] = {}  # by attempt: its rank, and the seconds of its prefill
         self._by_rank: dict[Rank, tuple[int, float]] = {}  # how many of those there are, and the sum of their seconds
-        self._best, self._best_at = (0, False), float("-inf")  # the best rank that was started recently
+        self._best, self._best_at = Rank(), float("-inf")  # the best rank that was started recently
 
     def on_started(self, attempt: str, rank: Rank, prefill_s: float, now: float) -> None:
         self._prefilling[attempt] = rank, prefill_s

@@ -62,7 +62,7 @@ class RoutedRequest:
     was_refused: bool = False
     was_accepted: bool = False
     servable_at: float = 0.0  # when a worker that could take it was last seen
-    token_cost_s: float = 0.0  # what its tenant is charged for each token of the live attempt
+    num_charged: int = 0  # output tokens for which its tenant has been charged
 
     @property
     def attempt(self) -> str:

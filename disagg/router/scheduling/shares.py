@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
-from disagg.router.cluster.views import WorkerView
-from disagg.router.tenants import Tenant
+from disagg.router.scheduling.routed import RoutedRequest
+from disagg.router.tenants import DEFAULT_TENANT, Tenant
 
 _MEMORY_S = 20.0  # earlier use fades with this time constant
 _ACTIVE_S = 300.0  # a tenant keeps its claim to a share for this long after its last request or token
@@ -28,6 +28,13 @@ class Shares:
         account.used_s, account.idle_s = account.used_s + seconds, 0.0
         self._used_s += seconds
 
+    def charge_for_output(self, request: RoutedRequest) -> None:
+        """Each new token costs its part of a step, on a worker that is full of requests like this one."""
+        if request.placement and (new := len(request.output) - request.num_charged):
+            worker, context, request.num_charged = request.placement.decode, request.num_tokens, len(request.output)
+            batch = max(min(worker.info.max_num_seqs, worker.info.capacity_tokens / context), 1)
+            self.charge(request.group.tenant, new * worker.step_time.seconds(batch, batch * context) / batch)
+
     def on_arrival(self, tenant: Tenant) -> None:
         """A new request has its tenant's latest weight."""
         account = self._accounts.get(tenant.name) or self._open(tenant)
@@ -40,7 +47,10 @@ class Shares:
         return account.used_s / account.weight if account else 0.0
 
     def is_over_share(self, tenant: Tenant) -> bool:
-        return len(self._accounts) > 1 and self.level(tenant) * self._weight > self._used_s
+        """A tenant that is alone counts as over its share, so that another's first request goes ahead."""
+        if len(self._accounts) <= 1:
+            return tenant is not DEFAULT_TENANT
+        return self.level(tenant) * self._weight > self._used_s
 
     def on_tick(self, now: float) -> None:
         elapsed_s, self._ticked_at = now - self._ticked_at if now > self._ticked_at else 0.0, now
@@ -55,9 +65,3 @@ class Shares:
         self._accounts[tenant.name] = account = _Account(tenant.weight)
         self._weight += tenant.weight
         return account
-
-
-def token_cost_s(worker: WorkerView, context_tokens: int) -> float:
-    """A decode's part of a step's time, on a worker that is full of requests like it."""
-    batch = max(min(worker.info.max_num_seqs, worker.info.capacity_tokens / context_tokens), 1)
-    return worker.step_time.seconds(batch, batch * context_tokens) / batch
