@@ -80,7 +80,7 @@ def test_a_new_release_replies_and_its_dashboards_count_everything_once(release,
         assert ask(f'sum(disagg_kv_received_bytes_total{{transport="{transport}"}})')[0] > 0
         for path in dashboards.FOLDER.iterdir():
             for panel in json.loads(path.read_text())["panels"]:
-                for target in panel["targets"]:
+                for target in panel["targets"] if panel["type"] != "row" else ():
                     values = ask(re.sub(r"\$\w+", lambda found: VARIABLES[found[0]], target["expr"]))
                     assert values and all(value >= 0 for value in values), target["expr"]
                     assert "instance" not in target["legendFormat"] or len(values) == 1 + decoders, target["expr"]
@@ -93,3 +93,22 @@ def test_a_new_release_replies_and_its_dashboards_count_everything_once(release,
     inside("kubectl", "patch", "secret", NAME, "--patch", json.dumps({"stringData": {"apiKey": "not the router's"}}))
     with pytest.raises(AssertionError, match="Failed"):
         inside("helm", "test", NAME)
+
+
+def test_a_router_follows_a_change_to_its_tenants_without_a_restart(release):
+    def with_key(key):
+        return f"secrets.tenants.value=tenants:\n- name: team\n  keys: [{key}]", "device=cpu", "prefill.replicas=0"
+
+    def accepted():
+        curl = "curl", "--silent", "--output", "/dev/null", "--write-out", "%{http_code}", f"{release.url}/v1/models"
+        return [key for key in (KEY, "old", "new") if inside(*curl, "--oauth2-bearer", key) == "200"]
+
+    release.install(*with_key("old"))
+    settle(router=1, decode=1)
+    (before,) = pods("router")
+    wait_for(lambda: accepted() == [KEY, "old"], pause=1)
+    release.upgrade(*with_key("new"))
+    wait_for(lambda: accepted() == [KEY, "new"], 180, pause=2)
+    (after,) = pods("router")
+    assert after["metadata"]["uid"] == before["metadata"]["uid"]
+    assert after["status"]["containerStatuses"][0]["restartCount"] == 0
