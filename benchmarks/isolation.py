@@ -17,14 +17,29 @@ from contextlib import ExitStack, contextmanager
 from itertools import chain, pairwise
 
 import httpx
-import psutil
+from msgspec.structs import replace
 from transformers import AutoTokenizer
 
 from benchmarks.measure import print_header, print_row
 from disagg.launch.process import raise_file_limit
-from tests.support.bodies import CHAT, COMPLETIONS, LEAST, MIB, SHAPES, MemoryWatch, Shape, allowed_growth
+from disagg.router.model import ServedModel
+from disagg.text.chat import ChatTemplate
+from disagg.text.tokenizer import Tokenizer
+from tests.support.bodies import (
+    CHAT,
+    COMPLETIONS,
+    LEAST,
+    MIB,
+    PARSERS,
+    SHAPES,
+    MemoryWatch,
+    Shape,
+    allowed_growth,
+    prepare,
+)
 from tests.support.checkpoints import SMOL, random_model
 from tests.support.cluster import Endpoint, Process, wait_for
+from tests.support.workers import CARD
 from tests.support.workers_live import Worker
 
 Attack = Callable[[Endpoint], tuple[int, str]]  # it returns the bytes that it sent, and what came of them
@@ -147,20 +162,23 @@ def measure(router: Endpoint, bystander: subprocess.Popen[str], attack: Attack) 
     return result, *worst(), round(resumes() - before), memory.growth() / allowed_growth(size)
 
 
-def scaling(router: Endpoint) -> None:
-    process = psutil.Process(router.process.popen.pid)
+def scaling() -> None:
+    """The router's own time from a body to its jobs, in this process, so that no worker has to compute the prompts."""
+    tokenizer = Tokenizer(SMOL)
+    card = replace(CARD, vocab_size=tokenizer.size, max_model_len=2**20)
+    model = ServedModel("m", card, tokenizer, ChatTemplate(tokenizer), frozenset({("", 16)}), follows_grammars=True)
 
     def cpu_s(shape: Shape, size: int) -> float:
-        """The mean over enough requests for the clock's ticks not to matter."""
-        body, began, count = shape.body(size), sum(process.cpu_times()[:2]), 0
-        while (spent := sum(process.cpu_times()[:2]) - began) < 0.15 or count < 3:
-            router.http.post(shape.path, content=body)
-            count += 1
-        return spent / count
+        body, times = shape.body(size), []
+        for _ in range(3):
+            began = time.process_time()
+            prepare(model, shape, body)
+            times.append(time.process_time() - began)
+        return min(times)
 
-    ratios = {str(shape): cpu_s(shape, 10 * shape.usual) / cpu_s(shape, shape.usual) for shape in SHAPES}
-    print(f"\nThe router's time for ten times the usual size, over {len(ratios)} shapes:")
-    print(*(f"  {ratios[name]:.1f} times for {name}" for name in sorted(ratios, key=ratios.get)[-3:]), sep="\n")
+    ratios = {str(s): cpu_s(s, 10 * s.usual) / cpu_s(s, s.usual) for s in SHAPES if s.path in PARSERS}
+    print(f"\nThe time for ten times the usual size, over that for the usual size. Of {len(ratios)} shapes, the worst:")
+    print(*(f"  {ratios[name]:.1f} for {name}" for name in sorted(ratios, key=ratios.get)[-5:]), sep="\n")
 
 
 def main(only: str | None) -> None:
@@ -174,13 +192,17 @@ def main(only: str | None) -> None:
                 if not only or re.search(only, name):
                     result, health_s, pause_s, resumes, growth = measure(router, bystander, attack)
                     print_row(name, result, f"{health_s:.2f}", f"{pause_s:.2f}", str(resumes), f"{growth:.2f}")
-        if not only:
-            scaling(router)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", help="a regex for the inputs to try")
+    parser.add_argument("--scaling", action="store_true", help="measure instead how time grows with size")
     parser.add_argument("--watch", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    watch(arguments.watch) if arguments.watch else main(arguments.only)
+    if arguments.scaling:
+        scaling()
+    elif arguments.watch:
+        watch(arguments.watch)
+    else:
+        main(arguments.only)

@@ -4,8 +4,6 @@ import cProfile
 import json
 import sys
 import tracemalloc
-from contextlib import suppress
-from dataclasses import replace as replace_field
 
 import pytest
 from hypothesis import given, settings
@@ -13,17 +11,20 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from disagg.config.errors import InvalidRequest
-from disagg.router.api import chat, completions, json_limits, messages, responses
-from disagg.router.errors import ApiError
+from disagg.router.api import json_limits
 from disagg.router.model import ServedModel
 from disagg.text.chat import ChatTemplate
 from disagg.text.tokenizer import Tokenizer
-from tests.support.bodies import CHAT, COMPLETIONS, MESSAGES, RESPONSES, SHAPES, MemoryWatch, allowed_growth
+from tests.support.bodies import (
+    PARSERS,
+    SHAPES,
+    MemoryWatch,
+    allowed_growth,
+    prepare,
+)
 from tests.support.workers import CARD
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads a process's peak memory from /proc")
-
-PARSERS = {CHAT: chat.parse, COMPLETIONS: completions.parse, RESPONSES: responses.parse, MESSAGES: messages.parse}
 
 
 def seeded(examples):
@@ -72,9 +73,8 @@ def test_work_and_memory_grow_linearly_up_to_ten_times_the_usual_size(model, sha
     def cost(size):
         body, profile = shape.body(size), cProfile.Profile()
         tracemalloc.start()
-        with profile, suppress(InvalidRequest, ApiError):
-            request, make_renderer = PARSERS[shape.path](body)
-            make_renderer(model.prepare(replace_field(request, cache_salt=f"{shape} {size}")))
+        with profile:
+            prepare(model, shape, body)
         peak, _ = tracemalloc.get_traced_memory()[1], tracemalloc.stop()
         return sum(entry.callcount for entry in profile.getstats()), peak
 

@@ -2,11 +2,19 @@
 
 import json
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
 from typing import NamedTuple
+from uuid import uuid4
+
+from disagg.config.errors import InvalidRequest
+from disagg.router.api import chat, completions, messages, responses
+from disagg.router.errors import ApiError
 
 MIB, VALUES = 2**20, 2**18
 CHAT, COMPLETIONS, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"
 COUNT = "/v1/messages/count_tokens"
+PARSERS = {CHAT: chat.parse, COMPLETIONS: completions.parse, RESPONSES: responses.parse, MESSAGES: messages.parse}
 HELLO = [{"role": "user", "content": "Hi"}]
 LEAST = {
     CHAT: {"messages": HELLO, "max_tokens": 1},
@@ -118,6 +126,13 @@ def _shapes():
 
 
 SHAPES = list(_shapes())
+
+
+def prepare(model, shape, body):
+    """Do what a router does with a body before it queues or refuses it, with nothing remembered from earlier ones."""
+    with suppress(InvalidRequest, ApiError):
+        request, make_renderer = PARSERS[shape.path](body)
+        make_renderer(model.prepare(replace(request, cache_salt=uuid4().hex)))
 
 
 class MemoryWatch:
