@@ -22,7 +22,7 @@ _POOL_BYTES = {"cpu": 128 * 2**20, "cuda": 512 * 2**20}  # larger than any cache
 _MOST_BLOCKS = 2**16
 _COPIES = 5
 
-_docks: list[TransferAgent] = []  # a peer reads through one for as long as this process lives
+_agents: list[TransferAgent] = []  # a peer reads through one for as long as this process lives
 
 
 def wake() -> None:
@@ -33,8 +33,8 @@ def offer(transport: str, layout: KVLayout, device: torch.device) -> tuple[bytes
     """Fill the pool with random bytes, and return its export and each block's digest."""
     storage = _storage(layout, device)
     storage.rows.random_()
-    dock, export = _open(transport, storage, readable=True)
-    _order(dock, Grant("all", list(range(storage.num_blocks))))
+    agent, export = _open(transport, storage, readable=True)
+    _run(agent, Grant("all", list(range(storage.num_blocks))))
     return export, _digests(storage)
 
 
@@ -42,15 +42,15 @@ def pull(transport: str, layout: KVLayout, device: torch.device, export: bytes, 
     """Pull all of the peer's blocks, and return the bytes a second. They are scattered, as in a pool that is in use."""
     storage = _storage(layout, device)
     storage.rows.zero_()
-    dock, _ = _open(transport, storage, readable=False)
-    _order(dock, Connect("peer", _LOOPBACK, [msgspec.msgpack.decode(export, type=Export)], siblings=False))
+    agent, _ = _open(transport, storage, readable=False)
+    _run(agent, Connect("peer", _LOOPBACK, [msgspec.msgpack.decode(export, type=Export)], siblings=False))
     theirs, ours = (random.sample(range(storage.num_blocks), storage.num_blocks) for _ in range(2))
     seconds = []
     for _ in range(1 + _COPIES):  # the first also maps pages and compiles
         began = time.perf_counter()
-        _order(dock, Pull("peer", "all", theirs, ours, (0, layout.layers)))
+        _run(agent, Pull("peer", "all", theirs, ours, (0, layout.layers)))
         seconds.append(time.perf_counter() - began)
-    _order(dock, Disconnect("peer"))
+    _run(agent, Disconnect("peer"))
     received = _digests(storage)
     if [received[block] for block in ours] != [digests[block] for block in theirs]:
         raise TransferError("the bytes that arrived are not those that were sent")
@@ -68,15 +68,15 @@ def _storage(layout: KVLayout, device: torch.device) -> KVStorage:
 def _open(transport: str, storage: KVStorage, readable: bool) -> tuple[TransferAgent, bytes]:
     if storage.rows.is_cuda:
         torch.cuda.synchronize()  # transports copy on streams of their own
-    _docks.append(dock := TransferAgent(storage, kernels_for(storage.rows.device)))
+    _agents.append(agent := TransferAgent(storage, kernels_for(storage.rows.device)))
     try:
-        return dock, _order(dock, Open(transport, _LOOPBACK, 0, readable))
+        return agent, _run(agent, Open(transport, _LOOPBACK, 0, readable))
     except DisaggError as error:  # the transport's own reason, without the advice that is meant for a worker
         raise TransferError(str(error.__context__ or error)) from None
 
 
-def _order(dock: TransferAgent, order: TransferCommand) -> bytes:
-    return dock.handle(order).result()
+def _run(agent: TransferAgent, command: TransferCommand) -> bytes:
+    return agent.handle(command).result()
 
 
 def _digests(storage: KVStorage) -> list[int]:
