@@ -113,10 +113,10 @@ def test_a_kvarn4_targets_tiles_hold_accepted_tokens_only(drafters, method):
     for each in (plain, llm):
         tiles, scheduler, emit = {}, each._engine.scheduler, each._engine.scheduler._emit
 
-        def keep_tile(sequence, sample, tiles=tiles, each=each, emit=emit):
+        def keep_tile(sequence, *outcome, tiles=tiles, each=each, emit=emit):
             if sequence.kv.computed == 260:
                 tiles[sequence.id] = each._engine.runner.storages[0].tensor[sequence.kv.tables[0][8], 0].clone()
-            return emit(sequence, sample)
+            return emit(sequence, *outcome)
 
         scheduler._emit = keep_tile
         pools.append((replies(each, prompts, params), tiles))
