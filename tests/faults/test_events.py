@@ -201,8 +201,10 @@ def test_overload_is_refused_at_once_and_a_dead_routers_requests_are_dropped(fle
 
     with ThreadPoolExecutor(3) as background:
         replies = fill(background)
-        refused = second.http.post("/v1/completions", content=b"it is not even read")
+        overlong = "it is not even tokenised " * 1000
+        refused = second.post(overlong)
         assert (refused.status_code, refused.headers["Retry-After"]) == (429, "1")
+        assert second.post(overlong, priority=-1).status_code == 400  # it has a claim, but sheds nobody in vain
         for switch in fleet.switches.values():  # what was accepted rejoins the queue, full as it is
             switch.cut()
         fleet.order("prefill0", "")

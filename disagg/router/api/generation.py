@@ -6,6 +6,7 @@ import time
 from collections.abc import Awaitable
 from contextlib import suppress
 from functools import partial
+from typing import NoReturn
 
 from aiohttp import web
 
@@ -19,6 +20,7 @@ from disagg.router.events import Delta
 from disagg.router.metrics import RouterMetrics
 from disagg.router.model import PreparedRequest, ServedModel
 from disagg.router.scheduling.dispatch import QUEUE_IS_FULL, Dispatcher
+from disagg.router.scheduling.routed import ChoiceGroup
 from disagg.text.trial import GrammarTrials
 
 logger = logging.getLogger(__name__)
@@ -53,27 +55,42 @@ class Generation:
                 return await self._answer(http, prepared, renderer)
 
     async def _prepare(self, raw: bytes, parser: RequestParser | StatefulParser) -> tuple[PreparedRequest, Renderer]:
-        client = self._client
+        client, dispatcher = self._client, self._dispatcher
 
         def prepare(parsed: ParsedRequest) -> tuple[PreparedRequest, Renderer]:
             request, make_renderer = parsed
             prepared = self._model.prepare(request, client.tenant)
             return prepared, make_renderer(prepared)
 
-        if client.state.num_preparing >= self._dispatcher.max_queued_requests:
-            self._dispatcher.scaling.on_offered()
-            raise ApiError(QUEUE_IS_FULL.status, QUEUE_IS_FULL.message)
+        if client.state.num_preparing >= dispatcher.max_queued_requests:
+            self._refuse()
         client.state.num_preparing += 1
         try:
             if isinstance(parser, StatefulParser):
-                prepared, renderer = await client.off_loop(partial(prepare, await parser.parse(raw, client)))
-            else:
+                parsed = self._unless_shed(await parser.parse(raw, client))
+                prepared, renderer = await client.off_loop(partial(prepare, parsed))
+            elif dispatcher.queue.num_choices >= dispatcher.max_queued_requests:
+                parsed = self._unless_shed(await client.off_loop(partial(parser, raw)))
+                prepared, renderer = await client.off_loop(partial(prepare, parsed))
+            else:  # it will probably get a place, so it is parsed and prepared in one visit to a thread
                 prepared, renderer = await client.off_loop(lambda: prepare(parser(raw)))
             if prepared.grammar and (problem := await self._trials.problem(prepared.grammar.text, client.tenant.name)):
                 raise InvalidRequest(f"{prepared.grammar_field} cannot be used: {problem}", prepared.grammar_field)
         finally:
             client.state.num_preparing -= 1
         return prepared, renderer
+
+    def _unless_shed(self, parsed: ParsedRequest) -> ParsedRequest:
+        """Refuse a request for which the queue has no place, before any time goes into its prompts."""
+        (request, _), tenant, dispatcher = parsed, self._client.tenant, self._dispatcher
+        group = ChoiceGroup(tenant, tenant.priority_for(request.priority))
+        if dispatcher.queue.to_shed(group, request.n, dispatcher.max_queued_requests) is None:
+            self._refuse()
+        return parsed
+
+    def _refuse(self) -> NoReturn:
+        self._dispatcher.scaling.on_offered()
+        raise ApiError(QUEUE_IS_FULL.status, QUEUE_IS_FULL.message)
 
     async def _answer(self, http: web.Request, prepared: PreparedRequest, renderer: Renderer) -> web.StreamResponse:
         choices = Choices(prepared, renderer.id, self._dispatcher, self._metrics, self._arrived_at)

@@ -47,6 +47,10 @@ class FairQueue:
     def __contains__(self, request: RoutedRequest) -> bool:
         return request in self._is_in_line
 
+    @property
+    def num_choices(self) -> int:
+        return self._num_choices.total()
+
     def is_held_back(self, request: RoutedRequest) -> bool:
         return not self._is_in_line[request]
 
@@ -97,7 +101,7 @@ class FairQueue:
 
     def to_shed(self, newcomer: ChoiceGroup, num_choices: int, limit: int) -> list[RoutedRequest] | None:
         """The requests that must go so that a new one fits in the limit, or None if the new one must go itself."""
-        excess, shed = self._num_choices.total() + num_choices - limit, list[RoutedRequest]()
+        excess, shed = self.num_choices + num_choices - limit, list[RoutedRequest]()
         if excess <= 0 or not self._is_in_line:
             return shed
         may_overflow = excess <= limit
