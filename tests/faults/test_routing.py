@@ -35,9 +35,17 @@ def router(fleet, first_router):
     fleet.restore(first_router)
     time.sleep(0.3)  # for a scrape
     yield first_router
-    for name in DECODERS:
+    for name in fleet.workers:
         fleet.order(name, "")
     first_router.assert_at_rest()
+
+
+@pytest.fixture
+def equal_speeds(fleet, router):
+    """These workers share the machine's cores, so the step times that they measure can differ several times over."""
+    for name in fleet.workers:
+        fleet.order(name, "alike")
+    time.sleep(0.3)
 
 
 def new_tokens(count):
@@ -56,12 +64,12 @@ def burst(fleet, router, count, max_tokens):
         return Counter(threads.map(lambda prompt: ask(fleet, router, prompt, max_tokens)[0], prompts))
 
 
-def test_a_burst_spreads(fleet, router):
+def test_a_burst_spreads(fleet, router, equal_speeds):
     shares = burst(fleet, router, 24, 200)
     assert len(shares) == 3 and max(shares.values()) <= 12
 
 
-def test_later_turns_return_to_their_worker_even_through_a_new_router(fleet, router):
+def test_later_turns_return_to_their_worker_even_through_a_new_router(fleet, router, equal_speeds):
     def turn(router, history):
         worker, reply = ask(fleet, router, history, 24)
         history += reply + new_tokens(12)
@@ -91,7 +99,7 @@ def test_false_metrics_move_the_traffic(fleet, router, name):
     assert name not in burst(fleet, router, 12, 20)
 
 
-def test_a_burst_spreads_while_every_scrape_fails(fleet, router):
+def test_a_burst_spreads_while_every_scrape_fails(fleet, router, equal_speeds):
     for name in DECODERS:
         fleet.order(name, "babble")
     for _ in range(2):

@@ -2,6 +2,7 @@
 
 While FILE holds "raise", "hang" or "slow", every step does that. A step with the token POISON in it always raises.
 "sluggish" makes each a little late. "boast", "moan" and "babble" falsify the worker's load, and change nothing else.
+With "alike", it publishes a fixed step time, as equal workers would if each had a device to itself.
 """
 
 import sys
@@ -26,6 +27,7 @@ if __name__ == "__main__":
 
     def false_load(*arguments):
         lies = {
+            "alike": {"step_time": StepTime(2e-3, 1e-4, 1e-4, 1e-6, 0, 0)},
             "boast": {"step_time": StepTime(1e-6, 0, 0, 0, 0, 0)},
             "moan": {"running": 60, "backlog_s": 100},
             "babble": {"running": float("nan")},
