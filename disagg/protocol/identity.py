@@ -46,6 +46,11 @@ class Identity(msgspec.Struct, frozen=True, kw_only=True):
         """The size of one token's KV, on all shards together."""
         return sum(own.unsharded_block_bytes // own.block_size for own in self.layouts if own.kind != "state")
 
+    @property
+    def state_bytes(self) -> int:
+        """The size of one recurrent state, on all shards together."""
+        return sum(own.unsharded_block_bytes for own in self.layouts if own.kind == "state")
+
     def mismatch(self, theirs: "Identity") -> str:
         """A phrase that says how a peer differs and what to do. It is empty if the two can exchange KV."""
         return "" if theirs == self else "; ".join(self._differences(theirs))
@@ -96,3 +101,6 @@ class WorkerInfo(msgspec.Struct, frozen=True, kw_only=True):
     vocabulary: str | None = None  # the digest of the tokenizer with which it follows grammars
     host_bytes_a_second: float = 0.0  # from its host tier, on all ranks together; 0 if it has none
     evicts_from_start: bool = False  # it may hold a prefix's last blocks without the earlier ones
+    fetches: bool = False  # it fetches and lends prefixes, and it both prefills and decodes whatever its role
+    host_capacity_tokens: int = 0
+    disk_capacity_tokens: int = 0

@@ -21,6 +21,7 @@ _GAUGES = {
     "link_backlog_bytes": ("disagg_kv_transfer_backlog_bytes", "KV that hand-offs under way have yet to move."),
 }
 _SPEEDUP = "disagg_speculation_speedup"
+_RATES, RATED_TIERS = "disagg_kv_load_bytes_per_second", ("host", "disk", "peer")
 _BLOCKS, _STATES = "disagg_kv_blocks", ("free", "cached", "active", "leased")
 _STEP, _KNEE = "disagg_step_model_seconds", "disagg_step_model_knee_tokens"
 _TERMS = ("base", "early_token", "token", "context", "pair")
@@ -42,6 +43,7 @@ class Load:
     link_backlog_bytes: float = 0
     blocks: dict[str, float] = field(default_factory=dict)  # by state
     speedup: float = 1.0
+    load_rates: dict[str, float] = field(default_factory=dict)  # bytes a second into the pool, by tier, if measured
 
     def series(self) -> Iterator[Metric]:
         for attribute, (name, description) in _GAUGES.items():
@@ -50,6 +52,10 @@ class Load:
         for state in _STATES:
             blocks.add_metric([state], self.blocks.get(state, 0))
         yield blocks
+        rates = GaugeMetricFamily(_RATES, "How fast prefixes come into the pool. 0 if unknown.", labels=["tier"])
+        for tier in RATED_TIERS:
+            rates.add_metric([tier], self.load_rates.get(tier, 0))
+        yield rates
         terms = GaugeMetricFamily(_STEP, "The fitted cost of each term of a step's time.", labels=["term"])
         for term in _TERMS:
             terms.add_metric([term], getattr(self.step_time, f"{term}_s"))
@@ -72,5 +78,6 @@ class Load:
             step_time=msgspec.convert(terms | {"knee_tokens": values[_KNEE,]}, StepTime),
             blocks={state: values[_BLOCKS, state] for state in _STATES},
             speedup=values.get((_SPEEDUP,)) or 1.0,
+            load_rates={tier: rate for tier in RATED_TIERS if (rate := values.get((_RATES, tier)))},
             **{attribute: values[name,] for attribute, (name, _) in _GAUGES.items()},
         )

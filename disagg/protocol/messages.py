@@ -15,9 +15,17 @@
 A router also sends `Subscribe` to workers of both roles, and then hears their `BlockEvents`.
 
 One id names an attempt at a request on all three, and on the prefill worker it names the lease too.
+
+A fetch is a hand-off with nothing to compute, between any two workers. Its lease has a name of its own.
+
+    receiver                     source
+      | -- Fetch ----------------> |
+      | <- Found ----------------- |   blocks go by a transport
+      | -- ConfirmFetch ---------> |
+      | <- FetchConfirmed, Missing |
 """
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 import msgspec
 
@@ -32,13 +40,16 @@ SILENCE_LIMIT_S = 6.0  # a peer that says nothing for this long is taken for gon
 Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
 
+CacheTier = Literal["pool", "host", "disk", "store", "peer"]
+CACHE_TIERS: tuple[CacheTier, ...] = ("pool", "host", "disk", "store", "peer")
+
 
 class _Message(msgspec.Struct, frozen=True, tag=True):
     pass
 
 
 class Peer(msgspec.Struct, frozen=True):
-    """Where to find a prefill worker."""
+    """Where to find a worker."""
 
     id: str
     host: Annotated[str, msgspec.Meta(pattern=r"^[A-Za-z0-9:][A-Za-z0-9_.:%-]*\Z")]
@@ -58,7 +69,13 @@ class Draining(_Message, frozen=True):
 
 
 class Subscribe(_Message, frozen=True):
-    """Asks for a snapshot of the prefix cache, and for its changes while the sender's heartbeats last."""
+    """Asks for a snapshot of the prefix cache, and for its changes while the sender's heartbeats last.
+
+    With a `stride`, it hears only of the blocks whose hint is a multiple of that, and also of the disk tier and of
+    checkpoints. With none, a model with recurrent states reports those states in place of its blocks.
+    """
+
+    stride: Count = 0
 
 
 class BlockEvents(_Message, frozen=True):
@@ -67,6 +84,9 @@ class BlockEvents(_Message, frozen=True):
     removed: list[int]
     snapshot: bool = False  # if so, `added` and `offloaded` list everything that the worker holds
     offloaded: list[int] = msgspec.field(default=[], name="shelved")  # in the host tier, and not in the pool
+    on_disk: list[int] = []  # in the disk tier alone
+    checkpoints: list[int] = []  # the blocks at whose end a recurrent state is kept, in the pool or any tier
+    lost_checkpoints: list[int] = []
 
 
 class Start(_Message, frozen=True):
@@ -74,6 +94,8 @@ class Start(_Message, frozen=True):
     job: Job
     prefill: Peer | None
     itl_target_s: Seconds = 0.0  # steps in which it decodes take only as much prompt as fits in this; 0 for no limit
+    source: Peer | None = None  # from which this worker fetches as much of the prefix as it lacks
+    prefill_source: Peer | None = None  # from which the prefill worker does. It may be this worker
 
 
 class Accepted(_Message, frozen=True):
@@ -86,12 +108,32 @@ class Refused(_Message, frozen=True):
     attempt: str
 
 
+class Prefetch(_Message, frozen=True):
+    """Asks a worker to bring a job's tokens into its cache, and to run nothing. No heartbeat names it."""
+
+    attempt: str
+    job: Job
+    source: Peer
+
+
+class Prefetched(_Message, frozen=True):
+    attempt: str
+    cached_tokens: int  # that the worker now holds. It is 0 if the worker had no room
+
+
+class Adopt(_Message, frozen=True):
+    """Asks a worker to fetch idle conversations from one that drains, until none is left. It may be repeated."""
+
+    source: Peer
+
+
 class Origin(msgspec.Struct, frozen=True):
     """Where an attempt's KV came from."""
 
     prefill_worker: str | None
     cached_tokens: int
     handoff_s: Seconds = 0.0  # from the end of the remote prefill until the commit
+    cached_by_tier: dict[str, int] = {}  # where the cached tokens were found, by `CacheTier`
 
 
 class Token(msgspec.Struct, frozen=True, array_like=True, gc=False):
@@ -149,6 +191,7 @@ class Prefill(_Message, frozen=True):
     attempt: str
     job: Job
     first_block: Count  # the decode worker holds those before it
+    source: Peer | None = None  # from which the prefill worker fetches as much of the prefix as it lacks
 
 
 class Offer(_Message, frozen=True):
@@ -177,6 +220,44 @@ class Confirmed(_Message, frozen=True):
     sample: Sample
     cached_tokens: int
     held_s: float  # from the end of the prefill until `Confirm` came. It is negative if `Confirm` came first
+    cached_by_tier: dict[str, int] = {}
+
+
+class Fetch(_Message, frozen=True):
+    """Asks a worker to lease the longest prefix of a chain that it has in its pool or its tiers."""
+
+    lease: str
+    hashes: bytes  # of every block from the first, end to end
+    first_block: Count  # the receiver can already resume after so many
+    patience_s: Seconds  # how long the source may spend on reading its disk
+
+
+class Found(_Message, frozen=True):
+    """Where the leased blocks lie, in the order of `KVCacheManager.needed_keys`. With no blocks, there is no lease."""
+
+    lease: str
+    num_blocks: Count  # the length of the prefix
+    blocks: list[Count] = []
+    in_host: list[bool] = []  # for each block, whether it is in the host tier and not in the pool
+    host_exports: list[Export] = []  # how to read the host tier, if any block is there
+
+
+class ConfirmFetch(_Message, frozen=True):
+    """Asks, once the copies have ended, whether the lease held throughout. If it did not, the answer is `Missing`."""
+
+    lease: str
+
+
+class FetchConfirmed(_Message, frozen=True):
+    lease: str
+
+
+class AskForIdle(_Message, frozen=True):
+    """Asks a draining worker for the latest of its idle conversations that it has not given to another worker."""
+
+
+class Idle(_Message, frozen=True):
+    hashes: bytes  # as in `Fetch`. It is empty if no conversation is left
 
 
 Message = (
@@ -198,6 +279,15 @@ Message = (
     | Offer
     | Confirm
     | Confirmed
+    | Prefetch
+    | Prefetched
+    | Adopt
+    | Fetch
+    | Found
+    | ConfirmFetch
+    | FetchConfirmed
+    | AskForIdle
+    | Idle
 )
 
 encode = msgspec.msgpack.Encoder().encode

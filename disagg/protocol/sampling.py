@@ -12,6 +12,7 @@ from disagg.config.errors import InvalidRequest
 MAX_LOGPROBS = 20
 MAX_STOP_TOKENS = 1024
 MAX_BIASED_TOKENS = 1024
+MAX_CHECKPOINTS = 4
 FLEX_PRIORITY = 2**62  # less urgent than any priority that a client can name
 
 # field: (type, lowest, highest, whether the lowest is itself allowed)
@@ -132,3 +133,6 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
     grammar: Grammar | None = None
     prompt_logprobs: Annotated[int, msgspec.Meta(ge=0, le=MAX_LOGPROBS)] | None = None
     rank: Rank = ORDINARY_RANK
+    # The lengths of the prompt's prefixes that later prompts are likely to share, such as the system prompt and all
+    # the messages. A model with recurrent states or windows keeps what it needs to resume there.
+    checkpoints: Annotated[tuple[int, ...], msgspec.Meta(max_length=MAX_CHECKPOINTS)] = ()
