@@ -117,7 +117,7 @@ class ListenSettings(Settings):
 class PortSettings(Settings):
     control_port: int = Field(default=0, ge=0, le=65535, description="For control messages; 0 lets the system pick.")
     transfer_port: int = Field(
-        default=0, ge=0, le=65535, description="The first of a prefill worker's for KV; 0 lets the system pick."
+        default=0, ge=0, le=65535, description="The first of a worker's ports for KV; 0 lets the system pick."
     )
     wait_for_router: bool = Field(default=False, description="/ready fails until a router has found this worker.")
 
@@ -127,7 +127,13 @@ class WorkerSettings(Settings):
         default="auto", description="How KV moves. auto takes the best that both ends prove to work."
     )
     kv_host_cache_bytes: int | None = Field(
-        default=None, ge=0, description="Host memory for evicted KV, for each rank. Unset: what can be spared. 0: none."
+        default=None, ge=0, description="Host memory for cached KV, for each rank. Unset: what can be spared. 0: none."
+    )
+    kv_disk_cache: str | None = Field(
+        default=None, description="A folder on a fast local disk, where KV outlasts host memory and the worker."
+    )
+    kv_disk_cache_bytes: int | None = Field(
+        default=None, ge=0, description="Disk space for KV, for each rank. Unset: half of what is free. 0: none."
     )
     kv_store: str | None = Field(
         default=None, repr=False, description="Valkey or Redis, as redis://HOST:PORT, where workers share their KV."

@@ -1,1 +1,1 @@
-"""The decode role: reserve, receive, generate."""
+"""The receiving end of a hand-off or a fetch: reserve, pull, commit, generate."""

@@ -11,13 +11,13 @@ from msgspec.structs import replace
 from disagg.engine.scheduler import Scheduler
 from disagg.engine.sequence import Output, Sequence, State
 from disagg.engine.step import Step
+from disagg.kvcache.sequence import SequenceKV
 from disagg.kvcache.shipment import BlockCopy, Incoming
 from disagg.protocol.messages import (
     Accepted,
     Confirm,
     Confirmed,
     Draining,
-    Heartbeat,
     Message,
     Missing,
     Offer,
@@ -68,7 +68,7 @@ class World(Protocol):
 
     def to_router(self, router: bytes, message: Message) -> None: ...
 
-    def to_prefill(self, peer: Peer, message: Message) -> None: ...
+    def to_peer(self, peer: Peer, message: Message) -> None: ...
 
     def copy(self, sequence: Sequence, peer: Peer, copies: list[BlockCopy]) -> None:
         """Pull blocks, and call `Attempts.on_copied` once nothing more will be written, whatever happened."""
@@ -80,6 +80,12 @@ class World(Protocol):
         """A hand-off was committed, `exposed_s` after the prefill's last step ended."""
 
     def fell_back(self, attempt: str, reason: str) -> None: ...
+
+    def keep_checkpoint(self, kv: SequenceKV, peer: Peer) -> None:
+        """The peer has computed this prompt, so it may hold a state or a window that the next turn will need."""
+
+    def follow_move(self, kv: SequenceKV, peer: Peer) -> None:
+        """The sequence has fetched its prefix from the peer, which may hold states or windows from before its end."""
 
 
 class Attempts:
@@ -100,8 +106,6 @@ class Attempts:
                 self._start(router, message, now)
             case Release():
                 return self.table.release(router, message.attempt)
-            case Heartbeat():
-                self._world.to_router(router, self.table.reconcile(router, message))
             case _:
                 return False
         return True
@@ -139,7 +143,7 @@ class Attempts:
         elif handoff.complete == handoff.shipment.num_blocks and not handoff.copies:
             handoff.copied_at = now
             self.link.observe(handoff.shipment.num_bytes, handoff.link_s, now)
-            self._world.to_prefill(handoff.peer, Confirm(sequence.id, handoff.link_s))
+            self._world.to_peer(handoff.peer, Confirm(sequence.id, handoff.link_s))
 
     def on_step(self, step: Step, outputs: list[Output], now: float) -> None:
         self._send_tokens([output for output in outputs if output.sequence.owner is self])
@@ -156,7 +160,7 @@ class Attempts:
             elif stalled:
                 self._fall_back(attempt, "stalled")
             elif attempt.handoff.copied_at is not None:  # the question may have been lost
-                self._world.to_prefill(attempt.handoff.peer, Confirm(attempt.sequence.id, attempt.handoff.link_s))
+                self._world.to_peer(attempt.handoff.peer, Confirm(attempt.sequence.id, attempt.handoff.link_s))
 
     def leases(self, peer: Peer) -> list[str]:
         """The attempts whose leases on this peer are to be renewed."""
@@ -173,18 +177,21 @@ class Attempts:
         attempt = Attempt(router, sequence, now, None)
         self.table.add(router, start.attempt, attempt)
         self._world.to_router(router, Accepted(start.attempt))
-        self._scheduler.load_prefix(sequence, partial(self._prefill, attempt, start.prefill))
+        sequence.kv.source = start.source
+        self._scheduler.load_prefix(sequence, partial(self._prefill, attempt, start))
 
-    def _prefill(self, attempt: Attempt, peer: Peer | None) -> None:
-        sequence = attempt.sequence
+    def _prefill(self, attempt: Attempt, start: Start) -> None:
+        sequence, peer = attempt.sequence, start.prefill
         facts = len(sequence.tokens), sequence.kv.num_hit_tokens, peer.id if peer else "this worker"
         logger.info("accepted %d tokens, %d of them cached, for %s to prefill", *facts, extra={"request": sequence.id})
-        attempt.origin = Origin(None, sequence.kv.num_hit_tokens)
+        attempt.origin = Origin(None, sequence.kv.num_hit_tokens, cached_by_tier=sequence.kv.cached_by_tier)
+        if start.source and "peer" in sequence.kv.cached_by_tier:
+            self._world.follow_move(sequence.kv, start.source)
         if peer is None:
             self._scheduler.run(sequence)
             return
         attempt.handoff = Handoff(peer, shipment := Incoming(self._scheduler.cache, sequence.kv))
-        self._world.to_prefill(peer, Prefill(sequence.id, sequence.job, shipment.first_block))
+        self._world.to_peer(peer, Prefill(sequence.id, sequence.job, shipment.first_block, start.prefill_source))
 
     def _receiving(self, peer: Peer, lease: str) -> tuple[Attempt, Handoff] | None:
         attempt = self.table.entries.get(lease)
@@ -222,10 +229,15 @@ class Attempts:
         attempt.handoff = None
         # This assumes that the question took no time to arrive, so it errs on the long side.
         exposed_s = max(now - handoff.copied_at + confirmed.held_s, 0.0)
-        cached_tokens = max(attempt.sequence.kv.num_hit_tokens, confirmed.cached_tokens)
-        attempt.origin = Origin(handoff.peer.id, cached_tokens, exposed_s)
+        kv = attempt.sequence.kv
+        if confirmed.cached_tokens > kv.num_hit_tokens:
+            attempt.origin = Origin(handoff.peer.id, confirmed.cached_tokens, exposed_s, confirmed.cached_by_tier)
+        else:
+            attempt.origin = Origin(handoff.peer.id, kv.num_hit_tokens, exposed_s, kv.cached_by_tier)
         self._send_tokens([self._scheduler.commit(attempt.sequence, confirmed.sample)])
         self._world.committed(exposed_s)
+        if confirmed.lends:
+            self._world.keep_checkpoint(kv, handoff.peer)
 
     def _fall_back(self, attempt: Attempt, reason: str) -> None:
         self._world.fell_back(attempt.sequence.id, reason)
@@ -253,7 +265,7 @@ class Attempts:
 
     def _give_up_handoff(self, attempt: Attempt) -> None:
         if attempt.handoff is not None:
-            self._world.to_prefill(attempt.handoff.peer, Release(attempt.sequence.id))
+            self._world.to_peer(attempt.handoff.peer, Release(attempt.sequence.id))
             attempt.handoff = None
 
     def _send_tokens(self, outputs: list[Output]) -> None:

@@ -55,6 +55,7 @@ class Scheduler:
         self.running: dict[Sequence, None] = {}  # oldest first
         self.in_flight: deque[InFlight] = deque()
         self.prompt_tokens: Counter[str] = Counter()  # by where their KV came from
+        self.cached_tokens: Counter[str] = Counter()  # those of them that were cached, by tier
         self.preemptions = 0
         self._suspects: dict[Sequence, None] = {}  # they were in a step that raised
         self._free_indices = list(reversed(range(self.max_num_seqs)))
@@ -114,7 +115,7 @@ class Scheduler:
             self.waiting.remove(sequence)
         elif sequence.state is not State.ENDED:
             self._dismiss(sequence)
-        sequence.state = State.ENDED
+        sequence.state, sequence.kv.source = State.ENDED, None
         if not sequence.pins:
             self.cache.free(sequence.kv)
 
@@ -239,6 +240,11 @@ class Scheduler:
 
     def _take_hit(self, sequence: Sequence) -> None:
         sequence.restart()
+        start = 0
+        for tier, count in sequence.kv.cached_by_tier.items():
+            new = min(start + count, sequence.prompt_len) - max(start, sequence.num_counted)
+            self.cached_tokens[tier] += max(new, 0)
+            start += count
         self._count_prompt(sequence, "cached")
 
     def _count_prompt(self, sequence: Sequence, source: str) -> None:

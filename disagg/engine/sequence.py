@@ -46,7 +46,14 @@ class Sequence:
         self.rank = job.rank
         needs_logits = job.prompt_logprobs is not None
         self.kv = SequenceKV(
-            sequence_id, self.tokens, self.prompt_len, self.max_len, job.cache_salt, job.family, needs_logits
+            sequence_id,
+            self.tokens,
+            self.prompt_len,
+            self.max_len,
+            job.cache_salt,
+            job.family,
+            needs_logits,
+            job.checkpoints,
         )
 
         self.state = State.WAITING

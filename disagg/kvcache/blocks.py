@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Iterable, KeysView, Sequence
+from itertools import islice
 from typing import NamedTuple
 
 
@@ -26,6 +27,7 @@ class BlockPool:
         self._block_of: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
         self.changes: set[bytes] | None = None  # if a listener sets it, it collects the hashes that come or go
+        self.announces = False  # set it before any block is cached, if `soon_evicted` is to be called
 
     @property
     def hashes(self) -> KeysView[bytes]:
@@ -62,7 +64,10 @@ class BlockPool:
         for block in shared:
             self._cached.pop(block, None)
             self._unannounced.pop(block, None)
-        blocks = [*shared, *(self._free.pop() if self._free else self._evict() for _ in range(count))]
+        blocks = [*shared, *(self._free.pop() for _ in range(min(count, len(self._free))))]
+        if (lacking := len(shared) + count - len(blocks)) > 0:
+            self.withdraw(list(islice(self._cached, lacking)))
+            blocks += [self._free.pop() for _ in range(lacking)]
         for block in blocks:
             self._holders[block] += 1
         return blocks
@@ -82,7 +87,9 @@ class BlockPool:
             if self._holders[block] > 0:
                 continue
             if block in self._hash_of:
-                self._cached[block] = self._unannounced[block] = None
+                self._cached[block] = None
+                if self.announces:
+                    self._unannounced[block] = None
             else:
                 self._free.append(block)
 
@@ -111,6 +118,17 @@ class BlockPool:
     def forget(self, hashes: Iterable[bytes]) -> None:
         self.withdraw([stamp.block for stamp in self.stamps(hashes)])
 
+    def refresh(self, block_hash: bytes) -> bool:
+        """Make a block the last to be evicted, and return whether it is here."""
+        if (block := self._block_of.get(block_hash, -1)) in self._cached:
+            self._cached.move_to_end(block)
+        return block >= 0
+
+    def demote(self, block_hash: bytes) -> None:
+        """Make a block the first to be evicted."""
+        if (block := self._block_of.get(block_hash, -1)) in self._cached:
+            self._cached.move_to_end(block, last=False)
+
     def soon_evicted(self, margin: int, most: int) -> list[bytes]:
         """The hashes that would go if `margin` blocks were taken, the first to go first. Each is given once."""
         count = min(margin - self.num_free - (self.num_cached - len(self._unannounced)), most, len(self._unannounced))
@@ -124,6 +142,22 @@ class BlockPool:
     def is_current(self, stamp: Stamp) -> bool:
         return self._withdrawals[stamp.block] == stamp.withdrawals
 
-    def _evict(self) -> int:
-        self.withdraw([next(iter(self._cached))])
-        return self._free.pop()
+
+class GrowingPool(BlockPool):
+    """A tier's pool. It may have millions of blocks, so it keeps track only of those that it has needed."""
+
+    def __init__(self) -> None:
+        super().__init__(0)
+        self.limit = 0  # the blocks that it may have
+
+    @property
+    def num_used(self) -> int:
+        return self.num_blocks - self.num_free
+
+    def take_up_to(self, count: int) -> list[int]:
+        if (more := min(count - self.num_free, self.limit - self.num_blocks)) > 0:
+            self._holders += [0] * more
+            self._withdrawals += [0] * more
+            self._free += reversed(range(self.num_blocks, self.num_blocks + more))
+            self.num_blocks += more
+        return super().take_up_to(count)

@@ -6,6 +6,7 @@ from functools import lru_cache
 from hashlib import sha256
 
 HASH_BYTES = 32
+STATE_SUFFIX = b"state"  # after a block's hash, it makes the key of the recurrent state at that block's end
 
 # A conversation's next turn repeats its tokens, so the hashes of whole strides are remembered. One takes up to 35 KB.
 _STRIDE_TOKENS, _MOST_STRIDE_BLOCKS = 4096, 256
@@ -20,6 +21,15 @@ def chain_root(fingerprint: str, salt: str | None) -> bytes:
 def hints(hashes: Iterable[bytes]) -> list[int]:
     """Shortened hashes, by which a router guesses who holds a prefix. No block is ever reused on a hint alone."""
     return [int.from_bytes(block_hash[:7]) for block_hash in hashes]
+
+
+def is_state(key: bytes) -> bool:
+    return len(key) != HASH_BYTES and key.endswith(STATE_SUFFIX)
+
+
+def split_chain(joined: bytes) -> list[bytes]:
+    """The hashes of a chain that was sent end to end."""
+    return [joined[start : start + HASH_BYTES] for start in range(0, len(joined) - HASH_BYTES + 1, HASH_BYTES)]
 
 
 def extend_chain(hashes: list[bytes], root: bytes, tokens: list[int], block_size: int, lookahead: int = 0) -> None:

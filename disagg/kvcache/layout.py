@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from disagg.protocol.layout import KVLayout, blocks_for
 
 _MOST_PADDING = 1.1  # the layers that blocks have room for, as a multiple of those that the model has
+STATE_SHARE = 0.25  # of a tier's bytes, for recurrent states. A long conversation needs less, and a short one more
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,6 +79,21 @@ class CacheLayout:
         return sum(layout.block_bytes for layout in self.storages if layout.kind == "state")
 
     @property
+    def pool_storages(self) -> list[list[int]]:
+        """For each pool, the storages that its block numbers refer to."""
+        states = [index for index, layout in enumerate(self.storages) if layout.kind == "state"]
+        return [own for own in ([index for index in range(len(self.storages)) if index not in states], states) if own]
+
+    @property
+    def pool_bytes(self) -> list[int]:
+        """The size of a block of each pool, on one rank."""
+        return [size for size in (self.pool_block_bytes, self.state_bytes) if size]
+
+    @property
+    def unsharded_pool_bytes(self) -> list[int]:
+        return [sum(self.storages[index].unsharded_block_bytes for index in own) for own in self.pool_storages]
+
+    @property
     def lookahead(self) -> int:
         """How many whole blocks must follow a block before its content is determined."""
         return 1 if any(group.layout.reads_next_token for group in self.groups) else 0
@@ -85,6 +101,18 @@ class CacheLayout:
     def capacity_tokens(self, num_blocks: int) -> int:
         """The longest sequence that so many whole blocks hold."""
         return max(num_blocks - self.groups[0].layout.extra_blocks, 0) * self.block_size
+
+    def tier_sizes(self, size: int, overhead: int = 0) -> list[int]:
+        """The blocks of each pool that a tier of so many bytes holds, if each takes `overhead` bytes more."""
+        states, state_bytes, groups = 0, self.state_bytes + overhead, len(self.target_groups)
+        if self.state_bytes:
+            states = min(max(int(size * STATE_SHARE) // state_bytes, 2), size // 2 // state_bytes)
+        blocks = (size - states * state_bytes) // (self.pool_block_bytes + overhead) // groups * groups
+        return [blocks, states][: len(self.pool_bytes)]
+
+    def tier_tokens(self, blocks: int) -> int:
+        """The tokens that so many blocks of the first pool hold."""
+        return blocks // len(self.target_groups) * self.block_size
 
     def storage_sizes(self, num_blocks: int, num_states: int) -> list[int]:
         """The number of blocks in each storage."""

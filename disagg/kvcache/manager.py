@@ -1,13 +1,14 @@
 """The KV cache as the scheduler, the hand-off and the tiers see it. Plain Python, with no tensors, I/O or clock."""
 
 from collections import deque
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Container, Iterable
 from itertools import cycle, zip_longest
 
 from disagg.kvcache.groups.policy import Hit
 from disagg.kvcache.groups.registry import make_policies
-from disagg.kvcache.hashing import chain_root, extend_chain
+from disagg.kvcache.hashing import chain_root, extend_chain, is_state
 from disagg.kvcache.layout import CacheLayout
+from disagg.kvcache.pools import KeyLog, Pools
 from disagg.kvcache.sequence import NO_BLOCK, SequenceKV, TableUpdate
 
 
@@ -25,11 +26,24 @@ class KVCacheManager:
     def reset(self) -> None:
         """Forget every sequence and every cached block."""
         self.policies = make_policies(self.layout, *self._sizes)
-        self.pools = list(dict.fromkeys(policy.pool for policy in self.policies))
+        self.pools = Pools(dict.fromkeys(policy.pool for policy in self.policies))
         self.pool = self.pools[0]  # which holds the KV of attention
-        self.computed_keys: deque[bytes] = deque(maxlen=self.pool.num_blocks)  # the latest, for a tier to take
+        self.computed_keys: deque[bytes] = deque(maxlen=self.pool.num_blocks)  # the latest, for the store to take
+        self.on_idle: Callable[[SequenceKV], None] = lambda kv: None  # it sees each chain that is left in the cache
+        self.in_host: Container[bytes] = ()  # the keys of the host tier, which show where prompts part from each other
+        self._logs: list[KeyLog] = []
         self._checkpointed = [policy for policy in self.policies if not policy.resumes_anywhere]
         self.resumes_anywhere = not self._checkpointed
+
+    def follow(self) -> KeyLog:
+        """A log of the keys that come into the pools, and of those that a sequence leaves behind when it ends."""
+        self._logs.append(log := KeyLog(self.layout.pool_bytes))
+        return log
+
+    def recommend(self, keys: list[bytes]) -> None:
+        """Tell the tiers to keep these, and to evict the earlier ones in the list first."""
+        for log in self._logs:
+            log.wanted += keys
 
     def most_sequences(self, limit: int) -> int:
         return min(policy.most_sequences(limit) for policy in self.policies)
@@ -45,14 +59,29 @@ class KVCacheManager:
     def reusable_blocks(self, kv: SequenceKV) -> int:
         return min(kv.reusable_tokens // self.block_size, len(self.hashes(kv)))
 
+    def last_checkpoint(self, kv: SequenceKV) -> int:
+        """The blocks up to its last checkpoint. It is 0 if there is none, or if the model resumes at any block."""
+        return 0 if self.resumes_anywhere else min(max(kv.checkpoints, default=0) // self.block_size, len(kv.hashes))
+
     def lookup(self, kv: SequenceKV, elsewhere: Container[bytes] = ()) -> Hit:
         """The furthest point at which every group can resume, from the pools and the keys that are `elsewhere`."""
-        matched = hit = self.policies[0].longest_hit(kv, self.reusable_blocks(kv), elsewhere)
-        others, agreed = cycle(self.policies[1:] + self.policies[:1]), 1
-        while agreed < len(self.policies):
-            own = next(others).longest_hit(kv, hit, elsewhere)
-            hit, agreed = own, agreed + 1 if own == hit else 1
-        return Hit(hit, matched)
+        return self._longest_hit(kv, self.reusable_blocks(kv), elsewhere)
+
+    def blocks_held(self, hashes: list[bytes], elsewhere: Container[bytes] = ()) -> int:
+        """As `lookup`, for a chain whose tokens are unknown."""
+        return self._longest_hit(_chain(hashes), len(hashes), elsewhere).blocks
+
+    def needed_keys(self, hashes: list[bytes], first: int, hit: int) -> list[bytes]:
+        """What a worker that can resume after `first` blocks of a chain needs to resume after `hit`, group by group."""
+        kv = _chain(hashes)
+        return [key for p in self.policies for key in p.keys(kv, max(p.first_needed(kv, hit), first), hit)]
+
+    def milestones(self, start: int, end: int) -> list[int]:
+        """The hits between these two, in blocks, whose states a conversation takes along when it moves."""
+        return [hit for policy in self._checkpointed for hit in policy.milestones(start, end)]
+
+    def left_behind(self, hashes: list[bytes], first: int, hit: int) -> list[bytes]:
+        return [key for policy in self.policies for key in policy.left_behind(_chain(hashes), first, hit)]
 
     def admit(self, kv: SequenceKV) -> bool:
         """Hold the sequence's prefix hit, and blocks for the rest of its tokens: all of that, or nothing."""
@@ -65,10 +94,12 @@ class KVCacheManager:
                 return False
         for policy in self.policies:  # before any is taken, which might evict another group's
             policy.pool.take(0, reused[policy])
-        kv.tables = [[] for _ in self.policies]
+        kv.tables, kv.num_hit_tokens, kv.cached_by_tier = [[] for _ in self.policies], 0, {}
+        if self.in_host and not self.resumes_anywhere:
+            hit = hit._replace(matched=self.policies[0].longest_hit(kv, self.reusable_blocks(kv), self.in_host))
         for policy in self.policies:
             policy.admit(kv, hit, reused[policy], policy.pool.take_up_to(counts[policy]))
-        self._resume_after(kv, hit.blocks)
+        self._resume_after(kv, hit.blocks, "pool")
         return True
 
     def grow(self, kv: SequenceKV, end: int) -> int:
@@ -103,8 +134,9 @@ class KVCacheManager:
         if whole > len(kv.hashes):
             whole = min(whole, len(self.hashes(kv)))
         for policy in self.policies:
-            if (keys := policy.advance(kv, whole)) and is_local:
-                self.computed_keys += keys
+            if keys := policy.advance(kv, whole):
+                self.recommend(keys)
+                self.computed_keys += keys if is_local else ()
         kv.num_published = max(whole, kv.num_published)
 
     def commit(self, kv: SequenceKV) -> None:
@@ -126,6 +158,9 @@ class KVCacheManager:
         return [key for own in keys.values() for key in own]
 
     def free(self, kv: SequenceKV) -> None:
+        if kv.tables and kv.num_published:
+            self._retain(kv)
+            self.on_idle(kv)
         for pool in self.pools if kv.tables else ():
             # The groups' blocks go back position by position, so that a prefix is evicted from its end in all of them.
             columns = zip_longest(*[p.release(kv) for p in self.policies if p.pool is pool], fillvalue=NO_BLOCK)
@@ -133,26 +168,62 @@ class KVCacheManager:
         kv.tables, kv.computed, kv.settled = [], 0, 0
 
     def missing_keys(self, kv: SequenceKV) -> list[bytes]:
-        """The keys that the pool lacks, and that could lengthen an admitted sequence's hit."""
-        span, cached = (kv.num_published, self.reusable_blocks(kv)), self.pool.hashes
-        return [key for policy in self.policies for key in policy.keys(kv, *span) if key not in cached]
+        """The keys that the pools lack, and that could lengthen an admitted sequence's hit."""
+        span = kv.num_published, self.reusable_blocks(kv)
+        return [key for policy in self.policies for key in policy.keys(kv, *span) if key not in policy.pool.hashes]
 
     def begin_load(self, kv: SequenceKV, available: Container[bytes]) -> tuple[int, dict[bytes, int]]:
         """The longest hit that the `available` keys allow, in tokens, and the block to load each needed key into."""
-        hit, cached = max(self.lookup(kv, available).blocks, kv.num_published), self.pool.hashes
-        loads = [policy.begin_load(kv, hit) for policy in self.policies]
-        return hit * self.block_size, {key: block for own in loads for key, block in own.items() if key not in cached}
+        hit, blocks = max(self.lookup(kv, available).blocks, kv.num_published), dict[bytes, int]()
+        for policy in self.policies if hit > kv.num_published else ():
+            cached = policy.pool.hashes
+            blocks |= {key: block for key, block in policy.begin_load(kv, hit).items() if key not in cached}
+        return hit * self.block_size, blocks
 
-    def end_load(self, kv: SequenceKV, loaded: Iterable[tuple[bytes, int]]) -> None:
+    def end_load(self, kv: SequenceKV, loaded: Iterable[tuple[bytes, int]], tier: str = "host") -> None:
         """Follow every `begin_load` with this. It lengthens the hit as far as the blocks that were loaded allow."""
+        keys = []
         for key, block in loaded:
-            self.pool.publish(block, key)
+            self.pools.of(key).publish(block, key)
+            keys.append(key)
         hit = max(self.lookup(kv).blocks, kv.num_published)
         for policy in self.policies:
             policy.end_load(kv, hit)
-        self._resume_after(kv, hit)
+        self._resume_after(kv, hit, tier if keys else "pool")
+        if tier != "host":
+            self.recommend(keys)
 
-    def _resume_after(self, kv: SequenceKV, blocks: int) -> None:
+    def _longest_hit(self, kv: SequenceKV, limit: int, elsewhere: Container[bytes]) -> Hit:
+        matched = hit = self.policies[0].longest_hit(kv, limit, elsewhere)
+        others, agreed = cycle(self.policies[1:] + self.policies[:1]), 1
+        while agreed < len(self.policies):
+            own = next(others).longest_hit(kv, hit, elsewhere)
+            hit, agreed = own, agreed + 1 if own == hit else 1
+        return Hit(hit, matched)
+
+    def _retain(self, kv: SequenceKV) -> None:
+        """Have every level of the cache keep what the next turn needs, and evict a conversation from its end."""
+        for policy in self.policies if self._logs else self._checkpointed:
+            kept, outdated = policy.retention(kv)
+            # Any of a prefix's blocks is useless without those before it, but the latest state is the most useful one.
+            self.recommend(order := kept if policy.pool is not self.pool else kept[::-1])
+            if not policy.resumes_anywhere:  # the others still hold all their blocks, and are about to give them back
+                self.computed_keys += filter(is_state, kept[-1:])  # a reply's state has not been announced before
+                for key in order:
+                    policy.pool.refresh(key)
+                for key in outdated:
+                    policy.pool.demote(key)
+                for log in self._logs:
+                    log.outdated += outdated
+
+    def _resume_after(self, kv: SequenceKV, blocks: int, tier: str) -> None:
+        if gained := blocks * self.block_size - kv.num_hit_tokens:
+            kv.cached_by_tier[tier] = kv.cached_by_tier.get(tier, 0) + gained
         kv.computed = kv.settled = kv.num_hit_tokens = blocks * self.block_size
         kv.num_published, kv.capacity = blocks, 0
         kv.num_reported, kv.has_updates = [0] * len(kv.tables), True
+
+
+def _chain(hashes: list[bytes]) -> SequenceKV:
+    """A stand-in for a sequence, about which policies can be asked as long as they look only at its hashes."""
+    return SequenceKV("", [], 0, 0, hashes=hashes)

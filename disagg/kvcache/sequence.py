@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from disagg.protocol.messages import Peer
+
 NO_BLOCK = -1  # in a block table, at a position whose KV is not kept
 
 
@@ -23,6 +25,8 @@ class SequenceKV:
     cache_salt: str | None = None
     choices_id: str | None = None  # the choices of one request share its prompt's blocks even with no prefix cache
     needs_prompt_logits: bool = False  # if so, its prompt is computed whatever is cached
+    checkpoints: tuple[int, ...] = ()  # the lengths of prefixes that later prompts are likely to share
+    source: Peer | None = None  # a worker that may have its prefix, until that has been asked
     hashes: list[bytes] = field(default_factory=list)
     keep_from: dict[int, int] = field(default_factory=dict)  # by group: the first block that a lease has promised
 
@@ -35,6 +39,12 @@ class SequenceKV:
     settled: int = 0  # every group has the KV before this position. A drafter's may lag behind the target's
     num_published: int = 0  # blocks
     num_hit_tokens: int = 0
+    cached_by_tier: dict[str, int] = field(default_factory=dict)  # the parts of its hit, in order
+
+    @property
+    def is_leased(self) -> bool:
+        """Whether it is computed here for another worker."""
+        return bool(self.keep_from)
 
     @property
     def reusable_tokens(self) -> int:

@@ -4,6 +4,7 @@ import mmap
 import os
 import secrets
 import weakref
+from contextlib import suppress
 from typing import NamedTuple
 
 import torch
@@ -32,14 +33,24 @@ def shareable(size: int) -> tuple[torch.Tensor, MemoryFile | None]:
     return torch.frombuffer(memory, dtype=torch.uint8), file
 
 
+def private(size: int) -> torch.Tensor:
+    """Allocate host memory that starts at a page. It is in huge pages if the system has them, which pin faster."""
+    memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(memory, dtype=torch.uint8)
+
+
 class KVStorage:
     """Each block is one contiguous region of it. Slots that were never written may hold anything, NaN included."""
 
-    def __init__(self, layout: KVLayout, num_blocks: int, device: torch.device) -> None:
+    def __init__(self, layout: KVLayout, num_blocks: int, device: torch.device, is_shared: bool = True) -> None:
         self.layout, self.num_blocks = layout, num_blocks
         size = (num_blocks + SPARE_BLOCKS) * layout.block_bytes
-        on_host = device.type == "cpu"
-        raw, self.file = shareable(size) if on_host else (torch.empty(size, dtype=torch.uint8, device=device), None)
+        if device.type == "cpu":
+            raw, self.file = shareable(size) if is_shared else (private(size), None)
+        else:
+            raw, self.file = torch.empty(size, dtype=torch.uint8, device=device), None
         if layout.is_bytes:
             self.tensor = raw.view(-1, *layout.block_shape[:2], layout.row_bytes)
         else:

@@ -59,8 +59,7 @@ class WorkerSpec(BaseModel):
         from disagg.prefill.role import PrefillRole
         from disagg.worker.worker import Worker
 
-        handler = PrefillRole if self.role == "prefill" else DecodeRole
-        worker = Worker(self.role, handler, self.settings, self.ports, self.cluster, self.tokenizer)
+        worker = Worker(self.role, [DecodeRole, PrefillRole], self.settings, self.ports, self.cluster, self.tokenizer)
         return worker.run(http, stopping, self.model, self.engine, self.sharers)
 
 

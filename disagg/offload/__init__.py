@@ -1,1 +1,1 @@
-"""The tiers below the pool: host memory and the shared store."""
+"""The tiers below the pool: host memory, a disk and the shared store."""

@@ -1,11 +1,16 @@
-"""The host tier: blocks that the pool is about to evict, kept in the host's memory."""
+"""The host tier: copies of the pools' blocks, in the host's memory."""
 
 import logging
 from collections.abc import Container
 
-from disagg.kvcache.blocks import BlockPool
+from disagg.kvcache.blocks import GrowingPool
+from disagg.kvcache.hashing import is_state
+from disagg.kvcache.manager import KVCacheManager
+from disagg.kvcache.pools import Pools, by_pool
+from disagg.kvcache.sequence import SequenceKV
+from disagg.offload.host_memory import PIN_BYTES
 from disagg.offload.tier import OffloadRanks, TierMetrics
-from disagg.offload.worker import Copy
+from disagg.offload.worker import Copy, Pin
 from disagg.transfer.interface import TransferError
 
 logger = logging.getLogger(__name__)
@@ -14,57 +19,95 @@ _BATCH_BYTES = 256 * 2**20
 
 
 class HostTier:
-    """An evicted block is overwritten at once, so the pool's `margin` coldest blocks are copied ahead of time."""
+    """An evicted block is overwritten at once, so it must have been copied before.
+
+    A tier of at least twice the pool copies each block as soon as it is complete. A smaller one would then hold little
+    besides what the pool has, so it copies only the pool's `margin` coldest blocks.
+    """
 
     def __init__(
         self,
-        pool: BlockPool,
-        host: BlockPool,
+        cache: KVCacheManager,
+        pools: Pools[GrowingPool],
+        sizes: list[int],
         margin: int,
-        block_bytes: int,
         bytes_a_second: float,
         ranks: OffloadRanks,
         metrics: TierMetrics,
     ) -> None:
-        self._pool, self._host, self._ranks, self._moved = pool, host, ranks, metrics.blocks
-        self._margin = min(margin, max(host.num_blocks // 2, 1))  # or they would crowd out what has left the pool
-        self._batch, self._block_s = max(_BATCH_BYTES // block_bytes, 1), block_bytes / bytes_a_second
+        self._cache, self._pools, self._sizes, self._ranks, self._moved = cache, pools, sizes, ranks, metrics.blocks
+        self._log, self._block_bytes, self._bytes_a_second = cache.follow(), cache.layout.pool_bytes, bytes_a_second
+        self._copies_early = sizes[0] >= 2 * cache.pool.num_blocks
+        self._margin = min(margin, max(sizes[0] // 2, 1))  # or they would crowd out what has left the pool
+        self._coldest: list[bytes] = []
+        self._pinned_share = 0.0
+        cache.pool.announces, cache.in_host = not self._copies_early, pools
 
-    def next_batch(self) -> list[bytes]:
-        return self._pool.soon_evicted(self._margin, min(self._batch, self._host.num_blocks - self._host.num_held))
+    async def grow(self) -> bool:
+        """Pin a little more of the memory, and return whether any is left to pin."""
+        self._pinned_share += PIN_BYTES / (self._sizes[0] * self._block_bytes[0])
+        for index, (pool, size) in enumerate(zip(self._pools, self._sizes, strict=True)):
+            limit = min(max(int(self._pinned_share * size), 2), size)
+            try:
+                await self._ranks.command(Pin(limit), type(None), index)
+            except TransferError as error:
+                logger.warning("the host tier stays at %.0f%% of its size: %s", 100 * pool.limit / size, error)
+                return False
+            pool.limit = limit
+        return self._pinned_share < 1
 
-    async def save(self, keys: list[bytes]) -> None:
-        for key in keys:  # those that it has already count as new again
-            self._host.give_back(self._host.hold([key]))
-        stamps = self._pool.stamps([key for key in keys if key not in self._host.hashes])
-        if not stamps or (slots := self._host.take(len(stamps))) is None:
-            return
-        if await self._copy(slots, [stamp.block for stamp in stamps], to_pool=False):
-            for slot, stamp in zip(slots, stamps, strict=True):
-                if self._pool.is_current(stamp):
-                    self._host.publish(slot, stamp.hash)
-        self._host.give_back(slots[::-1])  # so that they leave in the order in which they leave the pool
+    @property
+    def has_work(self) -> bool:
+        if not (self._copies_early or self._coldest):
+            most = min(max(_BATCH_BYTES // self._block_bytes[0], 1), self._pools[0].limit - self._pools[0].num_held)
+            self._coldest = self._cache.pool.soon_evicted(self._margin, most)
+        return bool(self._log or self._coldest)
 
-    def may_hold(self, key: bytes) -> bool:
-        return key in self._host.hashes
+    async def save_next(self) -> None:
+        keys = self._log.next_batch(self._pools, self._is_due, _BATCH_BYTES)
+        coldest, self._coldest = self._coldest, []
+        for index, own in by_pool(keys + [key for key in coldest if not self._pools[0].refresh(key)]):
+            pool, host = self._cache.pools[index], self._pools[index]
+            stamps = pool.stamps(own)
+            slots = host.take_up_to(len(stamps))
+            if await self._copy(index, slots, [stamp.block for stamp in stamps], to_pool=False):
+                for slot, stamp in zip(slots, stamps, strict=False):
+                    if pool.is_current(stamp):
+                        host.publish(slot, stamp.hash)
+            host.give_back(slots[::-1])  # so that they leave in the order in which they came
 
-    async def find(self, keys: list[bytes]) -> Container[bytes]:
-        return self._host.hashes
+    def may_lengthen(self, kv: SequenceKV) -> bool:
+        is_short = kv.num_published < self._cache.reusable_blocks(kv)
+        return is_short and self._cache.lookup(kv, self._pools).blocks > kv.num_published
+
+    async def find(self, kv: SequenceKV) -> Container[bytes]:
+        return self._pools
 
     async def load(self, keys: list[bytes], blocks: list[int], recompute_s: float) -> int:
-        if self._block_s * len(keys) > recompute_s:
+        parts, count = by_pool(keys), 0  # states come last among the keys, so these keep their order
+        if sum(len(own) * self._block_bytes[index] for index, own in parts) > recompute_s * self._bytes_a_second:
             return 0
-        slots = self._host.hold(keys)
-        succeeded = await self._copy(slots, blocks[: len(slots)], to_pool=True)
-        self._host.give_back(slots)
-        return len(slots) if succeeded else 0
+        held = [(index, self._pools[index].hold(own), len(own)) for index, own in parts]
+        for index, slots, wanted in held:
+            if not await self._copy(index, slots, blocks[count:], to_pool=True):
+                break
+            count += len(slots)
+            if len(slots) < wanted:
+                break
+        for index, slots, _ in held:
+            self._pools[index].give_back(slots)
+        return count
 
     def forget(self, keys: list[bytes]) -> None:
-        self._host.forget(keys)
+        self._pools.forget(keys)
 
-    async def _copy(self, slots: list[int], blocks: list[int], to_pool: bool) -> bool:
+    def _is_due(self, key: bytes) -> bool:
+        return (self._copies_early or is_state(key)) and key in self._cache.pools
+
+    async def _copy(self, pool: int, slots: list[int], blocks: list[int], to_pool: bool) -> bool:
         try:
-            await self._ranks.command(Copy("host", slots, blocks, to_pool), type(None))
+            if slots:
+                await self._ranks.command(Copy("host", slots, blocks[: len(slots)], to_pool), type(None), pool)
         except TransferError as error:
             logger.warning("a copy of the host tier failed: %s", error)
             return False

@@ -1,1 +1,1 @@
-"""The prefill role: compute, lease, ship."""
+"""The sending end of a hand-off or a fetch: compute, lease, offer."""

@@ -63,7 +63,6 @@ class Leases:
             case Release():
                 return self.table.release(caller, message.attempt)
             case Heartbeat():
-                self._send(caller, self.table.reconcile(caller, message))
                 # The last offer is repeated, since no later one would make up for its loss.
                 for lease in self.table.entries.values():
                     if lease.caller == caller and lease.sample and lease.offer:
@@ -74,7 +73,9 @@ class Leases:
 
     def on_launch(self, step: Step) -> Callable[[int], None] | None:
         """Return what to call when so many of the step's layers are complete."""
-        for lease, chunk in self._leased(step):
+        if not (leased := self._leased(step)):
+            return None
+        for lease, chunk in leased:
             # The grant goes ahead of the step, so that every rank knows of it before an offer can be taken up.
             if (end := lease.shipment.progress_at(chunk.start + chunk.count)) >= lease.num_granted:
                 self._source.grant(lease.sequence.id, lease.shipment.blocks_by_storage(end))
@@ -102,13 +103,14 @@ class Leases:
             self._send(caller, Missing([message.attempt]))
             return
         logger.info("prefilling %d tokens", len(sequence.tokens), extra={"request": sequence.id})
+        sequence.kv.source = message.source
         shipment = Outgoing(self._scheduler.cache, sequence.kv, message.first_block)
         self._scheduler.submit(sequence)
         self._scheduler.pin(sequence)
         self.table.add(caller, message.attempt, Lease(caller, sequence, shipment))
 
     def _leased(self, step: Step) -> list[tuple[Lease, Chunk]]:
-        leases = [(self.table.entries.get(chunk.request_id), chunk) for chunk in step]
+        leases = [(self.table.entries.get(chunk.request_id), chunk) for chunk in step if self.table.entries]
         return [(lease, chunk) for lease, chunk in leases if lease and lease.sequence.index == chunk.request_index]
 
     def _on_layers(self, step: Step, layers: int) -> None:
@@ -141,7 +143,8 @@ class Leases:
     def _answer(self, lease: Lease) -> None:
         if lease.sample and lease.asked_at is not None:
             sequence, held_s = lease.sequence, lease.asked_at - lease.computed_at
-            self._send(lease.caller, Confirmed(sequence.id, lease.sample, sequence.kv.num_hit_tokens, held_s))
+            hit, by_tier = sequence.kv.num_hit_tokens, sequence.kv.cached_by_tier
+            self._send(lease.caller, Confirmed(sequence.id, lease.sample, hit, held_s, by_tier, lends=True))
             self._release(lease)
 
     def _release(self, lease: Lease) -> None:

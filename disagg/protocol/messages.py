@@ -221,6 +221,7 @@ class Confirmed(_Message, frozen=True):
     cached_tokens: int
     held_s: float  # from the end of the prefill until `Confirm` came. It is negative if `Confirm` came first
     cached_by_tier: dict[str, int] = {}
+    lends: bool = False  # its sender understands `Fetch`
 
 
 class Fetch(_Message, frozen=True):
@@ -230,6 +231,7 @@ class Fetch(_Message, frozen=True):
     hashes: bytes  # of every block from the first, end to end
     first_block: Count  # the receiver can already resume after so many
     patience_s: Seconds  # how long the source may spend on reading its disk
+    is_move: bool = False  # the conversation goes on at the receiver, so the source's copy is the first to be evicted
 
 
 class Found(_Message, frozen=True):
@@ -258,6 +260,7 @@ class AskForIdle(_Message, frozen=True):
 
 class Idle(_Message, frozen=True):
     hashes: bytes  # as in `Fetch`. It is empty if no conversation is left
+    checkpoint: Count = 0  # the blocks that its next turn is sure to share, if it cannot resume at every block
 
 
 Message = (

@@ -30,6 +30,8 @@ _RANGES: dict[str, tuple[type, float, float, bool]] = {
     "logprobs": (Integral, 0, MAX_LOGPROBS, True),
 }
 
+_Length = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
+
 FinishReason = Literal["stop", "length", "error"]
 
 
@@ -135,4 +137,4 @@ class Job(msgspec.Struct, frozen=True, kw_only=True):
     rank: Rank = ORDINARY_RANK
     # The lengths of the prompt's prefixes that later prompts are likely to share, such as the system prompt and all
     # the messages. A model with recurrent states or windows keeps what it needs to resume there.
-    checkpoints: Annotated[tuple[int, ...], msgspec.Meta(max_length=MAX_CHECKPOINTS)] = ()
+    checkpoints: Annotated[tuple[_Length, ...], msgspec.Meta(max_length=MAX_CHECKPOINTS)] = ()

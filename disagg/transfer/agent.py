@@ -41,7 +41,7 @@ class Open(msgspec.Struct, tag=True):
     transport: str
     host: str
     port: int
-    readable: bool
+    readable: bool = True
 
 
 class Grant(msgspec.Struct, tag=True):
@@ -60,6 +60,7 @@ class Connect(msgspec.Struct, tag=True):
     host: str
     exports: list[Export]
     siblings: bool  # they are this worker's own ranks
+    is_host_tier: bool = False  # they are of the peer's host tier, which TCP can read whatever transport was named
 
 
 class Pull(msgspec.Struct, tag=True):
@@ -126,7 +127,7 @@ class TransferAgent:
         layout, rows = self._storage.layout, self._storage.rows
         if rows.is_cuda:
             torch.cuda.set_device(rows.device)
-        site = Site(
+        site = self._site = Site(
             self._storage, self._kernels, self._grants, command.host, command.port and command.port + layout.shard[0]
         )
         addresses: dict[str, bytes] = {}
@@ -151,26 +152,29 @@ class TransferAgent:
     def _connect(self, command: Connect) -> list[_Leg]:
         ours = self._storage.layout
         layouts = [export.layout for export in command.exports]
+        transports = self._transports
+        if command.is_host_tier and "tcp" not in transports:
+            transports = transports | {"tcp": Tcp(self._site)}
         with ExitStack() as on_failure:
             legs = []
             for route in routes_from_siblings(ours) if command.siblings else routes_from_peer(ours, layouts):
-                link, choice = self._best_link(command.host, command.exports[route.source_rank])
+                link, choice = self._best_link(command.host, command.exports[route.source_rank], transports)
                 on_failure.callback(link.close)
                 legs.append(_Leg(route, link, choice))
             on_failure.pop_all()
         return legs
 
-    def _best_link(self, host: str, export: Export) -> tuple[Link, Choice]:
+    def _best_link(self, host: str, export: Export, transports: dict[str, Transport]) -> tuple[Link, Choice]:
         reasons: list[str] = []
         for name in TRANSPORTS:
             try:
                 if name in self._unavailable:
                     raise TransferError(self._unavailable[name])
-                if name not in self._transports:
+                if name not in transports:
                     continue  # another was named
                 if name not in export.addresses:
                     raise TransferError("the peer does not offer it")
-                link = self._transports[name].connect(host, export.addresses[name])
+                link = transports[name].connect(host, export.addresses[name])
                 self._prove(link, export)
                 return link, Choice(name, "; ".join(reasons), link.least_bytes)
             except Exception as error:  # whatever is wrong with this one, the next may work

@@ -1,8 +1,8 @@
 """Which caller wants which attempts, so that nothing outlives the one who asked for it."""
 
 from collections import OrderedDict
-from collections.abc import Callable
-from typing import Generic, TypeVar
+from collections.abc import Callable, Iterable
+from typing import Any, Generic, TypeVar
 
 from disagg.protocol.messages import SILENCE_LIMIT_S, Heartbeat, Missing
 
@@ -50,9 +50,10 @@ class AttemptTable(Generic[Entry]):
     def heard(self, caller: bytes, now: float) -> None:
         self._heard_at[caller] = now
 
-    def reconcile(self, caller: bytes, heartbeat: Heartbeat) -> Missing:
-        self._release_all(caller, but=set(heartbeat.attempts))
-        return Missing([attempt for attempt in heartbeat.attempts if self._callers.get(attempt) != caller])
+    def keep_only(self, caller: bytes, wanted: set[str]) -> set[str]:
+        """Release the caller's other attempts, and return those of the wanted ones that are here."""
+        self._release_all(caller, but=wanted)
+        return {attempt for attempt in wanted if self._callers.get(attempt) == caller}
 
     def drop_silent(self, now: float) -> None:
         for caller in [caller for caller, at in self._heard_at.items() if now - at > SILENCE_LIMIT_S]:
@@ -62,3 +63,10 @@ class AttemptTable(Generic[Entry]):
     def _release_all(self, caller: bytes, but: set[str]) -> None:
         for attempt in [attempt for attempt, owner in self._callers.items() if owner == caller and attempt not in but]:
             self._release(self.entries[attempt])
+
+
+def reconcile(tables: Iterable[AttemptTable[Any]], caller: bytes, heartbeat: Heartbeat) -> Missing:
+    """The answer to a heartbeat, from all of a worker's tables."""
+    wanted = set(heartbeat.attempts)
+    here = set[str]().union(*[table.keep_only(caller, wanted) for table in tables])
+    return Missing([attempt for attempt in heartbeat.attempts if attempt not in here])

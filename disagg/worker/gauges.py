@@ -18,21 +18,24 @@ class LinkRate:
     """How fast recent hand-offs moved while they were moving."""
 
     def __init__(self) -> None:
-        self._bytes, self._seconds, self._at = 0.0, 0.0, -math.inf
+        self._bytes, self._seconds, self.observed_at = 0.0, 0.0, -math.inf
 
     def observe(self, size: int, seconds: float, now: float) -> None:
-        kept = math.exp((self._at - now) / _LINK_MEMORY_S) if now > self._at else 1.0
+        kept = math.exp((self.observed_at - now) / _LINK_MEMORY_S) if now > self.observed_at else 1.0
         self._bytes = self._bytes * kept + size
-        self._seconds, self._at = self._seconds * kept + max(seconds - _LATENCY_S, seconds / 10), now
+        self._seconds, self.observed_at = self._seconds * kept + max(seconds - _LATENCY_S, seconds / 10), now
 
     def bytes_a_second(self, now: float) -> float:
-        return self._bytes / self._seconds if self._seconds and now - self._at < _LINK_FORGOTTEN_AFTER_S else 0.0
+        return (
+            self._bytes / self._seconds if self._seconds and now - self.observed_at < _LINK_FORGOTTEN_AFTER_S else 0.0
+        )
 
 
 class Handoffs(Protocol):
     """Either end of a worker's hand-offs."""
 
-    link: LinkRate
+    @property
+    def link(self) -> LinkRate: ...
 
     @property
     def unmoved_bytes(self) -> int: ...
@@ -58,8 +61,12 @@ def read_load(info: WorkerInfo, scheduler: Scheduler, handoffs: Handoffs, step_b
         # A step that overruns is taken to need as long again, so a worker that is stuck soon gets no more work.
         expected_s, elapsed_s = step_time.seconds(*work_of(scheduler.in_flight[0].step)), now - step_began_at
         backlog_s = max(backlog_s - min(elapsed_s, expected_s), backlog_s / 10) + max(elapsed_s - 2 * expected_s, 0)
-    held = "leased" if info.role == "prefill" else "active"  # a prefill worker holds blocks only under a lease
-    blocks = {"free": pool.num_free, "cached": pool.num_cached, held: pool.num_held}
+    # What is held by no admitted sequence, such as a loan's blocks, counts as the worker's role suggests.
+    is_prefill = info.role == "prefill"
+    others = [sequence.kv for sequence in scheduler.admitted if sequence.preemptible == is_prefill]
+    other = min(sum([len(kv.tables[0]) for kv in others]) * len(scheduler.cache.layout.target_groups), pool.num_held)
+    active = other if is_prefill else pool.num_held - other
+    blocks = {"free": pool.num_free, "cached": pool.num_cached, "active": active, "leased": pool.num_held - active}
     return Load(
         step_time=step_time,
         waiting=len(sequences) - len(scheduler.running),

@@ -1,6 +1,7 @@
 """A worker's metrics. They are read from the scheduler when scraped, so a step pays nothing for them."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -8,8 +9,9 @@ from prometheus_client.registry import Collector
 
 from disagg.engine.runner import Runner
 from disagg.engine.scheduler import Scheduler
-from disagg.kvcache.blocks import BlockPool
+from disagg.offload.tiers import Tiers
 from disagg.protocol.load import Load
+from disagg.protocol.messages import CACHE_TIERS
 from disagg.transfer.agent import TRANSPORTS
 
 
@@ -22,7 +24,7 @@ class _Reading(Collector):
 
 
 class WorkerMetrics:
-    def __init__(self, scheduler: Scheduler, runner: Runner, host_pool: BlockPool, registry: CollectorRegistry) -> None:
+    def __init__(self, scheduler: Scheduler, runner: Runner, tiers: Tiers, registry: CollectorRegistry) -> None:
         self._scheduler, self._runner, self._registry = scheduler, runner, registry
         self.load = CollectorRegistry()  # small, since routers scrape it many times a second
         registry.register(_Reading(self._totals))
@@ -43,10 +45,16 @@ class WorkerMetrics:
         )
         for reason in ("unreachable", "incompatible", "no_transport", "lease_lost", "transfer", "stalled"):
             self.fallbacks.labels(reason)
+        self.failed_fetches = Counter(
+            "disagg_kv_fetch_failures", "Fetches from a peer that brought nothing.", ["reason"], registry=registry
+        )
+        for reason in ("unreachable", "incompatible", "no_transport", "lease_lost", "transfer", "timeout"):
+            self.failed_fetches.labels(reason)
         groups = len(runner.layout.target_groups)  # sizes are given in whole blocks
-        blocks = Gauge("disagg_kv_host_blocks", "The host tier's blocks.", ["state"], registry=self._registry)
-        blocks.labels("free").set_function(lambda: host_pool.num_free / groups)
-        blocks.labels("cached").set_function(lambda: (host_pool.num_blocks - host_pool.num_free) / groups)
+        for name, pool in (("host", tiers.host[0]), ("disk", tiers.disk[0])):
+            blocks = Gauge(f"disagg_kv_{name}_blocks", f"The {name} tier's blocks.", ["state"], registry=registry)
+            blocks.labels("free").set_function(partial(lambda own: (own.limit - own.num_used) / groups, pool))
+            blocks.labels("cached").set_function(partial(lambda own: own.num_used / groups, pool))
 
     def publish_load(self, read: Callable[[], Load]) -> None:
         for registry in (self.load, self._registry):
@@ -62,6 +70,10 @@ class WorkerMetrics:
         for source in ("computed", "cached", "transferred"):
             tokens.add_metric([source], scheduler.prompt_tokens[source])
         yield tokens
+        cached = CounterMetricFamily("disagg_cached_prompt_tokens", "Of those, the cached ones.", labels=["tier"])
+        for tier in CACHE_TIERS:
+            cached.add_metric([tier], scheduler.cached_tokens[tier])
+        yield cached
         drafts = CounterMetricFamily("disagg_draft_tokens", "Drafts that were verified.", labels=["result"])
         for result in ("accepted", "rejected"):
             drafts.add_metric([result], scheduler.draft_length.drafts[result] if scheduler.draft_length else 0)

@@ -1,6 +1,7 @@
 """The transfer agents and offload workers of all of a worker's ranks, as one. A call succeeds only if all do."""
 
 import asyncio
+import logging
 import secrets
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -14,7 +15,6 @@ from disagg.engine.executor import Executor
 from disagg.engine.runner import Runner
 from disagg.kvcache.shipment import BlockCopy
 from disagg.offload.worker import OffloadCommand, OffloadWorker
-from disagg.protocol.identity import Role
 from disagg.protocol.messages import Export
 from disagg.transfer.agent import (
     Choice,
@@ -30,24 +30,32 @@ from disagg.transfer.agent import (
 )
 from disagg.transfer.interface import TransferError
 
+logger = logging.getLogger(__name__)
+
 Answer = TypeVar("Answer")
 Command = TransferCommand | OffloadCommand
 
 
 class RankAgents:
-    """One rank's agent and offload worker for each storage. A message is the storage's index and a command."""
+    """One rank's agent and offload worker for each storage. A message is the storage's index and a command.
+
+    The host tier has a copy of each storage, with an agent of its own. Their indices follow those of the storages.
+    """
 
     def __init__(self, runner: Runner) -> None:
-        self._agents = [TransferAgent(storage, runner.kernels) for storage in runner.storages]
-        self._offloaders = [OffloadWorker(storage) for storage in runner.storages]
+        self._agents = {index: TransferAgent(own, runner.kernels) for index, own in enumerate(runner.storages)}
+        self._offloaders, self._kernels = [OffloadWorker(storage) for storage in runner.storages], runner.kernels
         self._decode = msgspec.msgpack.Decoder(tuple[int, Command]).decode
 
     def handle(self, encoded: bytes) -> Future[bytes]:
         storage, command = self._decode(encoded)
-        if isinstance(command, TransferCommand):
-            return self._agents[storage].handle(command)
-        done = self._offloaders[storage].handle(command)
-        return answer_after([done], done.result)
+        if not isinstance(command, TransferCommand):
+            done = self._offloaders[storage].handle(command)
+            return answer_after([done], done.result)
+        if storage not in self._agents:
+            in_host = self._offloaders[storage - len(self._offloaders)].areas["host"].storage
+            self._agents[storage] = TransferAgent(in_host, self._kernels)
+        return self._agents[storage].handle(command)
 
 
 class Ranks:
@@ -56,46 +64,70 @@ class Ranks:
     def __init__(self, executor: Executor) -> None:
         self._storages, self._followers = executor.runner.storages, executor.followers
         self._own, self._num_ranks = RankAgents(executor.runner), self._storages[0].layout.shard[1]
+        self._pool_storages = executor.runner.layout.pool_storages
         self._siblings: str | None = None  # names the link among ranks that hold the same heads, and its grant
         self.exports: list[Export] = []
+        self.host_exports: list[Export] = []  # empty for as long as peers cannot read the host tier
 
-    async def open(self, role: Role, transport: str, host: str, port: int) -> None:
-        relays = role == "decode" and any(self._num_ranks > storage.layout.heads for storage in self._storages)
-        ports = [port + index * self._num_ranks if port else 0 for index in range(len(self._storages))]
-        commands = [(index, Open(transport, host, own, relays or role == "prefill")) for index, own in enumerate(ports)]
+    async def open(self, transport: str, host: str, port: int) -> None:
         try:
-            self.exports = await self._gather(self._send(commands), Export)
-            if relays:
+            self.exports = await self._export(0, transport, host, port)
+            if any(self._num_ranks > storage.layout.heads for storage in self._storages):
                 self._siblings = secrets.token_hex(16)
                 self.grant(self._siblings, {i: list(range(own.num_blocks)) for i, own in enumerate(self._storages)})
                 await self.connect(self._siblings, host, self.exports, siblings=True)
         except TransferError as error:
             raise DisaggError(str(error)) from None
 
+    async def open_host(self, transport: str, host: str, port: int) -> None:
+        """Let peers read the host tier."""
+        try:
+            named = "tcp" if transport == "cuda-ipc" else transport  # which maps only a GPU's memory
+            self.host_exports = await self._export(len(self._storages), named, host, port)
+        except TransferError as error:
+            logger.warning("peers cannot read this worker's host tier: %s", error)
+
     def grant(self, name: str, blocks: Mapping[int, list[int]]) -> None:
         """Let these blocks of each storage be read. Every rank has taken this in before it starts a later step."""
         self._send([(storage, Grant(name, own)) for storage, own in blocks.items()])
 
+    def lend(self, name: str, in_pools: list[list[int]], in_host: list[list[int]]) -> asyncio.Task[list[None]]:
+        """Let these blocks of each pool be read, and those of the host tier. It ends when every rank knows."""
+        grants = [
+            (first + storage, Grant(name, own))
+            for first, level in ((0, in_pools), (len(self._storages), in_host))
+            for storages, own in zip(self._pool_storages, level, strict=True)
+            for storage in storages
+            if own
+        ]
+        return asyncio.create_task(self._gather(self._send(grants), type(None)))
+
     def revoke(self, name: str) -> None:
-        self._send_to_all(Revoke(name))
+        self._send([(index, Revoke(name)) for index in range(len(self._storages) * (2 if self.host_exports else 1))])
 
     def connect(
-        self, link: str, host: str, exports: list[Export], siblings: bool = False
+        self, link: str, host: str, exports: list[Export], siblings: bool = False, is_host_tier: bool = False
     ) -> asyncio.Task[list[list[Choice]]]:
         each = len(exports) // len(self._storages)  # the peer's ranks
         parts = [exports[index * each : (index + 1) * each] for index in range(len(self._storages))]
-        commands = [(index, Connect(link, host, own, siblings)) for index, own in enumerate(parts)]
+        commands = [(index, Connect(link, host, own, siblings, is_host_tier)) for index, own in enumerate(parts)]
         return asyncio.create_task(self._gather(self._send(commands), list[Choice]))
 
     def disconnect(self, link: str) -> None:
-        self._send_to_all(Disconnect(link))
+        self._send([(storage, Disconnect(link)) for storage in range(len(self._storages))])
 
-    def command(self, command: OffloadCommand, kind: type[Answer]) -> asyncio.Task[list[Answer]]:
-        return asyncio.create_task(self._gather(self._send_to_all(command), kind))
+    def command(self, command: OffloadCommand, kind: type[Answer], pool: int) -> asyncio.Task[list[Answer]]:
+        commands = [(storage, command) for storage in self._pool_storages[pool]]
+        return asyncio.create_task(self._gather(self._send(commands), kind))
 
     def pull(self, link: str, grant: str, copies: list[BlockCopy]) -> asyncio.Task[Counter[str]]:
         """The bytes that came from the peer, by transport. However it ends, no rank writes any more afterwards."""
         return asyncio.create_task(self._relay(copies, self._start_pull(link, grant, copies)))
+
+    async def _export(self, first: int, transport: str, host: str, port: int) -> list[Export]:
+        indices = range(first, first + len(self._storages))
+        commands = [(index, Open(transport, host, port and port + index * self._num_ranks)) for index in indices]
+        return await self._gather(self._send(commands), Export)
 
     async def _relay(self, copies: list[BlockCopy], from_peer: list[Future[bytes]]) -> Counter[str]:
         received = await self._gather(from_peer, dict[str, int])
@@ -108,9 +140,6 @@ class Ranks:
         return self._send(
             [(c.storage, Pull(link, grant, c.theirs, c.ours, (c.layers.start, c.layers.stop))) for c in copies]
         )
-
-    def _send_to_all(self, command: Command) -> list[Future[bytes]]:
-        return self._send([(storage, command) for storage in range(len(self._storages))])
 
     def _send(self, commands: Sequence[tuple[int, Command]]) -> list[Future[bytes]]:
         answers = []

@@ -8,10 +8,9 @@ import os
 import secrets
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, replace
 
 import msgspec
 import torch
@@ -27,21 +26,26 @@ from disagg.engine.startup.sizing import HostUse
 from disagg.engine.timing import StepFit
 from disagg.net.channel import Listener, Wire
 from disagg.net.serving import exposition, serve_http, until_first
+from disagg.offload.disk import check_folder
+from disagg.offload.staged_tier import LANE_BYTES
 from disagg.offload.store import open_client
-from disagg.offload.store_tier import LANE_BYTES
 from disagg.offload.tier import TierMetrics
 from disagg.offload.tiers import Tiers
-from disagg.offload.worker import STORE_LANES
+from disagg.offload.worker import LANES
 from disagg.protocol.identity import Role, WorkerInfo
 from disagg.protocol.load import LOAD_PATH, Load
 from disagg.protocol.messages import (
     HEARTBEAT_INTERVAL_S,
+    AskForIdle,
     Draining,
+    Fetch,
     Heartbeat,
     Introduce,
     Introduction,
     Message,
     Missing,
+    Prefetch,
+    Prefetched,
     Prefill,
     Refused,
     Start,
@@ -49,72 +53,69 @@ from disagg.protocol.messages import (
 )
 from disagg.text.constraint import Compiler
 from disagg.text.tokenizer import load_tokenizer
+from disagg.transfer.nixl import has_rdma
 from disagg.transfer.tcp import STAGING_BYTES
-from disagg.worker.driver import Driver, StepObserver
+from disagg.worker.driver import Driver
 from disagg.worker.feed import BlockFeed
-from disagg.worker.gauges import Handoffs, read_load
+from disagg.worker.gauges import read_load
 from disagg.worker.grammars import GrammarWork
 from disagg.worker.metrics import WorkerMetrics
+from disagg.worker.prefix_sources import PrefixSources
 from disagg.worker.ranks import Ranks
+from disagg.worker.roles import RoleHandler, Roles
 
 logger = logging.getLogger(__name__)
 
 _DRAIN_POLL_S = 0.1
+_LINGER_S = 1.5  # for which a drained worker waits for peers to come for its prefixes
 
 
 @dataclass(frozen=True)
 class WorkerContext:
-    """What a worker gives its role."""
+    """What a worker gives its handlers."""
 
     info: WorkerInfo
     scheduler: Scheduler
     ranks: Ranks
+    tiers: Tiers
+    prefix_sources: PrefixSources
     metrics: WorkerMetrics
     wire: Wire
     send: Callable[[bytes, Message], None]
     wake: Callable[[], None]  # the scheduler may have something new to run
-
-
-class RoleHandler(StepObserver, Protocol):
-    """How a role handles messages, steps and the passing of time."""
-
-    handoffs: Handoffs
-
-    def on_message(self, caller: bytes, message: Message, now: float) -> bool:
-        """Handle a message, and return whether it had any effect."""
-
-    def on_tick(self, now: float) -> None: ...
+    is_draining: Callable[[], bool]
 
 
 @dataclass(frozen=True)
 class _Serving:
     context: WorkerContext
-    handler: RoleHandler
+    roles: Roles
     driver: Driver
     feed: BlockFeed
-    tiers: Tiers
 
     def load(self) -> Load:
         self.driver.refresh_step_time()
-        info, scheduler = self.context.info, self.context.scheduler
-        return read_load(info, scheduler, self.handler.handoffs, self.driver.step_began_at, time.monotonic())
+        context, now = self.context, time.monotonic()
+        load = read_load(context.info, context.scheduler, self.roles, self.driver.step_began_at, now)
+        return replace(load, load_rates=context.prefix_sources.rates(now))
 
 
 class Worker:
     def __init__(
         self,
         role: Role,
-        make_handler: Callable[[WorkerContext], RoleHandler],
+        make_handlers: Sequence[Callable[[WorkerContext], RoleHandler]],
         settings: WorkerSettings,
         ports: PortSettings,
         cluster: ClusterSettings,
         tokenizer: str | None = None,
     ) -> None:
-        self._role, self._make_handler, self._tokenizer = role, make_handler, tokenizer
+        self._role, self._make_handlers, self._tokenizer = role, make_handlers, tokenizer
         self._settings, self._ports, self._cluster = settings, ports, cluster
         self._registry = CollectorRegistry()
         self._serving: _Serving | None = None
         self._draining, self._awaits_router = False, ports.wait_for_router
+        self._wanted_at = 0.0  # when it last had work or a peer came for a prefix, during a drain
 
     async def run(
         self, http: socket.socket, stopping: asyncio.Event, model: str, engine: EngineSettings, sharers: int
@@ -126,10 +127,7 @@ class Worker:
                 f"a worker on {host} would obey anyone who can reach it: give every router and worker the same "
                 "DISAGG_CLUSTER_SECRET, such as one from `openssl rand -hex 32`"
             )
-        if self._settings.kv_store:
-            if not engine.enable_prefix_caching:
-                raise DisaggError("--kv-store shares cached prefixes: leave out --no-enable-prefix-caching")
-            open_client(self._settings.kv_store)  # so that a wrong URL is reported before the model loads
+        _check_tiers(self._settings, engine)
         wire = Wire.make(self._cluster.cluster_secret, self._registry)
         control = Listener(wire, host, self._ports.control_port, self._on_message)
         app = web.Application()
@@ -155,9 +153,10 @@ class Worker:
             return fit.latest.prompt_seconds(start, end, executor.runner.limits.max_tokens)
 
         tiers = Tiers(cache, ranks, TierMetrics(self._registry), recompute_s, work.set)
-        await until_first(self._open(host, loaded, ranks, tiers), *map(asyncio.shield, ranks_lost))
-        grammars = GrammarWork(compiler, work.set)
-        scheduler = loaded.scheduler(step_time=lambda: fit.latest, prefix_source=tiers, on_admit=grammars.on_admit)
+        opening = self._open(host, loaded, ranks, tiers, max(sharers, settings.tensor_parallel_size))
+        await until_first(opening, *map(asyncio.shield, ranks_lost))
+        grammars, sources = GrammarWork(compiler, work.set), PrefixSources(tiers)
+        scheduler = loaded.scheduler(step_time=lambda: fit.latest, prefix_source=sources, on_admit=grammars.on_admit)
         driver = Driver(executor, scheduler, thread, fit, work, self._settings.step_timeout)
         info = WorkerInfo(
             id=f"{self._role}-{secrets.token_hex(4)}",
@@ -171,38 +170,67 @@ class Worker:
             capacity_tokens=cache.capacity_tokens,
             step_time=fit.first,
             vocabulary=compiler.vocabulary,
-            host_bytes_a_second=tiers.host_bytes_a_second,
+            host_bytes_a_second=tiers.rates["host"],
             evicts_from_start=not cache.policies[0].resumes_anywhere,
+            fetches=True,
+            host_capacity_tokens=cache.layout.tier_tokens(tiers.host_sizes[0]),
+            disk_capacity_tokens=cache.layout.tier_tokens(tiers.disk[0].limit),
         )
-        metrics = WorkerMetrics(scheduler, executor.runner, tiers.host_pool, self._registry)
-        context = WorkerContext(info, scheduler, ranks, metrics, wire, control.send, work.set)
-        # Routers hear of the last pool's blocks, since a model with recurrent states can resume only at a saved one.
-        feed = BlockFeed(cache.pools[-1], control.send, tiers.host_pool)
-        self._serving = serving = _Serving(context, self._make_handler(context), driver, feed, tiers)
+        metrics = WorkerMetrics(scheduler, executor.runner, tiers, self._registry)
+        context = WorkerContext(
+            info, scheduler, ranks, tiers, sources, metrics, wire, control.send, work.set, lambda: self._draining
+        )
+        states = [pool for level in (cache.pools, tiers.host, tiers.disk) for pool in list(level)[1:]]
+        feed = BlockFeed(cache.pool, control.send, tiers.host[0], tiers.disk[0], states)
+        roles = Roles([make(context) for make in self._make_handlers], control.send)
+        self._serving = serving = _Serving(context, roles, driver, feed)
         metrics.publish_load(serving.load)
         gc.freeze()  # or a full collection would walk all of torch and transformers between two steps
         logger.info("%s is ready on port %d", info.id, port)
-        await until_first(driver.run(serving.handler, feed, tiers, grammars), self._tick(serving), *ranks_lost)
+        pinning = self._pin_host_tier(host, ranks, tiers)
+        await until_first(driver.run(roles, feed, tiers, grammars), self._tick(serving), pinning, *ranks_lost)
 
-    async def _open(self, host: str, loaded: Loaded, ranks: Ranks, tiers: Tiers) -> None:
-        await ranks.open(self._role, self._settings.kv_transport, host, self._ports.transfer_port)
-        if loaded.host_blocks:
-            await tiers.open_host(loaded.host_blocks, loaded.executor.card.max_model_len)
-        if self._settings.kv_store:
-            await tiers.open_store(self._settings.kv_store)
+    async def _open(self, host: str, loaded: Loaded, ranks: Ranks, tiers: Tiers, sharers: int) -> None:
+        settings, port = self._settings, self._ports.transfer_port
+        await ranks.open(settings.kv_transport, host, port)
+        host_bytes = loaded.host_blocks * loaded.cache.layout.block_bytes
+        has_host = host_bytes and await tiers.open_host(host_bytes, loaded.executor.card.max_model_len)
+        if has_host and not self._registers_host_tier:
+            await ranks.open_host(settings.kv_transport, host, port)
+        if settings.kv_disk_cache and settings.kv_disk_cache_bytes != 0:
+            await tiers.open_disk(settings.kv_disk_cache, settings.kv_disk_cache_bytes, sharers)
+        if settings.kv_store:
+            await tiers.open_store(settings.kv_store)
+
+    @property
+    def _registers_host_tier(self) -> bool:
+        """NIXL pins all the memory that it exports at once, so peers can read the host tier only once it is pinned."""
+        return self._settings.kv_transport == "nixl" or (self._settings.kv_transport == "auto" and has_rdma())
+
+    async def _pin_host_tier(self, host: str, ranks: Ranks, tiers: Tiers) -> None:
+        await tiers.pin_host()
+        if tiers.host_sizes[0] and self._registers_host_tier:
+            await ranks.open_host(self._settings.kv_transport, host, self._ports.transfer_port)
+        await asyncio.Future()  # the worker ends with the first of its tasks
 
     async def _drain(self, stopping: asyncio.Event) -> None:
         """What is unfinished at the deadline is resumed elsewhere, as after any worker's end."""
         await stopping.wait()
         self._draining, deadline = True, time.monotonic() + self._cluster.drain_timeout
-        if self._serving is not None:
-            logger.info("draining")
-            scheduler, tiers = self._serving.context.scheduler, self._serving.tiers
-            while (
-                scheduler.cache.pool.num_held or not scheduler.idle or tiers.is_saving
-            ) and time.monotonic() < deadline:
-                await asyncio.sleep(_DRAIN_POLL_S)
-            await asyncio.sleep(_DRAIN_POLL_S)  # for the last tokens to leave
+        if (serving := self._serving) is None:
+            return
+        logger.info("draining")
+        scheduler, tiers, feed = serving.context.scheduler, serving.context.tiers, serving.feed
+        for router in feed.subscribers:
+            serving.context.send(router, Draining())
+        self._wanted_at = time.monotonic()
+        while (now := time.monotonic()) < deadline:
+            if serving.roles.is_busy or scheduler.cache.pool.num_held or not scheduler.idle:
+                self._wanted_at = now
+            elif not (tiers.is_saving or (feed.has_router_that_fetches and now - self._wanted_at < _LINGER_S)):
+                break
+            await asyncio.sleep(_DRAIN_POLL_S)
+        await asyncio.sleep(_DRAIN_POLL_S)  # for the last tokens to leave
 
     def _on_message(self, caller: bytes, message: Message) -> bool:
         # An unhealthy worker says nothing, so its peers take their work elsewhere.
@@ -212,7 +240,7 @@ class Worker:
         self._serving.feed.heard(caller, now)
         match message:
             case Subscribe():
-                self._serving.feed.subscribe(caller, now)
+                self._serving.feed.subscribe(caller, now, message.stride)
                 self._awaits_router = False
                 return True
             case Introduce() if not self._draining:
@@ -224,18 +252,24 @@ class Worker:
             case Prefill() if self._draining:
                 context.send(caller, Missing([message.attempt]))
                 return True
-            case Start() | Prefill():
+            case Prefetch() if self._draining:
+                context.send(caller, Prefetched(message.attempt, 0))
+                return True
+            case Start() | Prefill() | Prefetch():
                 context.info.card.check(message.job)
             case Heartbeat() if self._draining:
                 context.send(caller, Draining())
         context.wake()
-        return self._serving.handler.on_message(caller, message, now)
+        has_effect = self._serving.roles.on_message(caller, message, now)
+        if has_effect and isinstance(message, Fetch | AskForIdle):
+            self._wanted_at = now
+        return has_effect or isinstance(message, AskForIdle)
 
     async def _tick(self, serving: _Serving) -> None:
         reported = None
         while True:
             await asyncio.sleep(HEARTBEAT_INTERVAL_S)
-            serving.handler.on_tick(time.monotonic())
+            serving.roles.on_tick(time.monotonic())
             if not serving.driver.health_error:
                 serving.feed.on_tick(time.monotonic())
             serving.driver.on_tick(HEARTBEAT_INTERVAL_S)
@@ -259,9 +293,23 @@ class Worker:
         return web.Response(text="ok\n")
 
 
+def _check_tiers(settings: WorkerSettings, engine: EngineSettings) -> None:
+    """Report a wrong flag before the model loads."""
+    if settings.kv_disk_cache_bytes and not settings.kv_disk_cache:
+        raise DisaggError("--kv-disk-cache-bytes sizes the disk tier: also give its folder, with --kv-disk-cache")
+    if (settings.kv_store or settings.kv_disk_cache) and not engine.enable_prefix_caching:
+        flag = "--kv-store shares" if settings.kv_store else "--kv-disk-cache keeps"
+        raise DisaggError(f"{flag} cached prefixes: leave out --no-enable-prefix-caching")
+    if settings.kv_store:
+        open_client(settings.kv_store)
+    if settings.kv_disk_cache and settings.kv_disk_cache_bytes != 0:
+        check_folder(settings.kv_disk_cache)
+
+
 def _start(model: str, settings: EngineSettings, worker: WorkerSettings, sharers: int) -> Loaded:
     share_cores(max(sharers, settings.tensor_parallel_size))
-    host = HostUse(STAGING_BYTES + (STORE_LANES * LANE_BYTES if worker.kv_store else 0), worker.kv_host_cache_bytes)
+    lanes = LANES * (bool(worker.kv_store) + bool(worker.kv_disk_cache))
+    host = HostUse(STAGING_BYTES + lanes * LANE_BYTES, worker.kv_host_cache_bytes)
     loaded = load_model(model, settings, sharers=sharers, host=host, follower_module="disagg.worker.follower")
     if loaded.executor.runner.device.type == "cuda":
         torch.set_num_threads(1)  # the host's copies are small, and spinning helpers would only take cores

@@ -56,6 +56,10 @@ prefill: &worker
   replicas: 1 # 0 is colocated serving
   tensorParallelSize: 1
   shmSize: 2Gi # NCCL uses it between ranks
+  # The KV tiers, for each rank, such as 100Gi. The chart adds them to the Pod's resources.
+  hostCacheSize: "" # unset: half of the memory that is spare. "0": no host tier
+  diskCacheSize: "" # unset: no disk tier
+  diskCacheVolume: {} # unset: an emptyDir, which ends with its Pod. A hostPath on a local SSD serves the next Pod too
   autoscaling: {enabled: false, minReplicas: 1, maxReplicas: 8}
   <<: *pod
 

@@ -108,7 +108,7 @@ def test_a_prefill_worker_dies_and_returns_at_the_same_address_as_a_new_worker(f
 
     old, long_prompt = fleet.workers["prefill0"], random_prompt(900)
     decoder = fleet.named(router.post(PROMPT, **SHORT).headers["x-disagg-decode"])
-    assert pools_mapped(decoder) == 2
+    assert pools_mapped(decoder) == 3  # its own pool and host tier, and its peer's pool
     fleet.order("prefill0", "hang")
     with ThreadPoolExecutor(1) as background:
         reply = background.submit(router.post, long_prompt, **SHORT)
@@ -116,7 +116,7 @@ def test_a_prefill_worker_dies_and_returns_at_the_same_address_as_a_new_worker(f
         fleet.signal("prefill0", signal.SIGKILL)
     assert "x-disagg-prefill" not in reply.result().headers
     assert reply.result().json()["choices"][0]["token_ids"] == undisturbed(long_prompt, **SHORT)
-    wait_for(lambda: pools_mapped(decoder) == 1)
+    wait_for(lambda: pools_mapped(decoder) == 2)
 
     fleet.order("prefill0", "")
     fleet.start("prefill0", "--port", old.address.rpartition(":")[2], "--control-port", old.info.control_port)

@@ -136,7 +136,7 @@ def test_late_and_repeated_messages_do_nothing_but_count(workers):
         ):
             connection.send(encode(message))
         connection.send(encode(Heartbeat(["once", "early"])))
-        assert decode(connection.recv()) == Missing(["once", "early"])
+        assert [decode(connection.recv()) for _ in range(2)] == [Missing(["x"]), Missing(["once", "early"])]
     after = worker.metrics()
     assert after[name] == before[name] + 5
     assert after["disagg_steps_total{eager}"] == before["disagg_steps_total{eager}"]

@@ -25,6 +25,7 @@ EVERYTHING = (
     "decode.autoscaling.enabled=true,autoscaler.kind=hpa,ttftTarget=0.5,networkPolicy.metricsFrom[0].podSelector.matchLabels.a=b",
     r'decode.extraArgs[0]=--speculative-config=\{"method":"ngram"\,"num_speculative_tokens":3\}',
     "engineArgs={--kv-cache-memory-bytes,20000000000},router.env[0].name=A,router.env[0].value=b,router.annotations.a=b",
+    "decode.hostCacheSize=1.5Gi,decode.diskCacheSize=1T,prefill.hostCacheSize=0",
 )
 VARIANTS = [
     (),
@@ -74,6 +75,8 @@ def test_manifests_are_valid_and_the_command_line_takes_their_arguments(flags, m
         ("prefill.resources.limit.cpu=1", "limit"),
         ("model=", "model"),
         ("decode.replicas=0", "replicas"),
+        ("decode.hostCacheSize=100GB", "hostCacheSize"),
+        ("decode.diskCacheVolume.hostPath.path=/ssd", "also give its size"),
         ("secrets.cluster.value=short", "cluster"),
         ("secrets.apiKey.value=a,secrets.apiKey.existingSecret=b", "give one"),
         ("decode.autoscaling.enabled=true", "prometheusUrl"),
@@ -83,6 +86,33 @@ def test_manifests_are_valid_and_the_command_line_takes_their_arguments(flags, m
 def test_a_mistake_is_refused(setting, message):
     done = helm("template", "llm", CHART, *LEAST, "--set", setting)
     assert done.returncode and message in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("setting", "requests", "limits"),
+    [
+        ("decode.replicas=3", {"memory": 20 * 2**30, "ephemeral-storage": 2 * 10**12}, {}),
+        (
+            "decode.resources.requests.memory=0.5Gi,decode.resources.limits.memory=8G,decode.diskCacheVolume.hostPath.path=/a",
+            {"memory": 20.5 * 2**30},
+            {"memory": 20 * 2**30 + 8e9},
+        ),
+        (
+            "decode.resources.limits.memory=1024,singlePod=true,prefill.replicas=3",
+            {"ephemeral-storage": 5 * 10**12},
+            {"memory": 50 * 2**30 + 1024},
+        ),
+    ],
+)
+def test_the_tiers_are_sized_for_each_rank_and_counted_in_the_pods_resources(setting, requests, limits):
+    tiers = "device=cpu,decode.tensorParallelSize=2,decode.hostCacheSize=10Gi,decode.diskCacheSize=1T"
+    manifests = render("--set", tiers, "--set", setting)
+    worker = container(manifests["Deployment", "llm-router" if "singlePod" in setting else "llm-decode"])
+    assert {f"--kv-host-cache-bytes={10 * 2**30}", f"--kv-disk-cache-bytes={10**12}"} < set(worker["args"])
+    (mount,) = [mount["mountPath"] for mount in worker["volumeMounts"] if mount["name"] == "kv-cache"]
+    assert f"--kv-disk-cache={mount}" in worker["args"]
+    sizes = {kind: {name: int(size) for name, size in own.items()} for kind, own in worker["resources"].items()}
+    assert (sizes.get("requests", {}), sizes.get("limits", {})) == (requests, limits)
 
 
 def test_with_existing_secrets_two_renders_are_the_same_and_hold_none():

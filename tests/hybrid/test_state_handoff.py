@@ -9,7 +9,7 @@ from tests.support.checkpoints import random_prompt
 from tests.support.cluster import SMALL, wait_for
 from tests.support.faulty import POISON
 from tests.support.fleet import Undisturbed, start_fleet
-from tests.support.workers_live import Worker, ids, start_workers
+from tests.support.workers_live import ids, start_workers
 
 WARM = {"temperature": 3.0, "seed": 1, "max_tokens": 12, "logit_bias": {POISON: -100}}
 
@@ -58,9 +58,3 @@ def test_a_stream_outlives_its_decode_worker_and_goes_back_to_the_saved_state(dr
         first = fleet.workers[fleet.named(response.headers["x-disagg-prefill"])]
         wait_for(lambda: not first.metrics()["disagg_kv_blocks{leased}"])
         assert first.metrics()["disagg_prompt_tokens_total{cached}"] == 288
-
-
-@pytest.mark.parametrize(("flag", "value"), [("--kv-store", "redis://127.0.0.1:1"), ("--kv-host-cache-bytes", 10**7)])
-def test_tiers_are_refused_by_name(drafters, flag, value):
-    with Worker("decode", drafters("mtp-hybrid")[0], "--port", 0, *SMALL, flag, value) as worker:
-        assert worker.popen.wait(60) and f"leave out {flag}" in worker.log and "Traceback" not in worker.log

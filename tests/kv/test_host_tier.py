@@ -3,6 +3,7 @@
 import asyncio
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from prometheus_client import CollectorRegistry
@@ -17,12 +18,14 @@ from disagg.engine.startup.meters import GIB
 from disagg.engine.startup.sizing import HostUse, count_host_blocks
 from disagg.kvcache.hashing import hints
 from disagg.kvcache.layout import CacheLayout
+from disagg.offload.host_memory import cut_at_multiples
 from disagg.offload.tier import TierMetrics
 from disagg.offload.tiers import Tiers
 from disagg.protocol.sampling import SamplingParams
 from disagg.protocol.step_time import StepTime
 from disagg.router.cluster.prefixes import PrefixIndex
 from disagg.worker.feed import BlockFeed
+from disagg.worker.prefix_sources import PrefixSources
 from disagg.worker.ranks import Ranks
 from tests.support.checkpoints import random_prompt
 from tests.support.workers import LAYOUT, STEP_TIME
@@ -36,16 +39,16 @@ def loaded(checkpoints):
     return load_model(checkpoints("llama"), settings, host=HostUse(tier_bytes=None))
 
 
-@pytest.fixture
-def worker(loaded):
+@pytest.fixture(params=[23, 100], ids=["copies the coldest", "copies early"])
+def worker(loaded, request):
     loaded.cache.reset()
     ranks, prefixes, loop, speed = Ranks(loaded.executor), PrefixIndex(), asyncio.new_event_loop(), [STEP_TIME]
     metrics = TierMetrics(CollectorRegistry())
     tiers = Tiers(loaded.cache, ranks, metrics, lambda *span: speed[0].prompt_seconds(*span, 256), lambda: None)
-    loop.run_until_complete(tiers.open_host(loaded.host_blocks, 160))
-    engine = Engine(loaded.executor, lambda: loaded.scheduler(prefix_source=tiers))
+    loop.run_until_complete(tiers.open_host(request.param * loaded.cache.layout.block_bytes, 160))
+    engine = Engine(loaded.executor, lambda: loaded.scheduler(prefix_source=PrefixSources(tiers)))
     scheduler = engine.scheduler
-    feed = BlockFeed(scheduler.cache.pool, lambda _, events: prefixes.apply(events, 0), tiers.host_pool)
+    feed = BlockFeed(scheduler.cache.pool, lambda _, events: prefixes.apply(events, 0), tiers.host[0])
     feed.subscribe(b"router", 0)
 
     async def submit(prompt):
@@ -72,7 +75,7 @@ def worker(loaded):
         return sequence
 
     yield SimpleNamespace(**locals(), run=loop.run_until_complete)
-    assert scheduler.cache.pool.num_held == tiers.host_pool.num_held == 0
+    assert scheduler.cache.pool.num_held == tiers.host[0].num_held == 0
     loop.close()
 
 
@@ -118,19 +121,29 @@ def test_blocks_that_are_being_loaded_stay_held_when_their_request_leaves(worker
     worker.run(main())
 
 
+def test_copies_are_cut_where_two_pinned_ranges_meet_and_still_move_the_same_bytes():
+    rng = np.random.default_rng(0)
+    copies = rng.integers(0, 999, 200), rng.integers(0, 999, 200), rng.integers(1, 150, 200)
+    pieces = cut_at_multiples(*copies, 64)
+
+    def moves(on_host, on_device, sizes):
+        return [(a + i, b + i) for a, b, size in zip(on_host, on_device, sizes, strict=True) for i in range(size)]
+
+    assert moves(*pieces) == moves(*copies) and (pieces[0] // 64 == (pieces[0] + pieces[2] - 1) // 64).all()
+
+
 def test_the_host_tiers_size_follows_what_can_be_spared(monkeypatch):
     monkeypatch.setattr(sizing, "host_room", lambda: 9 * GIB)
     monkeypatch.setattr(sizing, "gpus_of_machine", lambda: 4)
 
     def gib(asked, pool_gib, device, sharers):
-        blocks = count_host_blocks(
-            asked, CacheLayout.of(LAYOUT), pool_gib * GIB // LAYOUT.block_bytes, torch.device(device), sharers
-        )
+        pool_blocks = pool_gib * GIB // LAYOUT.block_bytes
+        blocks = count_host_blocks(asked, CacheLayout.of(LAYOUT), pool_blocks, torch.device(device), sharers)
         return blocks * LAYOUT.block_bytes / GIB
 
     assert [gib(None, 50, "cuda", 2), gib(None, 1, "cpu", 1), gib(None, 3, "cpu", 2), gib(None, 9, "cpu", 1)] == [
         0.5,
-        2,
+        3.5,
         0.5,
         0,
     ]

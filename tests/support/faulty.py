@@ -3,8 +3,12 @@
 While FILE holds "raise", "hang" or "slow", every step does that. A step with the token POISON in it always raises.
 "sluggish" makes each a little late. "boast", "moan" and "babble" falsify the worker's load, and change nothing else.
 With "alike", it publishes a fixed step time, as equal workers would if each had a device to itself.
+With "flaky", its copies from peers are slow, and one in eight fails. A name from `PLANTS` in the variable PLANT puts a
+bug into the code, which a test must then catch.
 """
 
+import os
+import random
 import sys
 import time
 from dataclasses import replace
@@ -13,11 +17,37 @@ from pathlib import Path
 POISON = 301
 PRIVATE_TEXT = "words that must reach no log"
 
+
+def use_failed_copies():
+    from disagg.decode.fetches import Fetches
+
+    on_copied = Fetches._on_copied
+    Fetches._on_copied = lambda self, fetch, succeeded: on_copied(self, fetch, True)
+
+
+def let_lent_blocks_be_evicted():
+    from disagg.prefill.loans import Loans
+
+    offer = Loans._offer
+    Loans._offer = lambda self, loan, hashes: (offer(self, loan, hashes), self._give_back(loan))
+
+
+def leave_before_peers_have_fetched():
+    from disagg.worker import worker
+
+    worker._LINGER_S = 0
+
+
+PLANTS = {
+    plant.__name__: plant for plant in (use_failed_copies, let_lent_blocks_be_evicted, leave_before_peers_have_fetched)
+}
+
 if __name__ == "__main__":
     from disagg.cli.main import main
     from disagg.engine.forward import Forward
     from disagg.engine.startup import build
     from disagg.protocol.step_time import StepTime
+    from disagg.transfer import tcp
     from disagg.worker import worker
 
     orders, run, read_load = Path(sys.argv.pop(1)), Forward.run, worker.read_load
@@ -52,5 +82,14 @@ if __name__ == "__main__":
         timings, Forward.run = calibrate(*arguments), faulty_run
         return timings
 
+    def flaky_pull(self, channel, grant, *rows, pull=tcp._TcpLink._pull):
+        if order() == "flaky" and grant != b"probe":
+            time.sleep(random.random() / 2)
+            if random.random() < 1 / 8:
+                raise tcp.TransferError("a piece failed on purpose")
+        return pull(self, channel, grant, *rows)
+
+    tcp._TcpLink._pull = flaky_pull
+    PLANTS.get(os.environ.get("PLANT"), lambda: None)()
     build.calibrate, worker.read_load = calibrate_first, false_load
     main()

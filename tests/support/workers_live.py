@@ -9,11 +9,15 @@ import msgspec
 import zmq
 
 from disagg.protocol.identity import WorkerInfo
-from disagg.protocol.messages import Heartbeat, Peer, Start, Tokens, decode, encode
+from disagg.protocol.messages import Heartbeat, Peer, Refused, Start, Tokens, decode, encode
 from disagg.protocol.sampling import SamplingParams
 from tests.support.cluster import Process, read_metrics
 from tests.support.devices import ON_GPU
 from tests.support.warm import Forked
+
+
+class NotServed(Exception):
+    """The worker refused an attempt, or has ended."""
 
 
 class Worker(Process):
@@ -34,27 +38,40 @@ class Worker(Process):
     def received_bytes(self):
         return sum(size for name, size in self.metrics().items() if "received_bytes_total" in name)
 
-    def generate(self, prompt, prefill=None, salt=None, **params):
-        """Its `Token`s. `first_token_s` is then the time to the first."""
-        params = SamplingParams(**{"temperature": 0, "max_tokens": 8, "ignore_eos": True} | params)
-        name, tokens = f"{threading.get_ident()}/{time.monotonic()}", []
-        start = encode(Start(name, self.info.card.job(prompt, params, salt or name), prefill))
+    @contextmanager
+    def dial(self):
         with zmq.Context.instance().socket(zmq.DEALER) as socket:
             socket.linger = 0
             socket.connect(f"tcp://127.0.0.1:{self.info.control_port}")
+            yield socket
+
+    def generate(self, prompt, prefill=None, salt=None, *, source=None, prefill_source=None, checkpoints=(), **params):
+        """Its `Token`s. `first_token_s` is then the time to the first."""
+        params = SamplingParams(**{"temperature": 0, "max_tokens": 8, "ignore_eos": True} | params)
+        name, tokens = f"{threading.get_ident()}/{time.monotonic()}", []
+        job = msgspec.structs.replace(self.info.card.job(prompt, params, salt or name), checkpoints=checkpoints)
+        start = encode(Start(name, job, prefill, source=source, prefill_source=prefill_source))
+        with self.dial() as socket:
             socket.send(encode(Heartbeat([])))
-            assert socket.poll(30_000), self.log
+            assert any(self._poll(socket) for _ in range(30)), self.log
             began = time.perf_counter()
             socket.send(start)
             while not (tokens and tokens[-1].finish_reason):
                 assert time.perf_counter() - began < 120, self.log
-                if not socket.poll(1000):
+                if not self._poll(socket):
                     socket.send(encode(Heartbeat([name])))
                 elif isinstance(message := decode(socket.recv()), Tokens):
                     self.first_token_s = self.first_token_s if tokens else time.perf_counter() - began
                     tokens += message.tokens
                     socket.send(encode(Heartbeat([name])))
+                elif isinstance(message, Refused):
+                    raise NotServed("it refused")
         return tokens
+
+    def _poll(self, socket):
+        if not (is_ready := socket.poll(1000)) and self.popen.poll() is not None:
+            raise NotServed(self.log)
+        return is_ready
 
 
 @contextmanager

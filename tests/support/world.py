@@ -22,6 +22,7 @@ from disagg.protocol.layout import KVLayout
 from disagg.protocol.messages import Heartbeat, Peer, decode, encode
 from disagg.protocol.sampling import Sample, SamplingParams
 from disagg.router.scheduling.dispatch import Dispatcher, Failure, RoutedRequest
+from disagg.worker.attempt_table import reconcile
 from tests.support.workers import CARD, STEP_TIME, load, worker_view
 
 SIZE, LAYERS, STATES = 4, 3, 5
@@ -72,10 +73,12 @@ class Flight(NamedTuple):
 class FakeEngine:
     """It learns of sequences only through steps, as the runner does."""
 
-    def __init__(self, num_blocks, layout):
+    def __init__(self, num_blocks, layout, prefix_source=None):
         self.layout, self.states = layout, [None] * STATES
         cache = KVCacheManager(layout, num_blocks, STATES)
-        self.scheduler = Scheduler(cache, max_num_seqs=3, token_budget=9, step_time=lambda: STEP_TIME)
+        self.scheduler = Scheduler(
+            cache, max_num_seqs=3, token_budget=9, step_time=lambda: STEP_TIME, prefix_source=prefix_source
+        )
         self.pool = [[[None] * SIZE for _ in range(LAYERS)] for _ in range(cache.pool.num_blocks)]
         self.flights, self._requests, self._latest = deque(), {}, {}
 
@@ -166,7 +169,7 @@ class World:
         pass
 
     # Granting guards nothing here: a copy from a revoked lease reads whatever lies there, as a mapped pool would.
-    grant = revoke = prefilled = resumed = committed = placed
+    grant = revoke = prefilled = resumed = committed = keep_checkpoint = placed
 
     def worth_copying(self, *_):
         return self.rng.random() < 0.7
@@ -177,7 +180,7 @@ class World:
     def to_router(self, _, message):
         self.send("decode>router", message)
 
-    def to_prefill(self, _, message):
+    def to_peer(self, _, message):
         self.send("decode>prefill", message)
 
     def copy(self, sequence, _, copies):
@@ -193,6 +196,10 @@ class World:
         name = name or self.rng.choice(list(self.wires))
         if wire := self.wires[name]:
             message = decode(wire.pop(self.rng.randrange(len(wire)) if self.faulty() else index % len(wire)))
+            if isinstance(message, Heartbeat):
+                caller, callee = name.split(">")
+                table = (self.attempts if callee == "decode" else self.leases).table
+                self.send(f"{callee}>{caller}", reconcile([table], caller.encode(), message))
             {
                 "router>decode": lambda: self.attempts.on_message(b"router", message, self.now),
                 "decode>router": lambda: self.dispatcher.on_message(message, self.now),

@@ -99,7 +99,7 @@ class SimulatedWorker:
     def to_router(self, router: bytes, message: Message) -> None:
         self._clock.at(self._clock.now + HOP_S, self._network.to_router, router, self.info.id, message)
 
-    def to_prefill(self, peer: Peer, message: Message) -> None:
+    def to_peer(self, peer: Peer, message: Message) -> None:
         self._clock.at(self._clock.now + HOP_S, self._network.workers[peer.id].receive, self.info.id.encode(), message)
 
     def copy(self, sequence: Sequence, peer: Peer, copies: list[BlockCopy]) -> None:
@@ -117,7 +117,7 @@ class SimulatedWorker:
     def _ignore(self, *_: object, **__: object) -> None:
         pass
 
-    grant = revoke = committed = fell_back = _ignore
+    grant = revoke = committed = fell_back = keep_checkpoint = follow_move = _ignore
 
     def _to_decode(self, caller: bytes, message: Message) -> None:
         self._clock.at(self._clock.now + HOP_S, self._network.workers[caller.decode()]._hear, self._peer, message)

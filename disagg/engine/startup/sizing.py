@@ -10,8 +10,6 @@ from disagg.config.settings import EngineSettings
 from disagg.engine.startup.meters import GIB, Meter, gpus_of_machine, host_room
 from disagg.kvcache.layout import CacheLayout
 
-_MOST_POOLS_ON_HOST = 2  # pinning takes time at start
-
 
 class HostUse(NamedTuple):
     """What an engine's caller will take of the host's memory."""
@@ -44,13 +42,14 @@ class Footprint:
         return self.runtime + self.weights + self.step + self.graphs + self.buffers + self.states
 
     def table(self, layout: CacheLayout, num_blocks: int, max_model_len: int, host_blocks: int) -> str:
+        host_bytes = host_blocks * layout.block_bytes
         rows = {name: in_units(getattr(self, name)) for name in ("runtime", "weights", "step", "graphs", "buffers")}
         states = self.states and self.states // layout.state_bytes
         rows |= {"states": in_units(self.states)} if states else {}
         rows |= {"pool": in_units(num_blocks * layout.block_bytes), "tokens": f"{layout.capacity_tokens(num_blocks):,}"}
-        rows |= {"host": in_units(host_blocks * layout.block_bytes)} if host_blocks else {}
+        rows |= {"host": in_units(host_bytes)} if host_bytes else {}
         notes = {
-            "host": f"{host_blocks * layout.block_size:,} more tokens, for prefixes that are evicted",
+            "host": f"{layout.tier_tokens(layout.tier_sizes(host_bytes)[0]):,} tokens, for prefixes that are evicted",
             "states": f"{states:,} of {in_units(layout.state_bytes)}",
             "pool": f"{num_blocks:,} blocks of {layout.block_size}",
             "tokens": f"up to {max_model_len:,} a request",
@@ -99,20 +98,20 @@ def count_blocks(settings: EngineSettings, layout: CacheLayout, footprint: Footp
 def count_host_blocks(
     asked: int | None, layout: CacheLayout, pool_blocks: int, device: torch.device, sharers: int
 ) -> int:
-    """The size of one rank's host tier. By default, all the ranks that the machine may have share half its room."""
-    if layout.state_bytes:  # blocks are of no use without a state, and the tiers keep none
-        if asked:
-            raise DisaggError("a model with recurrent layers has no host tier: leave out --kv-host-cache-bytes")
-        return 0
+    """The size of one rank's host tier, as so many whole blocks. A hybrid's states take a share of those bytes.
+
+    By default, all the ranks that the machine may have share half its room.
+    """
     # A pool on the host counts as room until it has been written.
     room = host_room() - (sharers * pool_blocks * layout.block_bytes if device.type == "cpu" else 0)
-    if asked is None:
-        ranks = sharers * (gpus_of_machine() if device.type == "cuda" else 1)
-        return min(max(room - GIB, 0) // (2 * ranks) // layout.block_bytes, _MOST_POOLS_ON_HOST * pool_blocks)
-    if asked and not layout.block_bytes <= asked <= room:
-        limits = f"from one block's {layout.block_bytes} bytes to the {in_units(max(room, 0))} that are free"
+    ranks = sharers * (gpus_of_machine() if device.type == "cuda" else 1)
+    blocks = (max(room - GIB, 0) // (2 * ranks) if asked is None else asked) // layout.block_bytes
+    is_usable = all(layout.tier_sizes(blocks * layout.block_bytes))
+    if asked and not (is_usable and asked <= room):
+        least = 2 * (layout.state_bytes + layout.block_bytes) if layout.state_bytes else layout.block_bytes
+        limits = f"from {least} bytes to the {in_units(max(room, 0))} that are free"
         raise DisaggError(f"--kv-host-cache-bytes {asked} does not fit: give {limits}, or 0 for no host tier")
-    return asked // layout.block_bytes
+    return blocks if is_usable else 0
 
 
 def fit_length(asked: int | None, longest: int, capacity_tokens: int) -> int:

@@ -17,6 +17,13 @@ class Hit(NamedTuple):
     matched: int  # that the first group alone could reuse
 
 
+class Retention(NamedTuple):
+    """What a sequence that ends leaves behind."""
+
+    kept: list[bytes]  # the keys that a later turn may resume from, in the order of their positions
+    outdated: list[bytes]  # those that are unlikely to be used again, the least likely last
+
+
 class Policy:
     # If so, a hit is also valid at every earlier block, so any part of a prefix is of use. Such a policy gets no
     # `begin_chunk`, and may get `advance` only when a block is complete.
@@ -96,6 +103,10 @@ class Policy:
         """`kv.computed` has moved, and `whole` blocks are final. Publish and free, and return the published keys."""
         return []
 
+    def retention(self, kv: SequenceKV) -> Retention:
+        """It is asked just before `release`."""
+        return Retention(self.keys(kv, 0, kv.num_published), [])
+
     def release(self, kv: SequenceKV) -> list[int]:
         """Forget the sequence, and return the blocks to give back, in the order of their positions."""
         return kv.tables[self.id]
@@ -119,6 +130,14 @@ class Policy:
 
     def on_received(self, kv: SequenceKV) -> None:
         """A hand-off has been committed."""
+
+    def milestones(self, start: int, end: int) -> range:
+        """The hits between these two at which it keeps what it needs to resume, whatever the prompt."""
+        return range(0)
+
+    def left_behind(self, kv: SequenceKV, start: int, end: int) -> list[bytes]:
+        """The keys that are of no more use here once these blocks of a conversation have moved to another worker."""
+        return self.keys(kv, start, end)
 
     def begin_load(self, kv: SequenceKV, hit: int) -> dict[bytes, int]:
         """A block to load each key into that a longer hit needs."""

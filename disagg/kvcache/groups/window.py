@@ -11,7 +11,7 @@ prompt, and it takes more blocks for longer chunks only when the pool has them.
 from dataclasses import dataclass, field
 
 from disagg.kvcache.blocks import BlockPool
-from disagg.kvcache.groups.policy import Hit, Policy
+from disagg.kvcache.groups.policy import Hit, Policy, Retention
 from disagg.kvcache.layout import CacheGroup
 from disagg.kvcache.sequence import NO_BLOCK, SequenceKV
 from disagg.protocol.layout import blocks_for
@@ -20,6 +20,7 @@ from disagg.protocol.layout import blocks_for
 @dataclass(slots=True)
 class _Holding:
     spare: list[int]  # held, and not in the table yet
+    hit: Hit
     first: int = 0  # the first entry of the table that is a block
     num_published: int = 0
     loading: list[int] = field(default_factory=list)
@@ -42,7 +43,7 @@ class SlidingWindow(Policy):
         return min(total - hit, max(window, leased))
 
     def admit(self, kv: SequenceKV, hit: Hit, reused: list[int], new: list[int]) -> None:
-        self._holdings[kv] = _Holding(new)
+        self._holdings[kv] = _Holding(new, hit)
         self._move_window(kv, hit.blocks - len(reused), reused, hit.blocks)
 
     def grow(self, kv: SequenceKV, end: int) -> int:
@@ -66,6 +67,16 @@ class SlidingWindow(Policy):
             wanted = blocks_for(self.tokens_to_reserve(kv), self.block_size) - reserved
             holding.spare += self.pool.take_up_to(min(leaving, wanted))
         return keys
+
+    def retention(self, kv: SequenceKV) -> Retention:
+        """Of the windows that it passed through, only those at which another prompt may branch off are of use."""
+        holding, size = self._holdings[kv], self.block_size
+        lengths = kv.num_hit_tokens, *kv.checkpoints, kv.prompt_len - 1, kv.prompt_len
+        edges = {holding.hit.matched, kv.num_published, *(length // size for length in lengths)}
+        kept = {index for edge in edges for index in range(self._first_seen(edge * size), edge)}
+        keys = self.keys(kv, 0, holding.num_published)
+        passed = reversed(range(kv.num_hit_tokens // size, len(keys)))
+        return Retention([keys[i] for i in sorted(kept) if i < len(keys)], [keys[i] for i in passed if i not in kept])
 
     def release(self, kv: SequenceKV) -> list[int]:
         return kv.tables[self.id] + self._holdings.pop(kv).spare

@@ -10,10 +10,12 @@ secrets:
   cluster: {existingSecret: disagg-keys}
 prefill:
   autoscaling: {enabled: true, minReplicas: 1, maxReplicas: 4}
+  hostCacheSize: 96Gi
   resources: &resources
     requests: {cpu: "6", memory: 32Gi}
 decode:
   autoscaling: {enabled: true, minReplicas: 3, maxReplicas: 8}
+  hostCacheSize: 96Gi
   resources: *resources
 autoscaler:
   prometheusUrl: http://prometheus-operated.monitoring:9090

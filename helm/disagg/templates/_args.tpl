@@ -18,6 +18,7 @@
     {{- $args = append $args (printf "--%s=%d" $role (int $own.replicas)) }}
     {{- $args = append $args (printf "--%s-tensor-parallel-size=%d" $role (int $own.tensorParallelSize)) }}
   {{- end }}
+  {{- $args = concat $args (include "disagg.tierArgs" $values.decode | fromJsonArray) }}
   {{- $args = concat $args (list "--worker-port=8001" (print "--device=" $values.device)) $values.engineArgs $values.decode.extraArgs }}
 {{- else if eq .component "router" }}
   {{- $labels := printf "app.kubernetes.io/instance=%s,disagg/worker-of=%s" .root.Release.Name (include "disagg.modelLabel" .root) }}
@@ -25,6 +26,7 @@
 {{- else }}
   {{- $args = concat $args (list "--control-port=8001" "--transfer-port=8100" "--wait-for-router") }}
   {{- $args = append $args (printf "--tensor-parallel-size=%d" (int (index $values .component).tensorParallelSize)) }}
+  {{- $args = concat $args (include "disagg.tierArgs" (index $values .component) | fromJsonArray) }}
   {{- $args = concat $args (list (print "--device=" $values.device)) $values.engineArgs }}
 {{- end }}
 {{- range concat $args (index $values .component).extraArgs }}

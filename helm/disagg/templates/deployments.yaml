@@ -4,13 +4,12 @@
 {{- $isRouter := eq $component "router" }}
 {{- $hasEngine := or $single (not $isRouter) }}
 {{- $hasTenants := and $isRouter (include "disagg.hasTenants" $) }}
-{{- $gpus := 0 }}
-{{- if and $hasEngine (eq $.Values.device "cuda") }}
-  {{- $gpus = $own.tensorParallelSize }}
-  {{- if $single }}
-    {{- $gpus = add (mul $own.replicas $gpus) (mul $.Values.prefill.replicas $.Values.prefill.tensorParallelSize) }}
-  {{- end }}
+{{- $hasDisk := include "disagg.hasDisk" $own }}
+{{- $ranks := ternary $own.tensorParallelSize 0 $hasEngine }}
+{{- if $single }}
+  {{- $ranks = add (mul $own.replicas $ranks) (mul $.Values.prefill.replicas $.Values.prefill.tensorParallelSize) }}
 {{- end }}
+{{- $gpus := ternary $ranks 0 (eq $.Values.device "cuda") }}
 {{- /* Services go on sending to a Pod for a moment after it is told to end. */}}
 {{- $lingerSeconds := ternary 5 0 $isRouter }}
 ---
@@ -120,7 +119,7 @@ spec:
             preStop:
               sleep: {seconds: {{ $lingerSeconds }}}
           {{- end }}
-          {{- $resources := deepCopy $own.resources }}
+          {{- $resources := include "disagg.resourcesWithTiers" (dict "own" $own "ranks" $ranks) | fromJson }}
           {{- if $gpus }}
             {{- $resources = merge $resources (dict "limits" (dict $.Values.gpuResource (int $gpus))) }}
           {{- end }}
@@ -131,6 +130,9 @@ spec:
             - {name: cache, mountPath: /cache}
             {{- if $hasEngine }}
             - {name: shm, mountPath: /dev/shm}
+            {{- end }}
+            {{- if $hasDisk }}
+            - {name: kv-cache, mountPath: /kv-cache}
             {{- end }}
             {{- if $.Values.weightsVolume }}
             - {name: weights, mountPath: /models, readOnly: true}
@@ -145,6 +147,10 @@ spec:
           {{- $.Values.cacheVolume | default (dict "emptyDir" dict) | toYaml | nindent 10 }}
         {{- if $hasEngine }}
         - {name: shm, emptyDir: {medium: Memory, sizeLimit: {{ $own.shmSize | quote }}}}
+        {{- end }}
+        {{- if $hasDisk }}
+        - name: kv-cache
+          {{- $own.diskCacheVolume | default (dict "emptyDir" dict) | toYaml | nindent 10 }}
         {{- end }}
         {{- with $.Values.weightsVolume }}
         - name: weights
