@@ -133,7 +133,7 @@ class WorkerSettings(Settings):
         default=None, description="A folder on a fast local disk, where KV outlasts host memory and the worker."
     )
     kv_disk_cache_bytes: int | None = Field(
-        default=None, ge=0, description="Disk space for KV, for each rank. Unset: half of what is free. 0: none."
+        default=None, ge=0, description="Disk space for KV, for each rank. Unset: what can be spared. 0: none."
     )
     kv_store: str | None = Field(
         default=None, repr=False, description="Valkey or Redis, as redis://HOST:PORT, where workers share their KV."

@@ -35,7 +35,7 @@ End = Callable[[list[tuple[bytes, int]]], None]  # gets those that came, once no
 class World(Protocol):
     """What fetches act on. None of these may call back before it returns."""
 
-    name: str  # of this worker, which keeps the names of its leases apart from those of others
+    name: str  # part of the name of each of its leases, which no other worker can guess
 
     def now(self) -> float: ...
 

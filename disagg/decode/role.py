@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import secrets
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -28,7 +29,7 @@ _MOST_IDLE_LINKS = 16  # each may have threads and staging buffers at both ends
 class DecodeRole:
     def __init__(self, context: WorkerContext) -> None:
         self._context, cache = context, context.scheduler.cache
-        self.name, self.now = context.info.id, time.monotonic
+        self.name, self.now = secrets.token_hex(16), time.monotonic
         self._links: dict[Peer, PeerLink] = {}
         self._copies: set[asyncio.Task[Counter[str]]] = set()  # the loop holds tasks only weakly
         layout = cache.layout.storages[0]

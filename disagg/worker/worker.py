@@ -21,7 +21,7 @@ from disagg.config.errors import DisaggError
 from disagg.config.settings import ClusterSettings, EngineSettings, PortSettings, WorkerSettings
 from disagg.engine.scheduler import Scheduler
 from disagg.engine.startup.build import Loaded, load_model
-from disagg.engine.startup.meters import share_cores
+from disagg.engine.startup.meters import gpus_of_machine, share_cores
 from disagg.engine.startup.sizing import HostUse
 from disagg.engine.timing import StepFit
 from disagg.net.channel import Listener, Wire
@@ -153,6 +153,8 @@ class Worker:
             return fit.latest.prompt_seconds(start, end, executor.runner.limits.max_tokens)
 
         tiers = Tiers(cache, ranks, TierMetrics(self._registry), recompute_s, work.set)
+        # The ranks that may share the disk. Those of other workers on this machine each have a GPU, or share this one.
+        sharers = sharers * gpus_of_machine() if executor.runner.device.type == "cuda" else sharers
         opening = self._open(host, loaded, ranks, tiers, max(sharers, settings.tensor_parallel_size))
         await until_first(opening, *map(asyncio.shield, ranks_lost))
         grammars, sources = GrammarWork(compiler, work.set), PrefixSources(tiers)

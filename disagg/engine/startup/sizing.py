@@ -42,14 +42,14 @@ class Footprint:
         return self.runtime + self.weights + self.step + self.graphs + self.buffers + self.states
 
     def table(self, layout: CacheLayout, num_blocks: int, max_model_len: int, host_blocks: int) -> str:
-        host_bytes = host_blocks * layout.block_bytes
+        host_tokens = layout.tier_tokens(layout.tier_sizes(host_bytes := host_blocks * layout.block_bytes)[0])
         rows = {name: in_units(getattr(self, name)) for name in ("runtime", "weights", "step", "graphs", "buffers")}
         states = self.states and self.states // layout.state_bytes
         rows |= {"states": in_units(self.states)} if states else {}
         rows |= {"pool": in_units(num_blocks * layout.block_bytes), "tokens": f"{layout.capacity_tokens(num_blocks):,}"}
         rows |= {"host": in_units(host_bytes)} if host_bytes else {}
         notes = {
-            "host": f"{layout.tier_tokens(layout.tier_sizes(host_bytes)[0]):,} tokens, for prefixes that are evicted",
+            "host": f"{host_tokens:,} more tokens, for prefixes that are evicted",
             "states": f"{states:,} of {in_units(layout.state_bytes)}",
             "pool": f"{num_blocks:,} blocks of {layout.block_size}",
             "tokens": f"up to {max_model_len:,} a request",
