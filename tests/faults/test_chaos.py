@@ -1,4 +1,4 @@
-"""Random faults under load, and a long run's memory. `make chaos` runs both at full size."""
+"""Random faults under load, and a long run's memory. `make chaos` runs them at full size."""
 
 import random
 import signal
@@ -7,14 +7,16 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import psutil
 import pytest
 
 from tests.support.checkpoints import random_prompt
 from tests.support.cluster import SMALL, serve, wait_for
-from tests.support.faulty import POISON
+from tests.support.faulty import PLANTS, POISON
 from tests.support.fleet import Undisturbed, start_fleet
+from tests.support.roaming import Roaming
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs 127.0.0.2")
 
@@ -87,10 +89,34 @@ def test_no_request_is_lost_or_wrong_and_no_block_is_held(checkpoints, tmp_path,
         assert not any("Traceback" in process.log for process in fleet.everyone)
 
 
+def test_conversations_that_roam_among_failing_workers_get_the_right_replies(checkpoints, tmp_path, pytestconfig):
+    rounds = 4 if pytestconfig.getoption("full_size") else 1
+    with ExitStack() as stack:
+        roaming = Roaming(stack, checkpoints("llama"), tmp_path)
+        roaming.run(30 * rounds, ["kill", "freeze", "drain"] * rounds)
+        print(f"{len(roaming.replies)} turns, with hits in {dict(roaming.seen)}")
+        assert roaming.seen["peer"] > 30 * rounds and roaming.seen["host"] + roaming.seen["disk"] > 0
+        held = "disagg_kv_blocks{active}", "disagg_kv_blocks{leased}"
+        wait_for(lambda: not any(worker.metrics()[name] for worker in roaming.workers for name in held))
+        roaming.check_that_a_conversation_follows_a_drain()
+
+
+@pytest.mark.parametrize("plant", PLANTS)
+def test_roaming_conversations_show_a_planted_fault(checkpoints, tmp_path, pytestconfig, plant):
+    if not pytestconfig.getoption("full_size"):
+        pytest.skip("it takes minutes: run `make chaos`")
+    with ExitStack() as stack:
+        roaming = Roaming(stack, checkpoints("llama"), tmp_path, plant)
+        with pytest.raises(AssertionError, match=r"a reply is wrong|a conversation was lost"):
+            roaming.run(30, ["drain"])
+            roaming.check_that_a_conversation_follows_a_drain()
+
+
 def test_memory_and_open_files_do_not_grow(checkpoints, pytestconfig):
     if not pytestconfig.getoption("full_size"):
         pytest.skip("it takes minutes: run `make chaos`")
-    with serve(checkpoints("llama"), *SMALL, "--log-level", "warning", "--kv-transport", "tcp") as cluster:
+    flags = "--log-level", "warning", "--kv-transport", "tcp", "--kv-host-cache-bytes", 2**22  # which soon fills
+    with serve(checkpoints("llama"), *SMALL, *flags) as cluster:
         processes, usage = psutil.Process(cluster.process.popen.pid).children(), []
 
         def run(seed):
