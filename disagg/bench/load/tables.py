@@ -52,6 +52,10 @@ def _read_text(path: Path) -> str:
         raise DisaggError(f"{path} is a workbook, an archive or Parquet: save it as CSV or JSON lines")
     if data.startswith(b"version https://git-lfs"):
         raise DisaggError(f"{path} is only a Git LFS pointer: fetch the file with `git lfs pull`")
+    return decode_text(data)
+
+
+def decode_text(data: bytes) -> str:
     encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
     if encoding != "utf-16" and 0 in data[:2]:
         encoding = "utf-16-le" if data[0] else "utf-16-be"
