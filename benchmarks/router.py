@@ -10,6 +10,7 @@ import socket
 import statistics
 import sys
 import time
+import tracemalloc
 
 import aiohttp
 import msgspec
@@ -36,11 +37,12 @@ from disagg.protocol.messages import (
     Tokens,
 )
 from disagg.protocol.sampling import Sample
+from disagg.router.cluster.prefixes import Chain, PrefixIndex
 from disagg.router.scheduling.inputs import ClusterState, RequestFeatures
 from disagg.router.scheduling.placement import place
 from disagg.router.scheduling.targets import Targets
 from tests.support.cluster import Endpoint, Process, wait_for
-from tests.support.workers import CARD, load, worker_view
+from tests.support.workers import CARD, hold, load, worker_view
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STREAMS, TOKENS, STEP_S = 256, 300, 0.025
@@ -149,29 +151,48 @@ def streaming() -> None:
     print_row("one core", f"{ours:,.0f}", f"{theirs:,.0f}", f"{ours / theirs:.2f}")
 
 
-def placing() -> None:
-    """Every worker holds a part of the prompt, so that each has to be searched."""
+def placing(num_prefill: int, num_decode: int, tokens: int) -> None:
+    """Every worker holds a part of the prompt, so that each has to be searched, and may lend it."""
     rng, step_time = random.Random(0), Profile.load("h100-llama-8b").step_time
-    chain, workers = [rng.getrandbits(56) for _ in range(2**15 // 16)], []
-    for index in range(256):
-        streams = rng.randrange(64) if index >= 64 else 0
+    hints, workers = [rng.getrandbits(56) for _ in range(tokens // 16)], []
+    for index in range(num_prefill + num_decode):
+        role, streams = ("decode", rng.randrange(64)) if index >= num_prefill else ("prefill", 0)
         gauges = {"running": streams, "context_tokens": 4000 * streams, "backlog_s": rng.random() / 2, "free": 20_000}
-        role = "decode" if index >= 64 else "prefill"
-        workers.append(worker_view(str(index), role, card=LONG_CARD, budget=8192, step_time=step_time, **gauges))
-        held = chain[: rng.randrange(1, len(chain))] + [rng.getrandbits(56) for _ in range(20_000)]
-        workers[-1].prefixes.apply(BlockEvents(0, held, [], snapshot=True), 0.0)
-    features = RequestFeatures(2**15, 2**15 + 256, 256, {(workers[0].fingerprint, 16): chain[::-1]})
+        view = worker_view(str(index), role, card=LONG_CARD, budget=8192, fetches=True, step_time=step_time, **gauges)
+        held = hints[: rng.randrange(1, len(hints))] + [rng.getrandbits(56) for _ in range(20_000)]
+        hold(view, held[: len(hints) // 8], offloaded=held[len(hints) // 8 :])
+        workers.append(view)
     times = []
     for _ in range(200):
+        features = RequestFeatures(tokens, tokens + 256, 256, {(workers[0].fingerprint, 16): Chain(hints, 16)})
         began = time.perf_counter()
-        assert place(workers, features, ClusterState("auto", Targets(2, 0.025), 256, 20_000, 0.0))
+        assert place(workers, features, ClusterState("auto", Targets(5, 0.04), 256, 20_000, 0.0))
         times.append(time.perf_counter() - began)
-    print(f"Placing 32k tokens among 64 prefill and 192 decode workers: {statistics.median(times) * 1e3:.2f} ms")
+    cluster = f"{num_prefill} prefill and {num_decode} decode workers"
+    print(f"Placing {tokens:,} tokens among {cluster}: {statistics.median(times) * 1e3:.2f} ms")
+
+
+def indexing() -> None:
+    """Ten workers hold 10 million tokens each, which have been replaced once over, with a state for every 10,000."""
+    rng, indexes = random.Random(0), [PrefixIndex(needs_checkpoint=True) for _ in range(10)]
+    tracemalloc.start()
+    for index in indexes:
+        seeds = [rng.getrandbits(52) for _ in range(200)]
+        for turn, seed in enumerate(seeds):
+            # As a worker does, this sends only the hints that are multiples of the stride.
+            new, old = (list(range(16 * each, 16 * each + 100_000 // 16, 16)) for each in (seed, seeds[turn - 100]))
+            gone = old if turn >= 100 else []
+            index.apply(BlockEvents(turn, [], gone, False, new, [], new[::39], gone[::39]), 0.0)
+    print(f"The index of 100 million tokens: {tracemalloc.get_traced_memory()[0] / 2**20:.0f} MiB")
+    tracemalloc.stop()
 
 
 if __name__ == "__main__":
     if sys.argv[1:]:
         uvloop.run(run_server(sys.argv[1]))
     else:
-        placing()
+        placing(1, 7, 100_000)
+        placing(64, 192, 2**15)
+        placing(64, 192, 100_000)
+        indexing()
         streaming()

@@ -10,8 +10,9 @@ from benchmarks.measure import print_header, print_row
 from disagg.bench.load.traces import read_trace
 from disagg.bench.load.workload import Workload
 from disagg.bench.sim.plan import Found, Search
+from disagg.bench.sim.policies import POLICIES
 from disagg.bench.sim.profile import Profile
-from disagg.bench.sim.simulation import POLICIES, Setting, simulate
+from disagg.bench.sim.simulation import Setting, simulate
 from disagg.router.scheduling.targets import Targets
 
 GPUS, PROFILE = 8, Profile.load("h100-llama-8b")

@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 from rich.table import Column, Table
 
+from disagg.bench.load.conversations import Conversations
 from disagg.bench.load.workload import Workload
 
 _PLAIN_PROGRESS_S = 10.0
@@ -60,7 +61,11 @@ def milliseconds(*seconds: float | None) -> str:
     return " / ".join("-" if value is None else f"{1e3 * value:,.{1 if value < 0.1 else 0}f}" for value in seconds)
 
 
-def left_out(workload: Workload) -> dict[str, int]:
+def times(ratio: float | None) -> str:
+    return "-" if ratio is None else f"{ratio:.2f}"
+
+
+def left_out(workload: Workload | Conversations) -> dict[str, int]:
     return {"too_long": workload.too_long, "empty": workload.empty}
 
 

@@ -12,6 +12,7 @@ from disagg.config.errors import DisaggError
 from disagg.config.settings import EngineSettings, Settings
 
 if TYPE_CHECKING:
+    from disagg.bench.load.conversations import Conversations
     from disagg.bench.load.workload import Workload
 
 _SYNTHETIC_REQUESTS = {"bench": 100, "plan": 1500}
@@ -20,14 +21,35 @@ AsJson = Annotated[bool, typer.Option("--json", envvar="DISAGG_JSON", help="Prin
 
 
 class WorkloadSettings(Settings):
-    trace: Path | None = Field(default=None, description="A Mooncake or Azure trace. Unset: synthetic lengths.")
+    trace: Path | None = Field(
+        default=None, description="Requests (Mooncake, Azure) or conversations. Unset: synthetic lengths."
+    )
     limit: int | None = Field(
-        default=None, ge=1, description="The first so many requests. Unset: all of a trace; else 100, or 1500 for plan."
+        default=None,
+        ge=1,
+        description="The first so many requests or conversations. Unset: all of a trace; else 100, or 1500 for plan.",
     )
     max_model_len: int | None = Field(default=None, ge=2, description="Leave out longer requests, and count them.")
     input_len: int = Field(default=1024, ge=1, description="Tokens in a synthetic prompt.")
     output_len: int = Field(default=128, ge=1, description="Tokens in a synthetic reply.")
     range_ratio: float = Field(default=0.0, ge=0, lt=1, description="Synthetic lengths vary by this share either way.")
+    max_think_time: float = Field(
+        default=300.0, ge=0, le=1e5, description="Cut a conversation's pauses to these seconds."
+    )
+
+    @property
+    def has_conversations(self) -> bool:
+        from disagg.bench.load.agents import holds_conversations
+
+        return self.trace is not None and holds_conversations(self.trace)
+
+    def read_conversations(self, longest: int | None) -> "Conversations":
+        from disagg.bench.load.agents import read_conversations
+        from disagg.bench.load.conversations import Conversations
+
+        assert self.trace is not None
+        read = read_conversations(self.trace, self.limit)
+        return Conversations.select(read, self.max_model_len or longest, self.max_think_time)
 
     def read(self, command: str, longest: int | None = None) -> "Workload":
         from disagg.bench.load.traces import read_trace
@@ -51,6 +73,10 @@ class BenchSettings(Settings):
     timeout: float = Field(default=600.0, gt=0, le=1e6, description="Seconds of silence after which a request fails.")
     ttft_target: float = Field(default=2.0, gt=0, le=3600, description="Seconds to the first token.")
     itl_target: float = Field(default=0.05, gt=0, le=3600, description="Mean seconds between a reply's tokens.")
+    conversations: int | None = Field(
+        default=None, ge=1, le=2**16, description="Keep so many of a trace's conversations going."
+    )
+    duration: float = Field(default=600.0, gt=0, le=1e6, description="Seconds for which to keep conversations going.")
     plot: Path | None = Field(default=None, description="Save a plot here: .png, .svg or .pdf.")
 
 
@@ -60,6 +86,11 @@ class PlanSettings(Settings):
     rate: float | None = Field(default=None, ge=1e-3, le=1e6, description="Find the fewest GPUs for these requests/s.")
     prefill: int | None = Field(default=None, ge=1, le=1023, description="Prefill workers. Unset: the best number.")
     link_gbps: float = Field(default=200.0, ge=1e-3, le=1e6, description="What a worker's link carries, in Gbit/s.")
+    fetch_gbps: float | None = Field(
+        default=None, ge=1e-3, le=1e6, description="The rate of a fetch. Unset: the profile's, up to --link-gbps."
+    )
+    kv_host_cache_bytes: int = Field(default=0, ge=0, le=2**60, description="The host tier of each worker.")
+    kv_disk_cache_bytes: int = Field(default=0, ge=0, le=2**60, description="The disk tier of each worker.")
     ttft_target: float | None = Field(
         default=None, gt=0, le=3600, description="Seconds. Unset: as a router derives it."
     )
@@ -77,8 +108,10 @@ def bench(
     settings: BenchSettings,
 ) -> None:
     """Load any OpenAI endpoint, and report its latency, throughput and goodput."""
-    from disagg.bench.load.client import Endpoint
-    from disagg.cli.bench import run_bench
+    import uvloop
+
+    from disagg.bench.load.client import Endpoint, longest_context
+    from disagg.cli.bench import run_bench, run_conversations
     from disagg.router.scheduling.targets import Targets
 
     if not all(1e-6 <= each <= 1e6 for each in rate or ()):
@@ -93,7 +126,18 @@ def bench(
         settings.token_ids, settings.ignore_eos, settings.timeout,
     )  # fmt: skip
     targets = Targets(settings.ttft_target, settings.itl_target)
-    run_bench(endpoint, workload.read("bench"), rate or [], targets, as_json, settings.plot)
+    if not workload.has_conversations:
+        requests = workload.read("bench")
+        if settings.conversations:
+            raise DisaggError("--conversations needs a --trace of conversations, and this load has only requests")
+        run_bench(endpoint, requests, rate or [], targets, as_json, settings.plot)
+    elif rate or not settings.conversations:
+        raise DisaggError(
+            f"{workload.trace} has conversations, which set their own pace: give --conversations, not --rate"
+        )
+    else:
+        trace = workload.read_conversations(uvloop.run(longest_context(endpoint)))
+        run_conversations(endpoint, trace, settings.conversations, settings.duration, targets, as_json, settings.plot)
 
 
 @with_settings
@@ -128,7 +172,7 @@ def plan(*, as_json: AsJson = False, workload: WorkloadSettings, settings: PlanS
     """Simulate a cluster: how many workers of each role, and is it worth it?"""
     from disagg.bench.sim.profile import Profile
     from disagg.bench.sim.simulation import Setting
-    from disagg.cli.plan import run_plan
+    from disagg.cli.plan import plan_conversations, run_plan
     from disagg.protocol.step_time import Speed
     from disagg.router.scheduling.targets import Targets
 
@@ -139,8 +183,15 @@ def plan(*, as_json: AsJson = False, workload: WorkloadSettings, settings: PlanS
         raise DisaggError(f"--max-model-len {workload.max_model_len}: the profile allows {measured.max_model_len}")
     speed = Speed.of(measured.step_time, measured.max_num_batched_tokens)
     targets = Targets.derive(settings.ttft_target, settings.itl_target, [speed])
-    setting, requests = Setting(measured, targets, settings.link_gbps), workload.read("plan", measured.max_model_len)
-    run_plan(setting, requests, settings.gpus or 8, settings.rate, settings.prefill, as_json)
+    tiers = {"host_bytes": settings.kv_host_cache_bytes, "disk_bytes": settings.kv_disk_cache_bytes}
+    setting = Setting(measured, targets, settings.link_gbps, fetch_gbps=settings.fetch_gbps, **tiers)
+    gpus, longest = settings.gpus or 8, measured.max_model_len
+    if not workload.has_conversations:
+        run_plan(setting, workload.read("plan", longest), gpus, settings.rate, settings.prefill, as_json)
+    elif settings.rate:
+        raise DisaggError(f"{workload.trace} has conversations, which set their own pace: give --gpus, not --rate")
+    else:
+        plan_conversations(setting, workload.read_conversations(longest), gpus, settings.prefill, as_json)
 
 
 def _check_writable(path: Path) -> None:

@@ -17,6 +17,13 @@ from disagg.cli.display import plain_console, printable
 
 _STATE_STYLES = {"ready": "green", "starting": "yellow", "draining": "yellow"}
 _ROLE_ORDER = {"prefill": 0, "decode": 1}
+_SOURCE_NAMES = {
+    "pool": "from the pool",
+    "host": "from host memory",
+    "disk": "from disk",
+    "store": "from the store",
+    "peer": "from a peer",
+}
 _WIDE_COLUMNS = 110  # a terminal this wide has room for the addresses and the bars
 _BAR = 10
 
@@ -42,6 +49,7 @@ class _Worker(msgspec.Struct):
 
 class _Cluster(msgspec.Struct):
     workers: list[_Worker]
+    prompt_tokens: dict[str, int] = {}
 
 
 class _Status(msgspec.Struct):
@@ -50,6 +58,7 @@ class _Status(msgspec.Struct):
     ready: bool = False
     problem: str | None = None  # why it is not
     workers: list[_Worker] = []
+    prompt_tokens: dict[str, int] = {}  # since the router started, by where their KV came from
 
 
 def show_status(client: Client, as_json: bool) -> bool:
@@ -92,7 +101,8 @@ def _follow(client: Client, interval_s: float) -> Iterator[_Status]:
 
 
 def _read(client: Client) -> _Status:
-    status = _Status(client.url, workers=client.get("/cluster", _Cluster).workers)
+    cluster = client.get("/cluster", _Cluster)
+    status = _Status(client.url, workers=cluster.workers, prompt_tokens=cluster.prompt_tokens)
     try:
         status.model = client.first_model()
     except ServerError as error:
@@ -122,7 +132,15 @@ def _render(status: _Status, width: int) -> RenderableType:
         table.add_row(name, *([address] if wide else []), state, *_figures(worker.load, wide))
         if worker.problem:
             problems.append(Text(f"The worker at {address} {printable(worker.problem)}.", "red"))
-    return Group(title, "", table, "", *problems)
+    return Group(title, "", table, "", *_sources(status.prompt_tokens), *problems)
+
+
+def _sources(prompt_tokens: dict[str, int]) -> list[Text]:
+    if not (total := sum(prompt_tokens.values())):
+        return []
+    names = {source: _SOURCE_NAMES.get(source, source) for source, tokens in prompt_tokens.items() if tokens}
+    shares = ", ".join(f"{_percent(prompt_tokens[source] / total)} {name}" for source, name in names.items())
+    return [Text(printable(f"Of {total:,} prompt tokens: {shares}."))]
 
 
 def _figures(load: _Load | None, with_bar: bool) -> list[str]:

@@ -204,7 +204,7 @@ class Router:
         return await handler(self._served(), request)
 
     async def _cluster(self, request: web.Request) -> web.Response:
-        return web.json_response({"workers": self._membership.describe()})
+        return web.json_response({"workers": self._membership.describe(), "prompt_tokens": self._metrics.prompt_tokens})
 
     async def _health(self, request: web.Request) -> web.Response:
         return web.Response(text="ok\n")

@@ -9,7 +9,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from disagg.protocol.messages import Origin, Token
+from disagg.protocol.messages import CACHE_TIERS, Origin, Token
 from disagg.router.errors import ApiError
 from disagg.router.events import Delta, End, Event, Reasoning, Text, Usage, parse_events
 from disagg.router.metrics import RouterMetrics
@@ -180,8 +180,15 @@ class Choices:
         if choice.routed.first_choice:
             return ()
         self.usage.cached_tokens += token.origin.cached_tokens
+        self._metrics.on_prompt(len(choice.routed.job.prompt), _by_tier(token.origin))
         self._start(range(choice.index + 1, choice.index + self._n), choice.routed)
         return (replace(self.usage),)
+
+
+def _by_tier(origin: Origin) -> dict[str, int]:
+    """Where the cached tokens were found. A worker of an earlier release does not say, and they count as its pool's."""
+    found = origin.cached_by_tier or {"pool": origin.cached_tokens}
+    return {tier: found[tier] for tier in CACHE_TIERS if found.get(tier, 0) > 0}
 
 
 def _describe(request: RoutedRequest, origin: Origin, now: float) -> dict[str, str]:
@@ -191,4 +198,6 @@ def _describe(request: RoutedRequest, origin: Origin, now: float) -> dict[str, s
     times = {"queue": queue_s, "prefill": prefill_s, "handoff": origin.handoff_s}
     timing = ", ".join(f"{name};dur={1e3 * max(seconds, 0):.1f}" for name, seconds in times.items())
     remote = {"x-disagg-prefill": origin.prefill_worker} if origin.prefill_worker else {}
-    return {"x-disagg-decode": request.decode_worker, **remote, "Server-Timing": timing}
+    tiers = ", ".join(f"{tier}={tokens}" for tier, tokens in _by_tier(origin).items())
+    cached = {"x-disagg-cached": tiers} if tiers else {}
+    return {"x-disagg-decode": request.decode_worker, **remote, **cached, "Server-Timing": timing}

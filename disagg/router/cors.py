@@ -4,7 +4,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 _METHODS = "GET, POST, DELETE"
-_EXPOSED = "x-request-id, x-disagg-prefill, x-disagg-decode, Server-Timing, Retry-After"
+_EXPOSED = "x-request-id, x-disagg-prefill, x-disagg-decode, x-disagg-cached, Server-Timing, Retry-After"
 
 
 def allow_origins(app: web.Application, origins: list[str]) -> None:

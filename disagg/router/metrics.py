@@ -12,6 +12,7 @@ from prometheus_client.core import HistogramMetricFamily, Metric
 from prometheus_client.registry import Collector
 from prometheus_client.utils import floatToGoString
 
+from disagg.protocol.messages import CACHE_TIERS
 from disagg.router.events import Usage
 from disagg.router.scheduling.dispatch import Dispatcher
 from disagg.router.scheduling.placement import Placement
@@ -46,6 +47,7 @@ class RouterMetrics:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         self._by_tenant: dict[Counter, tuple[Counter, tuple[str, ...]]] = {}
+        self.prompt_tokens = dict.fromkeys((*CACHE_TIERS, "computed"), 0)  # by where their KV came from
         outcomes = "finished", "cancelled", "rejected", "failed"
         self._requests = self._counters("requests", "Client requests, by how they ended.", "outcome", outcomes)
         self._replies = self._counters(
@@ -71,6 +73,7 @@ class RouterMetrics:
         self._resumes = Counter("disagg_resumes", "Attempts that were started again.", ["reason"], registry=registry)
         for reason in ("worker_lost", "attempt_missing", "gap", "engine_error"):
             self._resumes.labels(reason)  # a series that begins at 1 hides its first event from rate()
+        self._moves = Counter("disagg_moved_streams", "Streams that left a draining worker.", registry=registry)
         self._prediction = Histogram(
             "disagg_first_token_prediction_ratio",
             "An attempt's real time to its first token, over the predicted one.",
@@ -112,6 +115,10 @@ class RouterMetrics:
         self._first_token.observe(seconds)
         self._tenant_first_token.labels(tenant).observe(seconds)
 
+    def on_prompt(self, tokens: int, cached_by_tier: dict[str, int]) -> None:
+        for source, count in (cached_by_tier | {"computed": max(tokens - sum(cached_by_tier.values()), 0)}).items():
+            self.prompt_tokens[source] += count
+
     def ended(self, tenant: str, usage: Usage, met_targets: bool | None, between_tokens_s: float | None) -> None:
         """Count a request that has ended. `met_targets` is None unless its reply was finished."""
         self._count(self._tokens, tenant, "prompt", usage.prompt_tokens)
@@ -124,6 +131,10 @@ class RouterMetrics:
     def preempted(self, request: RoutedRequest) -> None:
         logger.info("preempted after %d tokens", len(request.output), extra={"request": request.attempt})
         self._preemptions.labels(request.group.tenant.name).inc()
+
+    def moved(self, request: RoutedRequest) -> None:
+        logger.info("moving after %d tokens, as its worker stops", len(request.output), extra={"request": request.id})
+        self._moves.inc()
 
     def prefilled(self, placement: Placement, took_s: float) -> None:
         predicted_s = max(placement.estimate.first_token_s, 1e-6)

@@ -4,6 +4,7 @@ import dataclasses
 import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -11,12 +12,13 @@ from disagg.config.errors import ContextOverflow, InvalidRequest
 from disagg.kvcache.hashing import chain_root, extend_chain, hints
 from disagg.protocol.card import ModelCard
 from disagg.protocol.sampling import Grammar, Job
-from disagg.router.cluster.prefixes import HashChains
+from disagg.router.cluster.prefixes import Chain, HashChains, coarse_stride
 from disagg.router.errors import ApiError
 from disagg.router.request import MAX_REQUEST_TOKENS, Conversation, Request
 from disagg.router.tenants import DEFAULT_TENANT, Tenant
-from disagg.text.calls import Toolset
+from disagg.text.calls import Json, Toolset
 from disagg.text.chat import ChatTemplate
+from disagg.text.checkpoints import find_checkpoints
 from disagg.text.grammar import MAX_GRAMMAR_BYTES, compose
 from disagg.text.parser import Parser
 from disagg.text.thoughts import THINK, Thinking
@@ -70,21 +72,20 @@ class ServedModel:
         self.check_name(request.model)
         request = dataclasses.replace(request, cache_salt=tenant.salt_for(request.cache_salt))
         prepared, given = PreparedRequest(request, self, tenant, tenant.priority_for(request.priority)), request.prompts
+        checkpoints: tuple[int, ...] = ()
         if isinstance(given, Conversation):
             text = self.render(given)
             continued = given.messages[-1]["content"] if given.continue_final_message else None
             prepared.thinking, prepared.tools = self.template.thinking(text, continued), self._toolset(given, request)
-            if request.add_special_tokens:
-                given = [text]
-            else:
-                given = [self.tokenizer.encode_conversation(text, request.cache_salt, self.card.max_model_len)]
+            tokens, probe = self._encode_chat(text, request), partial(self._encode_probe, given, request)
+            checkpoints, given = find_checkpoints(tokens, given.messages, probe, given.add_generation_prompt), [tokens]
         prompts = self._tokenize(given, request)
         self._add_grammar(prepared)
         top = request.prompt_logprobs
         if top is not None and sum(map(len, prompts)) * (top + 1) * request.n > MAX_PROMPT_LOGPROBS:
             message = f"a reply may hold {MAX_PROMPT_LOGPROBS} logprobs of its prompts: ask for fewer at each position"
             raise InvalidRequest(message, request.prompt_logprobs_field)
-        prepared.prompts = [self._prompt(request, tokens, prepared.grammar) for tokens in prompts]
+        prepared.prompts = [self._prompt(request, tokens, prepared.grammar, checkpoints) for tokens in prompts]
         return prepared
 
     def check_name(self, name: str | None) -> None:
@@ -110,6 +111,23 @@ class ServedModel:
             continue_final_message=chat.continue_final_message,
             documents=chat.documents,
         )
+
+    def _encode_chat(self, text: str, request: Request) -> list[int]:
+        if request.add_special_tokens:
+            return self.tokenizer.encode(text, True, self.card.max_model_len)
+        return self.tokenizer.encode_conversation(text, request.cache_salt, self.card.max_model_len)
+
+    def _encode_probe(
+        self, chat: Conversation, request: Request, messages: list[Json], opens_reply: bool, with_tools: bool
+    ) -> list[int]:
+        probe = dataclasses.replace(
+            chat,
+            messages=messages,
+            tools=chat.tools if with_tools else (),
+            add_generation_prompt=opens_reply,
+            continue_final_message=False,
+        )
+        return self._encode_chat(self.render(probe), request)
 
     def _tokenize(self, given: Sequence[str | list[int]], request: Request) -> list[list[int]]:
         prompts, total, most = list[list[int]](), 0, max(MAX_REQUEST_TOKENS, self.card.max_model_len)
@@ -162,7 +180,9 @@ class ServedModel:
             raise InvalidRequest(f"{name} cannot be honoured: {advice}", name)
         prepared.grammar, prepared.grammar_field = Grammar(text, self.tokenizer.digest), name
 
-    def _prompt(self, request: Request, tokens: list[int], grammar: Grammar | None) -> Prompt:
+    def _prompt(
+        self, request: Request, tokens: list[int], grammar: Grammar | None, checkpoints: tuple[int, ...]
+    ) -> Prompt:
         params, chains = request.params, {}
         if params.max_tokens is None and request.default_max_tokens:
             fitting = min(request.default_max_tokens, self.card.max_model_len - len(tokens))
@@ -171,12 +191,14 @@ class ServedModel:
             params = replace(params, ignore_eos=False)
         job = self.card.job(tokens, params, request.cache_salt)
         choices_id = secrets.token_hex(16) if request.n > 1 else None
-        job = replace(job, family=choices_id, grammar=grammar, prompt_logprobs=request.prompt_logprobs)
+        job = replace(
+            job, family=choices_id, grammar=grammar, prompt_logprobs=request.prompt_logprobs, checkpoints=checkpoints
+        )
         # A request for its prompt's logprobs computes the whole prompt, so it has no use for a cached prefix.
         for fingerprint, block_size in self.caches if job.prompt_logprobs is None else ():
             hashes: list[bytes] = []
             extend_chain(hashes, chain_root(fingerprint, job.cache_salt), tokens, block_size)
-            chains[fingerprint, block_size] = hints(reversed(hashes))
+            chains[fingerprint, block_size] = Chain(hints(hashes), coarse_stride(block_size))
         return Prompt(job, chains)
 
 

@@ -77,7 +77,7 @@ def test_a_profile_of_any_model_can_be_planned_with(checkpoints, tmp_path):
     profile = Profile.load(str(path))
     assert (profile.capacity_tokens, profile.max_num_seqs, profile.layouts[0].kind) == (4096, 16, "mla")
     table = run("plan", "--profile", path, "--gpus", 2, "--limit", 60, "--input-len", 40, "--output-len", 8)
-    assert all(word in table for word in ("Simulated", "auto", "round-robin", "Disaggregation"))
+    assert all(word in table for word in ("Simulated", "auto", "round-robin", "No verdict")) and "pay" not in table
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")

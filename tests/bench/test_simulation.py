@@ -1,4 +1,4 @@
-"""Simulated clusters of H100s, under the real scheduler and placement."""
+"""Simulated clusters of H100s, under the real queue and placement."""
 
 import math
 from collections import Counter
@@ -45,9 +45,8 @@ def test_one_worker_waits_as_queueing_theory_says():
 def test_shared_prefixes_are_computed_once_and_no_block_is_left_held(policy):
     arrivals = [Arrival(index, 2100, 5, (7, 8, 9, 100 + index, 1)) for index in range(10)]
     (simulation := simulate(SETTING, policy, int(policy != "colocated"), 1, arrivals)).run()
-    schedulers = [worker.scheduler for worker in simulation.workers.values()]
-    assert sum(scheduler.prompt_tokens["computed"] for scheduler in schedulers) == 10 * 2100 - 9 * 1536
-    assert not any(scheduler.cache.pool.num_held for scheduler in schedulers)
+    assert sum(worker.computed_tokens for worker in simulation.workers.values()) == 10 * 2100 - 9 * 1536
+    assert not any(worker.held_tokens for worker in simulation.workers.values())
     assert [outcome.output_tokens for outcome in simulation.outcomes] == [5] * 10
 
 
@@ -70,14 +69,15 @@ def test_a_slow_link_is_avoided():
 
 @pytest.mark.parametrize("fault", ["slow steps", "slow link"])
 def test_a_poor_prefill_worker_gets_less(fault):
-    simulation = Simulation(SETTING, "static", load(8))
+    simulation = Simulation(SETTING, "static", 3000)
+    simulation.send_all(load(8))
     terms = msgspec.structs.astuple(H100.step_time)
     slow = with_steps(StepTime(*(3 * term for term in terms[:-1]), terms[-1]))
     poor = simulation.add_worker("prefill", *((slow,) if fault == "slow steps" else (None, 3)))
     sound = simulation.add_worker("prefill")
     simulation.resize("decode", 2)
     assert good_share(simulation) > 0.9
-    assert poor.scheduler.prompt_tokens["computed"] < 0.3 * sound.scheduler.prompt_tokens["computed"]
+    assert poor.computed_tokens < 0.3 * sound.computed_tokens
 
 
 def test_several_routers_do_about_as_well_as_one():

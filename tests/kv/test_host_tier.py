@@ -23,7 +23,7 @@ from disagg.offload.tier import TierMetrics
 from disagg.offload.tiers import Tiers
 from disagg.protocol.sampling import SamplingParams
 from disagg.protocol.step_time import StepTime
-from disagg.router.cluster.prefixes import PrefixIndex
+from disagg.router.cluster.prefixes import Chain, PrefixIndex
 from disagg.worker.feed import BlockFeed
 from disagg.worker.prefix_sources import PrefixSources
 from disagg.worker.ranks import Ranks
@@ -42,7 +42,7 @@ def loaded(checkpoints):
 @pytest.fixture(params=[23, 100], ids=["copies the coldest", "copies early"])
 def worker(loaded, request):
     loaded.cache.reset()
-    ranks, prefixes, loop, speed = Ranks(loaded.executor), PrefixIndex(), asyncio.new_event_loop(), [STEP_TIME]
+    ranks, prefixes, loop, speed = Ranks(loaded.executor), PrefixIndex(256), asyncio.new_event_loop(), [STEP_TIME]
     metrics = TierMetrics(CollectorRegistry())
     tiers = Tiers(loaded.cache, ranks, metrics, lambda *span: speed[0].prompt_seconds(*span, 256), lambda: None)
     loop.run_until_complete(tiers.open_host(request.param * loaded.cache.layout.block_bytes, 160))
@@ -81,10 +81,10 @@ def worker(loaded, request):
 
 def test_a_prefix_returns_unless_recomputing_is_quicker_and_the_router_knows_where_it_is(worker):
     first, _ = (worker.run(worker.reply(prompt)) for prompt in (FIRST, SECOND))
-    chain = hints(reversed(first.kv.hashes))
-    assert (worker.prefixes.blocks_held(chain), worker.prefixes.blocks_offloaded(chain)) == (6, 4)
+    chain = Chain(hints(first.kv.hashes))
+    assert worker.prefixes.blocks_held(chain) == (6, 6, 2)
     again = worker.run(worker.reply(FIRST))
-    assert (again.tokens, again.kv.num_hit_tokens, worker.prefixes.blocks_offloaded(chain)) == (first.tokens, 96, 0)
+    assert (again.tokens, again.kv.num_hit_tokens, worker.prefixes.blocks_held(chain).in_pool) == (first.tokens, 96, 6)
     worker.run(worker.reply(SECOND))
     worker.speed[0] = StepTime(0, 0, 1e-12, 0, 0, 0)
     assert worker.run(worker.reply(FIRST)).kv.num_hit_tokens == 32

@@ -3,12 +3,13 @@ from collections import Counter
 import pytest
 from msgspec.structs import replace
 
-from disagg.protocol.messages import Accepted, BlockEvents, Origin, Token, Tokens
+from disagg.protocol.messages import Accepted, Origin, Token, Tokens
 from disagg.protocol.sampling import Sample
+from disagg.router.cluster.prefixes import Chain
 from disagg.router.scheduling.inputs import ClusterState, RequestFeatures
 from disagg.router.scheduling.placement import place
 from disagg.router.scheduling.targets import Targets
-from tests.support.workers import CARD, STEP_TIME, Bench, worker_view
+from tests.support.workers import CARD, STEP_TIME, Bench, hold, worker_view
 
 LONG = replace(CARD, max_model_len=4096)
 CHAIN = list(range(20))  # of a prompt of 321 tokens, which takes 0.35 s and is 0.16 MB of KV
@@ -17,12 +18,12 @@ SLOW = replace(STEP_TIME, base_s=0.03, early_token_s=0.003, token_s=0.003)
 
 def worker(name, blocks=0, **gauges):
     view = worker_view(name, "prefill" if name.startswith("p") else "decode", card=LONG, **gauges)
-    view.prefixes.apply(BlockEvents(0, CHAIN[:blocks], [], snapshot=True), 0.0)
+    hold(view, CHAIN[:blocks])
     return view
 
 
 def decide(*workers, mode="auto", output=100, long=321, **more):
-    features = RequestFeatures(321, 321 + output, output, {("m-w", 16): CHAIN[::-1]}, **more)
+    features = RequestFeatures(321, 321 + output, output, {("m-w", 16): Chain(CHAIN)}, **more)
     found = place(workers, features, ClusterState(mode, Targets(2.0, 0.2), 100, long, 0.0))
     return found and (found.decode.id, found.prefill and found.prefill.id, found.reason)
 

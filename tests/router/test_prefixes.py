@@ -6,7 +6,7 @@ from hashlib import sha256
 from disagg.kvcache.blocks import BlockPool
 from disagg.kvcache.hashing import hints
 from disagg.protocol.messages import BlockEvents
-from disagg.router.cluster.prefixes import PrefixIndex
+from disagg.router.cluster.prefixes import Chain, PrefixIndex
 from disagg.worker.feed import BlockFeed
 
 CHAINS = [[sha256(b"%d %d" % (name, index)).digest() for index in range(6)] for name in range(12)]
@@ -15,6 +15,7 @@ CHAINS = [[sha256(b"%d %d" % (name, index)).digest() for index in range(6)] for 
 def test_the_prefix_index_follows_the_pool_and_recovers_from_lost_events():
     rng, pool, prefixes, losing = random.Random(0), BlockPool(30), PrefixIndex(), False
     feed = BlockFeed(pool, lambda _, events: losing or prefixes.apply(events, now))
+    prefixes.apply(BlockEvents(0, [], [], snapshot=True), 0)
     snapshots = partial_hits = 0
     for now in range(400):
         chain, losing = rng.choice(CHAINS)[: rng.randint(1, 6)], rng.random() < 0.1
@@ -31,13 +32,13 @@ def test_the_prefix_index_follows_the_pool_and_recovers_from_lost_events():
             snapshots += 1
             feed.subscribe(b"router", now)
         held = [len(pool.longest_prefix(chain)) for chain in CHAINS]
-        assert [prefixes.blocks_held(hints(reversed(chain))) for chain in CHAINS] == held
+        assert [prefixes.blocks_held(Chain(hints(chain))).total for chain in CHAINS] == held
         partial_hits += any(0 < count < 6 for count in held)
     assert 10 < snapshots < 60 and partial_hits > 100
 
 
 def test_a_router_that_was_taken_for_gone_subscribes_again():
-    sent, prefixes = [], PrefixIndex()
+    sent, prefixes = [], PrefixIndex(block_size=256)
     feed = BlockFeed(BlockPool(1), lambda _, events: sent.append(events))
     feed.subscribe(b"router", 0.0)
     prefixes.apply(sent.pop(), 0.0)
@@ -48,4 +49,4 @@ def test_a_router_that_was_taken_for_gone_subscribes_again():
 def test_a_recurrent_models_prefix_is_held_up_to_its_last_saved_state():
     prefixes = PrefixIndex(ends_only=True)
     prefixes.apply(BlockEvents(0, [1, 6, 40], [], snapshot=True), 0.0)
-    assert [prefixes.blocks_held(list(reversed(range(blocks)))) for blocks in (1, 2, 6, 7, 30)] == [0, 2, 2, 7, 7]
+    assert [prefixes.blocks_held(Chain(list(range(blocks)))).total for blocks in (1, 2, 6, 7, 30)] == [0, 2, 2, 7, 7]

@@ -1,4 +1,4 @@
-"""Tenants on a simulated H100, under the real queue, placement and scheduler. `benchmarks.fairness` has more loads."""
+"""Tenants on a simulated H100, under the real queue and placement. `benchmarks.fairness` has more loads."""
 
 import pytest
 

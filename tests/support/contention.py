@@ -1,4 +1,4 @@
-"""Simulated tenants that offer a cluster far more than it can serve, under the real queue, placement and schedulers."""
+"""Simulated tenants that offer a cluster far more than it can serve, under the real queue and placement."""
 
 import random
 from statistics import fmean
@@ -7,7 +7,7 @@ from typing import NamedTuple
 from disagg.bench.load.workload import Arrival
 from disagg.bench.sim.simulation import Simulation
 from disagg.router.scheduling.dispatch import QUEUE_IS_FULL
-from disagg.router.scheduling.routed import ChoiceGroup, Failure
+from disagg.router.scheduling.routed import ChoiceGroup
 from disagg.router.tenants import DEFAULT_TENANT, Tenant
 
 
@@ -33,7 +33,8 @@ class Contention(Simulation):
                 lengths = [max(round(n * rng.uniform(0.1, 1.9)), 2) for n in (source.prompt, source.output)]
                 drawn.append((Arrival(at_s, *lengths), source))
         drawn.sort(key=lambda pair: pair[0].at_s)
-        super().__init__(setting, "auto" if prefill else "colocated", [arrival for arrival, _ in drawn])
+        super().__init__(setting, "auto" if prefill else "colocated", fmean(a.prompt_tokens for a, _ in drawn))
+        self.send_all([arrival for arrival, _ in drawn])
         self.sources, self.seconds = [source for _, source in drawn], seconds
         self._tenants = {
             s: Tenant(name=s.name, keys=[], weight=s.weight) if is_fair else DEFAULT_TENANT for s in sources
@@ -45,8 +46,9 @@ class Contention(Simulation):
         while self.clock.now < seconds:
             self.clock.advance()
 
-    def _submit(self, router, request, index):
-        request.group = ChoiceGroup(self._tenants[self.sources[index]], self.sources[index].priority)
+    def _submit(self, router, request):
+        source = self.sources[int(request.id)]
+        request.group = ChoiceGroup(self._tenants[source], source.priority)
         if router.admits(request.group, 1):
             router.submit(request, self.clock.now)
         else:
@@ -54,13 +56,6 @@ class Contention(Simulation):
 
     def _next(self, interval_s):
         return self.clock.now + interval_s
-
-    def _deliver(self, name, outcome, token):
-        if isinstance(token, Failure):
-            outcome.error = token.message
-            del self._hashes[name]
-        else:
-            super()._deliver(name, outcome, token)
 
     def _of(self, name):
         return [

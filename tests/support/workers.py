@@ -5,7 +5,7 @@ from disagg.protocol.card import ModelCard
 from disagg.protocol.identity import Identity, WorkerInfo
 from disagg.protocol.layout import KVLayout
 from disagg.protocol.load import Load
-from disagg.protocol.messages import Origin, Release, Start, Token, Tokens
+from disagg.protocol.messages import BlockEvents, Origin, Release, Start, Token, Tokens
 from disagg.protocol.sampling import Sample, SamplingParams
 from disagg.protocol.step_time import StepTime
 from disagg.router.cluster.views import WorkerView
@@ -23,15 +23,29 @@ def load(step_time=STEP_TIME, free=1000, **gauges):
     return Load(step_time, blocks={"free": free, "cached": 0}, **gauges)
 
 
-def worker_view(name, role, weights="w", card=CARD, budget=100, places=64, **gauges):
-    identity = Identity(model="m", weights=weights, layouts=(LAYOUT,))
+def worker_view(name, role, weights="w", card=CARD, budget=100, places=64, fetches=False, layouts=(LAYOUT,), **gauges):
+    identity = Identity(model="m", weights=weights, layouts=layouts)
     sizes = {"max_num_batched_tokens": budget, "max_num_seqs": places, "capacity_tokens": 16000}
     info = WorkerInfo(
-        id=name, role=role, pid=1, control_port=1, identity=identity, card=card, step_time=STEP_TIME, **sizes
+        id=name,
+        role=role,
+        pid=1,
+        control_port=1,
+        identity=identity,
+        card=card,
+        step_time=STEP_TIME,
+        fetches=fetches,
+        **sizes,
     )
     view = WorkerView(info, "host")
     view.on_scrape(load(**gauges), [], 0.0)
     return view
+
+
+def hold(view, in_pool, **elsewhere):
+    """Give a view the snapshot of a cache. It asks for another if it then wants a different stride."""
+    while view.prefixes.apply(BlockEvents(0, in_pool, [], snapshot=True, **elsewhere), 0.0):
+        pass
 
 
 class Bench:
@@ -39,6 +53,7 @@ class Bench:
 
     def __init__(self, *workers, **settings):
         self.starts, self.released, self.received, self.now = [], [], [], 0.0
+        self.others = []
         settings = RouterSettings(**{"ttft_target": 1.0, "itl_target": 0.2} | settings)
         self.dispatcher = Dispatcher(settings, self._send, self)
         for worker in workers:
@@ -49,11 +64,13 @@ class Bench:
             self.starts.append((worker, message.prefill and message.prefill.id, message))
         elif isinstance(message, Release):
             self.released.append(message.attempt)
+        else:
+            self.others.append((worker, message))
 
     def placed(self, *_):
         pass
 
-    prefilled = resumed = preempted = placed
+    prefilled = resumed = preempted = moved = placed
 
     def submit(self, *names, length=5):
         for name in names:

@@ -1,6 +1,7 @@
 """Open-loop load on an OpenAI endpoint: each request is sent when it is due, whether or not others have ended."""
 
 import asyncio
+import re
 import secrets
 import time
 from array import array
@@ -53,7 +54,21 @@ class _Choice(msgspec.Struct):
         return bool(has_text) or not (self.finish_reason or delta.get("role"))
 
 
+class _Model(msgspec.Struct):
+    id: str
+    max_model_len: int | None = None
+
+
+class _Models(msgspec.Struct):
+    data: list[_Model]
+
+
+class _PromptDetails(msgspec.Struct):
+    cached_tokens: int | None = None
+
+
 class _Usage(msgspec.Struct):
+    prompt_tokens_details: _PromptDetails | None = None
     prompt_tokens: int = 0
     completion_tokens: int = 0
 
@@ -67,57 +82,77 @@ class _Event(msgspec.Struct):
 _decode_event = msgspec.json.Decoder(_Event).decode
 
 
-async def send_all(endpoint: Endpoint, arrivals: list[Arrival], on_done: Callable[[Outcome], None]) -> Run:
+def connect(endpoint: Endpoint) -> aiohttp.ClientSession:
     headers = {"Authorization": f"Bearer {endpoint.api_key}"} if endpoint.api_key else {}
     timeout = aiohttp.ClientTimeout(sock_connect=30, sock_read=endpoint.timeout_s)
-    async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), headers=headers, timeout=timeout) as http:
-        model, salt = await _find_model(http, endpoint), secrets.token_hex(8)
+    return aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), headers=headers, timeout=timeout)
+
+
+async def send_all(endpoint: Endpoint, arrivals: list[Arrival], on_done: Callable[[Outcome], None]) -> Run:
+    async with connect(endpoint) as http:
+        (model, _), salt = await find_model(http, endpoint), secrets.token_hex(8)
         run, began = Run([Outcome(a.at_s, a.prompt_tokens) for a in arrivals]), time.perf_counter() + _LEAD_S
 
         def clock() -> float:
             return time.perf_counter() - began
 
-        async def send(body: bytes, outcome: Outcome) -> None:
+        async def send_when_due(body: bytes, outcome: Outcome) -> None:
             # The loop's timers may fire a millisecond early.
             while (early_s := outcome.due_s - clock()) > 0:
                 await asyncio.sleep(early_s)
             run.most_lag_s = max(run.most_lag_s, -early_s)
-            try:
-                await _stream(http, endpoint.base_url + endpoint.path, body, outcome, run, clock)
-            except (aiohttp.ClientError, TimeoutError, ValueError, msgspec.DecodeError) as error:
-                outcome.error = f"{type(error).__name__}: {error}"[:200]
+            await send(http, endpoint, body, outcome, run, clock)
             on_done(outcome)
 
         async with asyncio.TaskGroup() as tasks:
             for index, (arrival, outcome) in enumerate(zip(arrivals, run.outcomes, strict=True)):
                 await asyncio.sleep(max(arrival.at_s - _LEAD_S - clock(), 0))
                 prompt = make_prompt(arrival, index, salt, endpoint.token_ids)
-                tasks.create_task(send(_body(endpoint, model, prompt, arrival.output_tokens), outcome))
+                tasks.create_task(send_when_due(make_body(endpoint, model, prompt, arrival.output_tokens), outcome))
     return run
 
 
-async def _find_model(http: aiohttp.ClientSession, endpoint: Endpoint) -> str:
+async def send(
+    http: aiohttp.ClientSession, endpoint: Endpoint, body: bytes, outcome: Outcome, run: Run, clock: Callable[[], float]
+) -> None:
+    """Send one request, and fill in its outcome."""
+    try:
+        await _stream(http, endpoint.base_url + endpoint.path, body, outcome, run, clock)
+    except (aiohttp.ClientError, TimeoutError, ValueError, msgspec.DecodeError) as error:
+        outcome.error = f"{type(error).__name__}: {error}"[:200]
+
+
+async def longest_context(endpoint: Endpoint) -> int | None:
+    async with connect(endpoint) as http:
+        return (await find_model(http, endpoint))[1]
+
+
+async def find_model(http: aiohttp.ClientSession, endpoint: Endpoint) -> tuple[str, int | None]:
+    """The model to ask for, and its context length if the server lists that."""
     url = f"{endpoint.base_url}/v1/models"
     try:
         async with http.get(url) as response:
             if response.status in (401, 403):
                 raise DisaggError(f"{url} answers {response.status}: pass the right --api-key")
-            if endpoint.model:
-                return endpoint.model
-            if not response.ok:
+            if not (response.ok or endpoint.model):
                 raise DisaggError(
                     f"{url} answers {await _error_message(response)}: wait until it is ready, or pass --model"
                 )
-            return str((await response.json(content_type=None))["data"][0]["id"])
+            listed = msgspec.json.decode(await response.read(), type=_Models).data
+            model = next(each for each in listed if endpoint.model in (None, "", each.id))
+            return model.id, model.max_model_len
     except (aiohttp.ClientError, TimeoutError) as error:
         raise DisaggError(f"cannot reach {url} ({error}): start the server, or change --base-url") from None
-    except (ValueError, LookupError, TypeError):
+    except (msgspec.DecodeError, StopIteration):
+        if endpoint.model:
+            return endpoint.model, None
         raise DisaggError(f"{url} lists no model: pass --model") from None
 
 
-def _body(endpoint: Endpoint, model: str, prompt: str | list[int], max_tokens: int) -> bytes:
+def make_body(endpoint: Endpoint, model: str, prompt: str | list[int] | list[dict[str, str]], max_tokens: int) -> bytes:
     body = {"model": model, "max_tokens": max_tokens, "stream": True, "stream_options": {"include_usage": True}}
-    body |= {"messages": [{"role": "user", "content": prompt}]} if "chat" in endpoint.path else {"prompt": prompt}
+    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    body |= {"messages": messages} if "chat" in endpoint.path else {"prompt": prompt}
     return msgspec.json.encode(body | ({"ignore_eos": True} if endpoint.ignore_eos else {}))
 
 
@@ -137,7 +172,8 @@ async def _stream(
         if not response.ok:
             outcome.error = await _error_message(response)
             return
-        chunks, ended, rest = 0, False, b""
+        tiers = re.findall(r"(\w+)=(\d+)", response.headers.get("x-disagg-cached", ""))
+        chunks, ended, rest, outcome.cached_by_tier = 0, False, b"", {tier: int(tokens) for tier, tokens in tiers}
         async for data in response.content.iter_any():
             now, (*lines, rest) = clock(), (rest + data).split(b"\n")
             for line in lines:
@@ -155,5 +191,6 @@ async def _stream(
                 if event.usage:
                     outcome.prompt_tokens = event.usage.prompt_tokens or outcome.prompt_tokens
                     outcome.output_tokens = event.usage.completion_tokens
+                    outcome.cached_tokens = (event.usage.prompt_tokens_details or _PromptDetails()).cached_tokens
         outcome.output_tokens = outcome.output_tokens or chunks
         outcome.error = None if ended else "the stream ended with no finish_reason"

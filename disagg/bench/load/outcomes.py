@@ -10,6 +10,7 @@ import numpy as np
 from disagg.router.scheduling.targets import Targets
 
 GOOD_SHARE = 0.9  # the share of requests that must meet both targets for a rate to count as served
+STILL_WAITING = "no token by the end of the run"
 PERCENTILES = (50, 90, 99)
 
 
@@ -21,6 +22,8 @@ class Outcome:
     first_s: float = 0.0
     last_s: float = 0.0
     error: str | None = None
+    cached_tokens: int | None = None  # None if the server does not say
+    cached_by_tier: dict[str, int] | None = None
 
     @property
     def ttft_s(self) -> float:
@@ -53,4 +56,30 @@ def summarise(outcomes: list[Outcome], targets: Targets) -> dict[str, Any]:
         "output_tokens_per_s": output_tokens / span_s,
         "ttft_s": percentiles([outcome.ttft_s for outcome in done]),
         "mean_itl_s": percentiles([outcome.itl_s for outcome in done if outcome.output_tokens > 1]),
+    }
+
+
+def summarise_turns(
+    outcomes: list[Outcome], ideal_tokens: list[int], seconds: float, targets: Targets
+) -> dict[str, Any]:
+    """`ideal_tokens` has what an unbounded cache would have left to compute of each turn."""
+    done = [(outcome, ideal) for outcome, ideal in zip(outcomes, ideal_tokens, strict=True) if not outcome.error]
+    prompt_tokens, ideal = sum(outcome.prompt_tokens for outcome, _ in done), sum(ideal for _, ideal in done)
+    is_known = any(outcome.cached_tokens is not None for outcome, _ in done)
+    computed = prompt_tokens - sum(outcome.cached_tokens or 0 for outcome, _ in done)
+    tiers = Counter[str]()
+    for outcome, _ in done:
+        tiers.update(outcome.cached_by_tier)
+    return {
+        "turns": len(outcomes),
+        "errors": dict(Counter(outcome.error for outcome in outcomes if outcome.error)),
+        "good_share": sum(outcome.meets(targets) for outcome in outcomes) / max(len(outcomes), 1),
+        "turns_per_s": sum(outcome.last_s < seconds for outcome, _ in done) / seconds,
+        "prompt_tokens": prompt_tokens,
+        "ideal_tokens": ideal,
+        "computed_tokens": computed if is_known else None,
+        "computed_over_ideal": computed / ideal if is_known else None,
+        "cached_share_by_tier": {tier: tokens / prompt_tokens for tier, tokens in tiers.items()},
+        "ttft_s": percentiles([outcome.ttft_s for outcome, _ in done]),
+        "mean_itl_s": percentiles([outcome.itl_s for outcome, _ in done if outcome.output_tokens > 1]),
     }

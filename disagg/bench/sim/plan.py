@@ -103,7 +103,7 @@ class Search:
 
 def describe(simulation: Simulation, setting: Setting) -> dict[str, Any]:
     summary = summarise(simulation.outcomes, setting.targets)
-    computed = sum(worker.scheduler.prompt_tokens["computed"] for worker in simulation.workers.values())
+    computed = sum(worker.computed_tokens for worker in simulation.workers.values())
     return {
         **{name: summary[name] for name in ("good_share", "ttft_s", "mean_itl_s")},
         "remote_share": simulation.remote_prefills / len(simulation.outcomes),

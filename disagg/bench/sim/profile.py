@@ -17,6 +17,9 @@ FORMAT_VERSION = 1
 _SHIPPED = files("disagg.bench.sim") / "profiles"
 _Positive = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
 
+_Count = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
+_Rate = Annotated[float, msgspec.Meta(gt=0, le=1e15)]
+
 
 class Profile(msgspec.Struct, frozen=True, kw_only=True):
     version: int = FORMAT_VERSION
@@ -30,6 +33,8 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True):
     layouts: tuple[KVLayout, ...]
     step_time: StepTime
     timings: list[tuple[int, int, int, float]]  # that it was fitted to: tokens, context, pairs, seconds
+    capacity_states: _Count = 0  # of a hybrid: the recurrent states that its pool holds
+    load_rates: dict[str, _Rate] = {}  # bytes a second into the pool: from "host", "disk" and "peer"
 
     @property
     def worst_error(self) -> float:

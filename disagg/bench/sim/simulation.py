@@ -1,37 +1,45 @@
-"""A discrete-event simulation of a cluster, which drives the routers' real dispatch and placement."""
+"""A discrete-event simulation of a cluster, which drives the routers' real queue, prefix index and placement."""
 
+import heapq
 import math
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import count
 from statistics import fmean
+from typing import cast
+
+from msgspec.structs import replace
 
 from disagg.bench.load.outcomes import Outcome
+from disagg.bench.load.segments import Path, paths_of
 from disagg.bench.load.workload import PREFIX_BLOCK, Arrival
+from disagg.bench.sim.cache import STATE_SHARE, hints_of
+from disagg.bench.sim.clock import HOP_S, Clock
+from disagg.bench.sim.engine import STEP_NOISE
+from disagg.bench.sim.policies import POLICIES, RoutingPolicy
 from disagg.bench.sim.profile import Profile
-from disagg.bench.sim.workers import HOP_S, Clock, SimulatedWorker
+from disagg.bench.sim.workers import Hardware, SimulatedWorker
 from disagg.config.settings import RouterSettings
-from disagg.kvcache.hashing import hints
 from disagg.protocol.card import ModelCard
 from disagg.protocol.identity import Identity, Role, WorkerInfo
 from disagg.protocol.layout import KVLayout
 from disagg.protocol.load import scrape_interval_s
-from disagg.protocol.messages import HEARTBEAT_INTERVAL_S, BlockEvents, Message, Token
-from disagg.protocol.sampling import Job, SamplingParams
+from disagg.protocol.messages import HEARTBEAT_INTERVAL_S, Message, Origin, Token, Tokens
+from disagg.protocol.sampling import Job, Sample, SamplingParams
+from disagg.router.cluster.prefixes import Chain, PrefixIndex
 from disagg.router.cluster.views import WorkerView
-from disagg.router.scheduling.costs import Estimate
 from disagg.router.scheduling.dispatch import Dispatcher
-from disagg.router.scheduling.filters import can_decode
-from disagg.router.scheduling.inputs import ClusterState, RequestFeatures
-from disagg.router.scheduling.placement import Placement, place
+from disagg.router.scheduling.placement import Placement
 from disagg.router.scheduling.routed import Failure, RoutedRequest
 from disagg.router.scheduling.targets import Targets
 
-POLICIES = {"auto": "auto", "static": "always", "colocated": "never", "round-robin": "always"}  # and --remote-prefill
-
 # From the client to the router's queue, and the first token's way back: HTTP, parsing, checks and hashes.
 _FRONT_S, _FRONT_TOKEN_S = 0.002, 1e-6
+_ASSUMED_RATES = {"host": 25e9, "disk": 2e9}  # bytes a second, where the profile has none
+_SCRAPES_A_TARGET = 20  # scrapes take much of a simulation's time, so a loose first-token target gets fewer
+_SAMPLE = Sample(0)
 
 
 @dataclass(frozen=True)
@@ -42,63 +50,73 @@ class Setting:
     targets: Targets
     link_gbps: float = 200.0  # of each worker
     routers: int = 1
+    fetch_gbps: float | None = None  # if it is None, fetches go at the profile's rate, up to the link's
+    host_bytes: int = 0  # of each worker
+    disk_bytes: int = 0
+    step_noise: float = STEP_NOISE
 
 
-def in_turn(workers: Collection[WorkerView], features: RequestFeatures, state: ClusterState) -> Placement | None:
-    decoders = [worker for worker in workers if can_decode(worker, features) and not worker.full]
-    prefillers = [worker for worker in workers if worker.role == "prefill"]
-    if not decoders:
-        return None
-    decode, prefill = (min(role, key=lambda worker: worker.last_picked) for role in (decoders, prefillers))
-    return Placement(decode, prefill, "always", Estimate(0, 0.0, 0.0, 0.0), features.known_tokens)
+@dataclass(slots=True)
+class _Request:
+    path: Path
+    output_tokens: int
+    outcome: Outcome
+    on_end: Callable[[], None] | None
+    routed: RoutedRequest | None = None
 
 
 class Simulation:
-    def __init__(self, setting: Setting, policy: str, arrivals: list[Arrival]) -> None:
+    def __init__(self, setting: Setting, policy: str | RoutingPolicy, mean_prompt_tokens: float) -> None:
         self.clock = Clock()
         self.workers: dict[str, SimulatedWorker] = {}
-        self.outcomes = [Outcome(arrival.at_s, arrival.prompt_tokens) for arrival in arrivals]
+        self.outcomes: list[Outcome] = []
         self.reasons: Counter[str] = Counter()
-        self.remote_prefills = self.preemptions = 0
-        self._setting, self._arrivals = setting, arrivals
-        self._unfinished, self._missed = len(arrivals), 0
-        # Blocks are coarse, for speed, but small beside the prompts.
-        mean_prompt = fmean(arrival.prompt_tokens for arrival in arrivals)
-        self._block_size = min(max(2 ** int(math.log2(mean_prompt / 16)), 16), PREFIX_BLOCK)
-        # Of the profile's layouts, only their bytes a token matter here.
+        self.remote_prefills = self.fetches = self.preemptions = self.misses = 0
+        self._setting, self._policy = setting, POLICIES[policy] if isinstance(policy, str) else policy
+        self._requests: dict[str, _Request] = {}  # those that are due or running
+        self._due_at: list[float] = []
+        self._names = count()
+        # The router's hints are coarse, for speed, but small beside the prompts.
+        self._block_size = min(max(2 ** int(math.log2(mean_prompt_tokens / 16)), 16), PREFIX_BLOCK)
+        # Of the profile's layouts, only their sizes matter here.
         width = Identity(model="", weights="", layouts=setting.profile.layouts).token_bytes // 2
-        layouts = (
-            KVLayout(kind="mla", layers=1, heads=1, head_dim=width, dtype="float16", block_size=self._block_size),
-        )
-        self._identity = Identity(model="", weights="", layouts=layouts)
-        self._hashes: dict[str, list[bytes]] = {}  # by request
-        self._prefixes: dict[tuple[int, int], int] = {}  # a number for each, by its parent's and its last id
+        blocks = KVLayout(kind="mla", layers=1, heads=1, head_dim=width, dtype="float16", block_size=self._block_size)
+        states = [replace(own, shard=(0, 1)) for own in setting.profile.layouts if own.kind == "state"]
+        self._identity = Identity(model="", weights="", layouts=(blocks, *states))
         ttft_s, itl_s = setting.targets
-        flags = RouterSettings.parse(remote_prefill=POLICIES[policy], ttft_target=ttft_s, itl_target=itl_s)
+        flags = RouterSettings.parse(remote_prefill=self._policy.remote_prefill, ttft_target=ttft_s, itl_target=itl_s)
         self.routers = {
-            name: Dispatcher(flags, partial(self._to_worker, name), self, in_turn if policy == "round-robin" else place)
+            name: Dispatcher(flags, partial(self._to_worker, name), self, self._policy.place)
             for name in (b"%d" % index for index in range(setting.routers))
         }
-        for index, arrival in enumerate(arrivals):
-            self.clock.at(arrival.at_s + _FRONT_S + _FRONT_TOKEN_S * arrival.prompt_tokens, self._arrive, index)
-        self._tick()
+        self.clock.at(0.0, self._tick)
 
     def add_worker(self, role: Role, profile: Profile | None = None, link_gbps: float | None = None) -> SimulatedWorker:
-        profile = profile or self._setting.profile
-        capacity = -(-profile.capacity_tokens // self._block_size) * self._block_size
+        setting, identity = self._setting, self._identity
+        profile, link = profile or setting.profile, (link_gbps or setting.link_gbps) * 1e9 / 8
+        fetch = setting.fetch_gbps * 1e9 / 8 if setting.fetch_gbps else min(profile.load_rates.get("peer", link), link)
+        rates = _ASSUMED_RATES | profile.load_rates | {"link": link, "peer": fetch}
+        host, disk = (setting.host_bytes, setting.disk_bytes) if self._policy.has_tiers else (0, 0)
+        state_share = STATE_SHARE if identity.state_bytes else 0
+        tier_states = int(max(host, disk) * state_share / (identity.state_bytes or 1))
+        host, disk = (int(size * (1 - state_share) / identity.token_bytes) for size in (host, disk))
         card = ModelCard(
             source="", revision=None, vocab_size=1, eos_token_ids=(), sampling_defaults={},
-            max_model_len=min(profile.max_model_len, capacity),
+            max_model_len=min(profile.max_model_len, profile.capacity_tokens),
         )  # fmt: skip
         info = WorkerInfo(
-            id=f"{role}-{len(self.workers)}", role=role, pid=0, control_port=1, identity=self._identity, card=card,
+            id=f"{role}-{len(self.workers)}", role=role, pid=0, control_port=1, identity=identity, card=card,
             max_num_batched_tokens=profile.max_num_batched_tokens, max_num_seqs=profile.max_num_seqs,
-            capacity_tokens=capacity, step_time=profile.step_time,
+            capacity_tokens=profile.capacity_tokens, step_time=profile.step_time, fetches=self._policy.fetches,
+            host_capacity_tokens=host, disk_capacity_tokens=disk, host_bytes_a_second=rates["host"] if host else 0.0,
         )  # fmt: skip
-        worker = self.workers[info.id] = SimulatedWorker(info, (link_gbps or self._setting.link_gbps) * 1e9 / 8, self)
+        pool_states = profile.capacity_states or profile.max_num_seqs * 4 // 3
+        sizes = profile.layouts[0].block_size, identity.state_bytes, pool_states, tier_states
+        worker = SimulatedWorker(info, Hardware(*sizes, rates, setting.step_noise), self._block_size, self)
+        self.workers[info.id] = worker
         for name, router in self.routers.items():
             router.add_worker(view := WorkerView(info, "host"))
-            worker.feed.subscribe(name, self.clock.now)
+            view.prefixes = PrefixIndex(PREFIX_BLOCK, needs_checkpoint=identity.state_bytes > 0)  # none is left out
             phase = (len(self.workers) * len(self.routers) + int(name)) * 0.618 % 1  # so that scrapes are spread out
             self.clock.at(self.clock.now + phase * scrape_interval_s(1), self._scrape, router, view, worker)
         return worker
@@ -113,25 +131,47 @@ class Simulation:
             for name in serving[count:]:
                 router.workers[name].draining = True
 
+    def send(self, at_s: float, path: Path, output_tokens: int, on_end: Callable[[], None] | None = None) -> Outcome:
+        """Have a client send a request. Like most clients it gives no `max_tokens`, so no router knows its length."""
+        name, prompt_tokens = str(next(self._names)), path[-1][1]
+        self.outcomes.append(outcome := Outcome(at_s, prompt_tokens))
+        self._requests[name] = _Request(path, output_tokens, outcome, on_end)
+        heapq.heappush(self._due_at, arrives_at := at_s + _FRONT_S + _FRONT_TOKEN_S * prompt_tokens)
+        self.clock.at(arrives_at, self._arrive, name)
+        return outcome
+
+    def send_all(self, arrivals: list[Arrival]) -> None:
+        paths = paths_of([(arrival.prompt_tokens, arrival.prefix_ids) for arrival in arrivals], PREFIX_BLOCK)
+        for arrival, path in zip(arrivals, paths, strict=True):
+            self.send(arrival.at_s, path, arrival.output_tokens)
+
     def run(self, most_misses: float = math.inf) -> bool:
         """Run the simulation, and return whether it reached the end without exceeding the allowed misses."""
         advance = self.clock.advance
-        while self._unfinished and self._missed <= most_misses:
+        while self._requests and self.misses <= most_misses:
             advance()
-        return self._missed <= most_misses
+        return self.misses <= most_misses
 
-    def hashes_of(self, attempt: str) -> list[bytes]:
-        return self._hashes[attempt.partition("/")[0]]
+    def truth_of(self, attempt: str) -> tuple[Path, int]:
+        request = self._requests[attempt.partition("/")[0]]
+        return request.path, request.output_tokens
 
-    def to_router(self, router: bytes, worker: str, message: Message) -> None:
-        if isinstance(message, BlockEvents):
-            self.routers[router].workers[worker].prefixes.apply(message, self.clock.now)
-        else:
-            self.routers[router].on_message(message, self.clock.now)
+    def to_router(self, router: bytes, message: Message) -> None:
+        self.clock.at(arrives_at := self.clock.now + HOP_S, self.routers[router].on_message, message, arrives_at)
+
+    def on_tokens(self, router: bytes, attempt: str, length: int, origin: Origin | None, has_ended: bool) -> None:
+        self.clock.at(self.clock.now + HOP_S, self._take_tokens, router, attempt, length, origin, has_ended)
+
+    def on_cache_changed(self, worker: SimulatedWorker) -> None:
+        if worker.cache.has_news:
+            events = worker.cache.events()
+            for router in self.routers.values():
+                router.workers[worker.info.id].prefixes.apply(events, self.clock.now)
 
     def placed(self, placement: Placement, waited_s: float) -> None:
         self.reasons[placement.reason] += 1
         self.remote_prefills += placement.prefill is not None
+        self.fetches += placement.source is not None
 
     def prefilled(self, placement: Placement, took_s: float) -> None:
         pass
@@ -139,59 +179,73 @@ class Simulation:
     def preempted(self, request: RoutedRequest) -> None:
         self.preemptions += 1
 
-    def resumed(self, request: RoutedRequest, reason: str) -> None:
+    def resumed(self, request: RoutedRequest, reason: str = "its worker stops") -> None:
         raise AssertionError(f"nothing fails in a simulation, yet a request resumed: {reason}")
+
+    moved = resumed
 
     def _to_worker(self, router: bytes, worker: str, message: Message) -> None:
         self.clock.at(self.clock.now + HOP_S, self.workers[worker].receive, router, message)
 
-    def _arrive(self, index: int) -> None:
-        arrival, name = self._arrivals[index], str(index)
-        self._hashes[name] = hashes = self._make_hashes(index, arrival)
-        chains = {
-            (self._identity.fingerprint, self._block_size): hints(hashes[: arrival.prompt_tokens // self._block_size])[
-                ::-1
-            ]
-        }
-        job = Job(prompt=[0] * arrival.prompt_tokens, params=SamplingParams(max_tokens=arrival.output_tokens))
-        request = RoutedRequest(name, job, partial(self._deliver, name, self.outcomes[index]), self.clock.now, chains)
-        self._submit(self.routers[b"%d" % (index % len(self.routers))], request, index)
+    def _arrive(self, name: str) -> None:
+        heapq.heappop(self._due_at)
+        request, profile = self._requests[name], self._setting.profile
+        chains = {(self._identity.fingerprint, self._block_size): Chain(hints_of(request.path, self._block_size))}
+        prompt = cast(list[int], range(request.outcome.prompt_tokens))  # only its length is read
+        room = min(profile.max_model_len, profile.capacity_tokens) - len(prompt)
+        job = Job(prompt=prompt, params=SamplingParams(max_tokens=room))
+        request.routed = RoutedRequest(name, job, partial(self._deliver, name), self.clock.now, chains)
+        self._submit(self.routers[b"%d" % (int(name) % len(self.routers))], request.routed)
 
-    def _submit(self, router: Dispatcher, request: RoutedRequest, index: int) -> None:
+    def _submit(self, router: Dispatcher, request: RoutedRequest) -> None:
         router.submit(request, self.clock.now)
 
-    def _make_hashes(self, index: int, arrival: Arrival) -> list[bytes]:
-        size, numbers, prefix = self._block_size, list[int](), 0
-        for last_id in arrival.prefix_ids:
-            prefix = self._prefixes.setdefault((prefix, last_id), len(self._prefixes) + 1)
-            numbers += range(prefix * PREFIX_BLOCK, prefix * PREFIX_BLOCK + PREFIX_BLOCK // size)
-        del numbers[arrival.prompt_tokens // size :]
-        own = 2**55 + index * 2**24
-        numbers += range(own + len(numbers), own + (arrival.prompt_tokens + arrival.output_tokens) // size)
-        return [number.to_bytes(7) for number in numbers]
+    def _catch_up(self, attempt: str, length: int) -> bool:
+        """Give a router the middle of a reply, which it would only count. Return whether the attempt is live."""
+        request = self._requests.get(attempt.partition("/")[0])
+        if not (request and (routed := request.routed) and routed.placement and routed.attempt == attempt):
+            return False
+        if routed.fruitful_attempt == routed.attempts:
+            routed.output += [0] * (length - len(routed.output))
+        return True
 
-    def _deliver(self, name: str, outcome: Outcome, token: Token | Failure) -> None:
-        assert isinstance(token, Token), token
-        if not token.position:
-            outcome.first_s = self.clock.now
-            self._missed += outcome.ttft_s > self._setting.targets.ttft_s
-        if token.finish_reason:
+    def _take_tokens(self, router: bytes, attempt: str, length: int, origin: Origin | None, has_ended: bool) -> None:
+        if self._catch_up(attempt, length - 1):
+            token = Token(attempt, length - 1, _SAMPLE, "stop" if has_ended else None, origin)
+            self.routers[router].on_message(Tokens([token]), self.clock.now)
+
+    def _deliver(self, name: str, token: Token | Failure) -> None:
+        request, targets = self._requests[name], self._setting.targets
+        outcome = request.outcome
+        if isinstance(token, Failure):
+            outcome.error, self.misses = token.message, self.misses + 1
+        elif not token.position and token.origin:
+            outcome.first_s, outcome.cached_tokens = self.clock.now, token.origin.cached_tokens
+            outcome.cached_by_tier = token.origin.cached_by_tier
+            self.misses += outcome.ttft_s > targets.ttft_s
+        if isinstance(token, Token) and token.finish_reason:
             outcome.last_s, outcome.output_tokens = self.clock.now, token.position + 1
-            self._missed += outcome.ttft_s <= self._setting.targets.ttft_s and not outcome.meets(self._setting.targets)
-            self._unfinished -= 1
-            del self._hashes[name]
+            self.misses += outcome.ttft_s <= targets.ttft_s and not outcome.meets(targets)
+        if outcome.error or outcome.last_s:
+            del self._requests[name]
+            if request.on_end:
+                request.on_end()
 
     def _scrape(self, router: Dispatcher, view: WorkerView, worker: SimulatedWorker) -> None:
         router.on_scrape(view, worker.load(), view.newly_accepted(), self.clock.now)
-        self.clock.at(self._next(scrape_interval_s(len(self.workers))), self._scrape, router, view, worker)
+        interval_s = max(scrape_interval_s(len(self.workers)), self._setting.targets.ttft_s / _SCRAPES_A_TARGET)
+        self.clock.at(self._next(min(interval_s, HEARTBEAT_INTERVAL_S)), self._scrape, router, view, worker)
 
     def _next(self, interval_s: float) -> float:
         """The time for something that recurs, past any stretch in which the cluster is empty."""
-        idle = not self._hashes and self._unfinished
-        empty_s = self._arrivals[-self._unfinished].at_s - self.clock.now if idle else 0.0
+        is_empty = self._due_at and len(self._due_at) == len(self._requests)
+        empty_s = self._due_at[0] - self.clock.now if is_empty else 0.0
         return self.clock.now + max(empty_s // interval_s, 1) * interval_s
 
     def _tick(self) -> None:
+        for worker in self.workers.values():
+            for attempt, length in worker.reply_lengths().items():
+                self._catch_up(attempt, length)
         for router in self.routers.values():
             router.on_tick(self.clock.now)
         self.clock.at(self._next(HEARTBEAT_INTERVAL_S), self._tick)
@@ -199,7 +253,8 @@ class Simulation:
 
 def simulate(setting: Setting, policy: str, prefill: int, decode: int, arrivals: list[Arrival]) -> Simulation:
     """A cluster of these workers, ready to run."""
-    simulation = Simulation(setting, policy, arrivals)
+    simulation = Simulation(setting, policy, fmean(arrival.prompt_tokens for arrival in arrivals))
     simulation.resize("prefill", prefill)
     simulation.resize("decode", decode)
+    simulation.send_all(arrivals)
     return simulation

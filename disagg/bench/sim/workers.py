@@ -1,151 +1,383 @@
-"""Workers whose scheduler, pool and hand-off are the real ones, and whose steps and copies only take time."""
+"""A simulated worker: what it admits, loads, fetches and hands off, and what it tells routers."""
 
-import heapq
-from collections import deque
+from bisect import insort, insort_left
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from itertools import count
-from typing import Any, Protocol
+from typing import Protocol
 
-from disagg.decode.attempts import Attempts
-from disagg.engine.scheduler import Scheduler
-from disagg.engine.sequence import Sequence
-from disagg.engine.step import ChunkResult, Step, StepResult, work_of
-from disagg.kvcache.layout import CacheLayout
-from disagg.kvcache.manager import KVCacheManager
-from disagg.kvcache.sequence import SequenceKV
-from disagg.kvcache.shipment import BlockCopy
-from disagg.prefill.leases import Leases
+from disagg.bench.load.segments import Path, cut
+from disagg.bench.sim.cache import FIRST_REPLY, MILESTONE_TOKENS, Cache
+from disagg.bench.sim.clock import HOP_S, Clock, Link
+from disagg.bench.sim.engine import Engine, Sequence, rank_of
+from disagg.kvcache.groups.recurrent import LEAST_GAP
 from disagg.protocol.identity import WorkerInfo
 from disagg.protocol.load import Load
-from disagg.protocol.messages import Message, Peer
-from disagg.protocol.sampling import Sample
-from disagg.worker.feed import BlockFeed
-from disagg.worker.gauges import read_load
+from disagg.protocol.messages import Accepted, Message, Origin, Peer, Refused, Release, Start
+from disagg.worker.gauges import LinkRate
 
-HOP_S = 0.0004  # for a control message, from one event loop to another
 _LAST_PIECE_S = 0.001
-_SAMPLED, _UNSAMPLED = ChunkResult((Sample(0),)), ChunkResult()
+_REPORT_S = 0.1  # between block events, while a prompt is computed
+_REPLIES = count(FIRST_REPLY)
 
 
-class Clock:
-    def __init__(self) -> None:
-        self.now = 0.0
-        self._events: list[tuple[float, int, Callable[..., object], tuple[Any, ...]]] = []
-        self._order = count()
+@dataclass(frozen=True)
+class Hardware:
+    """What a worker has that routers are not told of."""
 
-    def at(self, time: float, action: Callable[..., object], *arguments: object) -> None:
-        heapq.heappush(self._events, (time, next(self._order), action, arguments))
-
-    def advance(self) -> None:
-        self.now, _, action, arguments = heapq.heappop(self._events)
-        action(*arguments)
+    block_size: int  # the real one, and not that of the hints
+    state_bytes: int
+    pool_states: int
+    tier_states: int
+    rates: dict[str, float]  # bytes a second: "host", "disk", "peer" for fetches and "link" for hand-offs
+    noise: float
 
 
 class Network(Protocol):
     clock: Clock
     workers: dict[str, "SimulatedWorker"]
 
-    def hashes_of(self, attempt: str) -> list[bytes]: ...
+    def truth_of(self, attempt: str) -> tuple[Path, int]:
+        """An attempt's prompt, and how many tokens its reply will turn out to have."""
 
-    def to_router(self, router: bytes, worker: str, message: Message) -> None: ...
+    def to_router(self, router: bytes, message: Message) -> None: ...
+
+    def on_tokens(self, router: bytes, attempt: str, length: int, origin: Origin | None, has_ended: bool) -> None:
+        """An attempt's reply is now so long."""
+
+    def on_cache_changed(self, worker: "SimulatedWorker") -> None: ...
 
 
-class _TraceCache(KVCacheManager):
-    """A cache whose block hashes come from the trace, whose prompts have no tokens to hash."""
+@dataclass(slots=True, eq=False)
+class _Task:
+    """An attempt on its decode worker, or its lease on a prefill worker."""
 
-    def __init__(self, info: WorkerInfo, hashes_of: Callable[[str], list[bytes]]) -> None:
-        layout, self._hashes_of = CacheLayout.of(*info.identity.layouts), hashes_of
-        super().__init__(layout, info.capacity_tokens // layout.block_size)
-
-    def hashes(self, kv: SequenceKV) -> list[bytes]:
-        kv.hashes = kv.hashes or self._hashes_of(kv.request_id)
-        return kv.hashes
+    name: str
+    router: bytes
+    worker: "SimulatedWorker"
+    source: Peer | None
+    sequence: Sequence = field(init=False)
+    other: "_Task | None" = None  # the other end of its hand-off
+    is_lease: bool = False
+    is_admitted: bool = False
+    is_live: bool = True
+    has_token: bool = False
+    reserved: int = 0  # tokens of the pool that it holds, and that are not in the cache
+    admitted_tokens: int = 0  # each later token but the first takes more room
+    resumed_at: int = 0
+    counted: int = 0  # the position up to which its computed tokens are in the statistics
+    shipped: int = 0  # tokens that the decode worker has, or that are on their way to it
+    link_s: float = 0.0
+    found: dict[str, int] = field(default_factory=dict)  # its cached tokens, by tier
 
 
 class SimulatedWorker:
-    """As on a GPU, a step is scheduled while the one before it runs."""
+    def __init__(self, info: WorkerInfo, hardware: Hardware, hint_block_size: int, network: Network) -> None:
+        self.info, self._hardware, self._network, self._clock = info, hardware, network, network.clock
+        sizes = {"pool": info.capacity_tokens, "host": info.host_capacity_tokens, "disk": info.disk_capacity_tokens}
+        self.cache = Cache(sizes, hint_block_size, is_hybrid=hardware.state_bytes > 0)
+        self.engine = Engine(info, self._clock, self, hardware.noise)
+        self.waiting: list[Sequence] = []  # by rank
+        self.computed_tokens = 0
+        self._tasks: dict[str, _Task] = {}
+        self._reserved = self._num_admitted = 0
+        self._links = {name: Link(rate) for name, rate in hardware.rates.items()}
+        self._handoff_rate, self._fetch_rate, self._unmoved_bytes = LinkRate(), LinkRate(), 0.0
+        self._token_bytes, self._reported_at = info.identity.token_bytes, 0.0
 
-    def __init__(self, info: WorkerInfo, link_bytes_a_second: float, network: Network) -> None:
-        self.info, self.link_bytes_a_second, self._network, self._clock = (
-            info,
-            link_bytes_a_second,
-            network,
-            network.clock,
-        )
-        cache, max_len = _TraceCache(info, network.hashes_of), info.card.max_model_len
-        self.scheduler = scheduler = Scheduler(
-            cache,
-            max_num_seqs=info.max_num_seqs,
-            token_budget=info.max_num_batched_tokens,
-            step_time=lambda: self.info.step_time,
-        )
-        self.feed = BlockFeed(cache.pool, self.to_router)
-        self._block_bytes, self._peer = cache.layout.block_bytes, Peer(info.id, "host", 1)
-        self._handler: Leases | Attempts
-        if info.role == "prefill":
-            self._handler = Leases(scheduler, max_len, self, self._to_decode)
-        else:
-            self._handler = Attempts(scheduler, max_len, self)
-        self._ends: deque[float] = deque()  # of the steps in flight
-        self._step_began_at = self._last_step_began_at = self._link_free_at = 0.0
+    @property
+    def held_tokens(self) -> int:
+        return self.cache.pool.pinned + self._reserved
 
     def load(self) -> Load:
-        return read_load(self.info, self.scheduler, self._handler, self._step_began_at, self._clock.now)
+        engine, now, size = self.engine, self._clock.now, self.info.identity.layouts[0].block_size
+        running = len(engine.decodes) + len(engine.prompts) + len(engine.joining)
+        attempts = [task for task in self._tasks.values() if not task.is_lease and task.sequence.joined_step < 0]
+        rates = {name: self._hardware.rates[name] for name in self.cache.tiers if name != "pool"}
+        return Load(
+            step_time=engine.step_time,
+            waiting=len(self._tasks) - running,
+            running=running,
+            context_tokens=engine.context + sum([task.sequence.known for task in attempts]),
+            backlog_s=engine.backlog_s() if len(self._tasks) > len(engine.decodes) else 0.0,
+            link_bytes_a_second=self._handoff_rate.bytes_a_second(now),
+            link_backlog_bytes=self._unmoved_bytes,
+            blocks={"free": (self.info.capacity_tokens - self.held_tokens) / size, "cached": 0},
+            load_rates=rates | ({"peer": rate} if (rate := self._fetch_rate.bytes_a_second(now)) else {}),
+        )
 
-    def receive(self, caller: bytes, message: Message) -> None:
-        self._handler.on_message(caller, message, self._clock.now)
-        self._wake()
+    def reply_lengths(self) -> dict[str, int]:
+        tasks = [task for task in self._tasks.values() if task.has_token]
+        return {task.name: self.engine.tokens_of(task.sequence) - task.sequence.path[-1][1] for task in tasks}
 
-    def to_router(self, router: bytes, message: Message) -> None:
-        self._clock.at(self._clock.now + HOP_S, self._network.to_router, router, self.info.id, message)
+    def preload(self, path: Path) -> None:
+        """Leave the cache as a turn with this prompt would have."""
+        self.cache.pool.add(path)
+        self._make_room()
+        self.cache.save_below(path)
+        for position in self._stops(path, 0, path[0][1]):
+            self._save_state(path, position)
 
-    def to_peer(self, peer: Peer, message: Message) -> None:
-        self._clock.at(self._clock.now + HOP_S, self._network.workers[peer.id].receive, self.info.id.encode(), message)
+    def receive(self, router: bytes, message: Message) -> None:
+        if isinstance(message, Start):
+            self._start(router, message)
+        elif isinstance(message, Release) and (task := self._tasks.get(message.attempt)):
+            self._release(task)
+            if task.other:
+                task.other.worker._release(task.other)
 
-    def copy(self, sequence: Sequence, peer: Peer, copies: list[BlockCopy]) -> None:
-        """Blocks are offered here at their step's end, but the link is charged from its start, as layers leave."""
-        source = self._network.workers[peer.id]
-        began_at, size = source._last_step_began_at, len(copies[0].ours) * self._block_bytes
-        for end in (source, self):
-            end._link_free_at = max(end._link_free_at, began_at) + size / end.link_bytes_a_second
-        done_at = max(source._link_free_at, self._link_free_at, self._clock.now + _LAST_PIECE_S)
-        self._clock.at(done_at, self._on_copied, sequence)
+    def admit_next(self) -> Sequence | None:
+        if not self._admit(task := self.waiting[0].owner):
+            return None
+        del self.waiting[0]
+        if (ready_at := self._load_prefix(task)) <= self._clock.now:
+            self._publish(task)
+            return task.sequence
+        self._later(ready_at, task, self._compute)
+        return None
 
-    def worth_copying(self, peer: Peer, blocks: int, layers: int) -> bool:
+    def most_steps(self, decodes: int) -> int:
+        return (self.info.capacity_tokens - self.held_tokens) // decodes
+
+    def on_run(self, began_at: float, chunks: list[Sequence], ended: list[Sequence], decoded: int) -> None:
+        self._reserved += decoded
+        for sequence in chunks:
+            self._publish(task := sequence.owner)
+            self.computed_tokens, task.counted = (
+                self.computed_tokens + sequence.computed - task.counted,
+                sequence.computed,
+            )
+            if sequence.stops and sequence.stops[0] == sequence.computed:
+                self._save_state(sequence.path, sequence.stops.pop(0))
+            if task.is_lease:
+                self._ship(task, began_at)
+        for sequence in ended:
+            if not sequence.owner.is_lease:
+                self._release(sequence.owner)
+        while self.held_tokens > self.info.capacity_tokens and len(self.engine.decodes) > 1:
+            self._preempt(max(reversed(self.engine.decodes), key=rank_of).owner)
+        self._make_room()
+        if ended or not self.engine.prompts or self._clock.now - self._reported_at > _REPORT_S:
+            self._reported_at = self._clock.now
+            self._network.on_cache_changed(self)
+        for sequence in dict.fromkeys(chunks + ended):
+            task = sequence.owner
+            if not task.is_lease and (
+                not task.is_live or (sequence.known > task.admitted_tokens and not task.has_token)
+            ):
+                self._emit(task, task)
+
+    def _start(self, router: bytes, start: Start) -> None:
+        path, output_tokens = self._network.truth_of(start.attempt)
+        task, job = _Task(start.attempt, router, self, start.source), start.job
+        known, final = path[-1][1] + len(job.output), path[-1][1] + output_tokens
+        task.sequence = Sequence(path, known, final, job.rank, start.itl_target_s, task)
+        if (self.waiting and job.rank >= self.waiting[0].rank) or not self._admit(task):
+            self._network.to_router(router, Refused(start.attempt))
+            return
+        self._tasks[task.name] = task
+        self._network.to_router(router, Accepted(start.attempt))
+        if start.prefill:
+            task.other = lease = _Task(task.name, router, self._network.workers[start.prefill.id], start.prefill_source)
+            lease.sequence = Sequence(path, known, known + 1, job.rank, 0.0, lease)
+            lease.other, lease.is_lease = task, True
+        self._later(self._load_prefix(task), task, self._ask if start.prefill else self._compute)
+
+    def _admit(self, task: _Task) -> bool:
+        """Reserve room for all of a sequence's tokens. Those that the pool has are pinned."""
+        pool, sequence = self.cache.pool, task.sequence
+        needed = sequence.known + 1 - self.cache.usable(sequence.path, pool.pinned_hit(sequence.path))
+        if self._num_admitted >= self.info.max_num_seqs or self.held_tokens + needed > pool.capacity + 1:
+            return False
+        pool.pin(sequence.path)
+        task.is_admitted, task.admitted_tokens = True, sequence.known
+        task.reserved = sequence.known - pool.hit(sequence.path)
+        self._num_admitted, self._reserved = self._num_admitted + 1, self._reserved + task.reserved
+        self._make_room(sequence.path)
         return True
 
-    def _ignore(self, *_: object, **__: object) -> None:
-        pass
+    def _load_prefix(self, task: _Task) -> float:
+        """Lengthen a sequence's hit from the tiers and from its source, and return when that will be done."""
+        sequence, cache, done_at = task.sequence, self.cache, self._clock.now
+        path, size = sequence.path, self._hardware.block_size
+        most, hit, matched = min(path[-1][1], sequence.known - 1) // size * size, 0, 0
+        task.found = {}
+        for name in ("pool", "host", "peer", "disk"):
+            if name == "peer" and task.source:
+                owner = (source := self._network.workers[task.source.id]).cache
+                reach = owner.matched(path, hit)
+            elif name in cache.tiers:
+                owner = cache
+                matched = reach = cache.tiers[name].hit(path, matched)
+            else:
+                continue
+            if (found := owner.usable(path, min(reach // size * size, most))) > hit:
+                task.found[name], moved = found - hit, (found - hit) * self._token_bytes + self._hardware.state_bytes
+                if owner is not cache:
+                    done_at = self._fetch(source, path, hit, moved, done_at)
+                    self._save_state(path, found)
+                    if not task.is_lease:
+                        self._take_over(source, path, hit, found, done_at)
+                elif name != "pool":
+                    done_at = self._links[name].carry(moved, done_at)
+                hit = found
+        sequence.computed = task.resumed_at = task.counted = hit
+        sequence.stops = self._stops(path, hit, min(matched, most))
+        return done_at
 
-    grant = revoke = committed = fell_back = keep_checkpoint = follow_move = _ignore
+    def _fetch(self, source: "SimulatedWorker", path: Path, start: int, size: int, at: float) -> float:
+        at += 2 * HOP_S
+        in_memory = max([tier.hit(path, start) for name, tier in source.cache.tiers.items() if name != "disk"])
+        if on_disk := source.cache.matched(path, start) - in_memory:
+            at = source._links["disk"].carry(on_disk * self._token_bytes, at)
+        done_at = max(end._links["peer"].carry(size, at) for end in (self, source))
+        self._fetch_rate.observe(size, size / min(end._links["peer"].bytes_a_second for end in (self, source)), at)
+        for end in (self, source):
+            end._unmoved_bytes += size
+            self._clock.at(done_at, end._on_moved, size)
+        return done_at + 2 * HOP_S
 
-    def _to_decode(self, caller: bytes, message: Message) -> None:
-        self._clock.at(self._clock.now + HOP_S, self._network.workers[caller.decode()]._hear, self._peer, message)
+    def _take_over(self, source: "SimulatedWorker", path: Path, start: int, end: int, at: float) -> None:
+        """A conversation has moved, so its source evicts it first. Its milestones follow in the background."""
+        if host := source.cache.tiers.get("host"):
+            host.demote(path, start)
+        for position in source.cache.states.give_up(path, start, end) if source.cache.states else ():
+            self._save_state(path, position)
+            for each in (self, source):
+                each._links["peer"].carry(self._hardware.state_bytes, at)
 
-    def _hear(self, peer: Peer, message: Message) -> None:
-        assert isinstance(self._handler, Attempts)
-        self._handler.on_prefill_message(peer, message, self._clock.now)
-        self._wake()
+    def _on_moved(self, size: float) -> None:
+        self._unmoved_bytes = max(self._unmoved_bytes - size, 0.0)
 
-    def _on_copied(self, sequence: Sequence) -> None:
-        assert isinstance(self._handler, Attempts)
-        self._handler.on_copied(sequence, True, self._clock.now)
+    def _stops(self, path: Path, hit: int, matched: int) -> list[int]:
+        """Where a hybrid saves its state: at milestones, where its cached KV ended, and at the prompt's last block."""
+        if not self.cache.states:
+            return []
+        size, stops = self._hardware.block_size, [hit]
+        last = (path[-1][1] - 1) // size * size
+        for position in sorted({*range(0, last, MILESTONE_TOKENS), matched // size * size, last}):
+            if position - stops[-1] >= LEAST_GAP:
+                stops.append(position)
+        return stops[1:]
 
-    def _wake(self) -> None:
-        if not self._ends:
-            self._launch()
+    def _save_state(self, path: Path, position: int) -> None:
+        if self.cache.states:
+            capacity = max(self._hardware.pool_states - self._num_admitted, self._hardware.tier_states)
+            self.cache.states.save(path, position, capacity)
 
-    def _launch(self) -> None:
-        ends, now = self._ends, self._clock.now
-        while len(ends) < 2 and (step := self.scheduler.schedule()):
-            self._step_began_at = self._step_began_at if ends else now
-            ends.append((ends[-1] if ends else now) + self.info.step_time.seconds(*work_of(step)))
-            self._clock.at(ends[-1], self._complete, step)
+    def _later(self, time: float, task: _Task, action: Callable[[_Task], None]) -> None:
+        if time > self._clock.now:
+            self._clock.at(time, self._later, time, task, action)
+        elif task.is_live:
+            action(task)
 
-    def _complete(self, step: Step) -> None:
-        now = self._ends.popleft()
-        outputs = self.scheduler.complete(StepResult(tuple([_SAMPLED if c.samples else _UNSAMPLED for c in step])))
-        self._last_step_began_at, self._step_began_at = self._step_began_at, now
-        self.feed.on_step(outputs, now)
-        self._handler.on_step(step, outputs, now)
-        self._launch()
+    def _compute(self, task: _Task) -> None:
+        self._publish(task)
+        self.engine.add(task.sequence)
+
+    def _ask(self, task: _Task) -> None:
+        lease = task.other
+        assert lease is not None
+        self._publish(task)
+        lease.shipped = task.sequence.computed
+        lease.worker._later(self._clock.now + HOP_S, lease, lease.worker._open_lease)
+
+    def _open_lease(self, lease: _Task) -> None:
+        assert lease.other
+        self._tasks[lease.name] = lease
+        lease.sequence.computed = self.cache.pool.hit(lease.sequence.path)
+        for end in (self, lease.other.worker):
+            end._unmoved_bytes += self._unshipped_bytes(lease)
+        insort(self.waiting, lease.sequence, key=rank_of)
+        self.engine.wake()
+
+    def _unshipped_bytes(self, lease: _Task) -> int:
+        assert lease.other
+        return (lease.sequence.final - 1 - lease.other.resumed_at) * self._token_bytes + self._hardware.state_bytes
+
+    def _ship(self, lease: _Task, began_at: float) -> None:
+        """The link is charged from the start of the steps that computed the blocks, since they leave layer by layer."""
+        task = lease.other
+        assert task is not None
+        is_last, tokens = lease.sequence.known == lease.sequence.final, max(lease.sequence.computed - lease.shipped, 0)
+        size, links = tokens * self._token_bytes + is_last * self._hardware.state_bytes, (self, task.worker)
+        done_at = max(*(end._links["link"].carry(size, began_at) for end in links), self._clock.now + _LAST_PIECE_S)
+        lease.shipped += tokens
+        lease.link_s += size / min(end._links["link"].bytes_a_second for end in links)
+        if is_last:
+            task.worker._later(done_at + 3 * HOP_S, task, task.worker._commit)
+
+    def _commit(self, task: _Task) -> None:
+        lease = task.other
+        assert lease is not None
+        sequence, size = task.sequence, self._unshipped_bytes(lease)
+        for end in (self, lease.worker):
+            end._handoff_rate.observe(size, lease.link_s, self._clock.now)
+        lease.worker._release(lease)
+        sequence.computed, sequence.known = sequence.known, sequence.known + 1
+        self._publish(task)
+        for position in sequence.stops[-1:]:  # it fetches the last checkpoint too
+            self._save_state(sequence.path, position)
+        sequence.stops, task.other = [], None
+        if sequence.known < sequence.final:
+            self.engine.add(sequence)
+        else:
+            self._release(task)
+        for end in (self, lease.worker):
+            self._network.on_cache_changed(end)
+        self._emit(task, lease)
+
+    def _emit(self, task: _Task, computer: _Task) -> None:
+        origin = None
+        if not task.has_token:
+            origin = Origin(
+                computer.worker.info.id if computer.is_lease else None, computer.resumed_at, 0.0, computer.found
+            )
+        task.has_token, length = True, task.sequence.known - task.sequence.path[-1][1]
+        self._network.on_tokens(task.router, task.name, length, origin, not task.is_live)
+
+    def _publish(self, task: _Task) -> None:
+        """Put what a sequence has computed or received of its prompt in the cache."""
+        if path := cut(task.sequence.path, task.sequence.computed):
+            new = min(self.cache.pool.add(path), task.reserved)
+            task.reserved, self._reserved = task.reserved - new, self._reserved - new
+            self.cache.save_below(path)
+
+    def _free(self, task: _Task) -> None:
+        sequence = task.sequence
+        self.engine.remove(sequence)
+        if task.is_admitted:
+            self._reserved -= task.reserved + max(sequence.known - task.admitted_tokens - 1, 0)
+            task.is_admitted, self._num_admitted = False, self._num_admitted - 1
+            self.cache.pool.unpin(sequence.path)
+
+    def _preempt(self, task: _Task) -> None:
+        self._free(task)
+        task.source = None
+        insort_left(self.waiting, task.sequence, key=rank_of)
+
+    def _release(self, task: _Task) -> None:
+        task.is_live, sequence = False, task.sequence
+        if self._tasks.pop(task.name, None) is None:
+            return
+        if sequence in self.waiting:
+            self.waiting.remove(sequence)
+        if task.is_lease and task.other:
+            for end in (self, task.other.worker):
+                end._on_moved(self._unshipped_bytes(task))
+        if task.is_admitted and sequence.computed >= (prompt := sequence.path[-1][1]):
+            self._free(task)
+            # The reply is cached too. No later prompt has it, since a trace gives only the prompts' hashes.
+            replied = (*sequence.path, (next(_REPLIES), sequence.known - 1)) if sequence.known > prompt + 1 else None
+            self.cache.pool.add(replied or sequence.path)
+            self.cache.save_below(replied or sequence.path)
+            if self.cache.states:
+                self.cache.states.end_turn(sequence.path, task.resumed_at, replied[-1] if replied else None)
+                if replied and sequence.known - prompt > LEAST_GAP:
+                    self._save_state(replied, sequence.known - 1)
+        else:
+            self._free(task)
+        self.engine.wake()
+
+    def _make_room(self, but: Path = ()) -> None:
+        self.cache.pool.evict_to(self.info.capacity_tokens - self._reserved, but)

@@ -42,6 +42,7 @@ class WorkerListener(Protocol):
 
     def add_worker(self, worker: WorkerView) -> None: ...
     def remove_worker(self, worker_id: str, now: float) -> None: ...
+    def on_stopping(self, worker: WorkerView, now: float) -> None: ...
     def attempts_on(self, worker_id: str) -> list[str]: ...
     def on_scrape(self, worker: WorkerView, load: Load | None, included: list[str], now: float) -> None: ...
     def on_message(self, message: Message, now: float) -> bool: ...
@@ -217,9 +218,11 @@ class Membership:
         def on_message(message: Message) -> bool:
             nonlocal told_to_drain
             if isinstance(message, BlockEvents):
-                view.prefixes.apply(message, time.monotonic())
+                if view.prefixes.apply(message, time.monotonic()):
+                    connection.send(Subscribe(view.prefixes.stride))
             elif isinstance(message, Draining):
-                told_to_drain, view.draining, member.state = True, True, "draining"
+                told_to_drain, member.state = True, "draining"
+                self._listener.on_stopping(view, time.monotonic())
             else:
                 return self._listener.on_message(message, time.monotonic())
             return True
@@ -231,13 +234,13 @@ class Membership:
         self._listener.add_worker(view)
         self._note_changes()
         try:
-            while member.listed or self._listener.attempts_on(name):
+            while member.listed or view.is_stopping or self._listener.attempts_on(name):  # it may still lend its cache
                 if not member.listed:
                     view.draining, member.state = True, "draining"
                 elif view.draining and not told_to_drain:
                     view.draining, member.state = False, "ready"
                 if view.prefixes.needs_snapshot(time.monotonic()):
-                    connection.send(Subscribe())
+                    connection.send(Subscribe(view.prefixes.stride))
                 if not await connection.beat(Heartbeat(self._listener.attempts_on(name))):
                     break
         finally:

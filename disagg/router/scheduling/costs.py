@@ -5,16 +5,22 @@ A cost weighs seconds against the latency targets: a cost of 1 stands for one mi
 
 from typing import NamedTuple
 
-from disagg.protocol.step_time import AIM
+from disagg.protocol.step_time import AIM, LEAST_CHUNK, StepWork
 from disagg.router.cluster.views import WorkerView
 from disagg.router.scheduling.inputs import ClusterState, RequestFeatures
+from disagg.router.scheduling.sources import Prefix
 
 HANDOFF_S = 0.003  # for a hand-off's messages and its last blocks
+LONG = 0.5  # a prompt that takes this share of the first-token target makes those behind it late
 _STEPS_AHEAD = 1.5  # a new prompt waits for the rest of the running step, and for the one that is already scheduled
+_MOST_STEPS_AHEAD, _FEWEST_GAPS = 2.25, 7  # the first includes a margin for noise
 _LATER_ARRIVALS = 3  # requests that are assumed to queue behind a prompt, and so to wait while it is computed
 # Chunks are sized to keep decodes within their target, so delaying or slowing a decode seldom ends in a miss.
 _DELAY_RISK, _PACE_RISK = 0.05, 0.3
 _PREFIX_DISCOUNT = 0.25  # for a decode worker that holds the whole prompt
+_FETCH_COST = 8  # for each first-token target for which a fetch keeps two links busy, and room in a pool idle
+_BORROWING_COST = 0.3  # for decoding on a prefill worker, whose chunks must then be small
+_EVICTION_RISK = 3  # for each first-token target that a prompt takes to compute, in a cache that is full
 _CROWDING_COST = 0.5  # for a decode worker that has far more requests than the mean
 _HEADROOM_COST = 3  # for each first-token target by which a prefill worker is behind
 
@@ -22,29 +28,32 @@ _HEADROOM_COST = 3  # for each first-token target by which a prefill worker is b
 class Estimate(NamedTuple):
     """What computing a prompt on one worker is predicted to take."""
 
-    held_tokens: int  # tokens that the worker has cached, and need not compute
+    prefix: Prefix  # what the worker need not compute
     compute_s: float  # the device's time
-    queue_s: float
+    queue_s: float  # behind other prompts, or for its prefix to load
     prefill_s: float  # the time on the clock, which includes the decodes that share its steps
     exposed_transfer_s: float = 0.0
     decode_delay_s: float = 0.0  # summed over the requests that decode on that worker
+
+    @property
+    def held_tokens(self) -> int:
+        return self.prefix.tokens
 
     @property
     def first_token_s(self) -> float:
         return self.queue_s + self.prefill_s + self.exposed_transfer_s
 
 
-def estimate_prefill(worker: WorkerView, held: int, request: RequestFeatures, state: ClusterState) -> Estimate:
-    """Predict the prefill on a worker that already holds `held` tokens of the prompt."""
+def estimate_prefill(worker: WorkerView, prefix: Prefix, request: RequestFeatures, state: ClusterState) -> Estimate:
+    """Predict the prefill on a worker that has or gets this prefix. It loads while earlier prompts are computed."""
     step, known, budget = worker.step_time, request.known_tokens, worker.info.max_num_batched_tokens
-    compute_s, queue_s = step.compute_seconds(held, known), worker.queue_s(state.now, request.passes)
-    if held and (rate := worker.info.host_bytes_a_second):  # offloaded blocks load while earlier prompts are computed
-        queue_s = max(queue_s, worker.offloaded_tokens(request.chains) * worker.token_bytes / rate)
-    if worker.role == "prefill" or not (decodes := worker.num_requests):
-        return Estimate(held, compute_s, queue_s, step.prompt_seconds(held, known, budget))
-    queue_s = max(queue_s, _STEPS_AHEAD * step.seconds(decodes, worker.context_tokens))
-    prefill_s = step.prompt_seconds(held, known, budget, decodes, worker.context_tokens, state.targets.itl_s)
-    return Estimate(held, compute_s, queue_s, prefill_s, decode_delay_s=decodes * compute_s)
+    held, decodes, context = prefix.tokens, worker.num_requests, worker.context_tokens
+    compute_s = step.compute_seconds(held, known)
+    prefill_s = step.prompt_seconds(held, known, budget, decodes, context, state.targets.itl_s)
+    queue = worker.queue_s if prefill_s > LONG * state.targets.ttft_s else worker.short_queue_s
+    steps_ahead_s = _STEPS_AHEAD * step.seconds(decodes, context) if decodes else 0.0
+    queue_s = max(queue(state.now, request.passes), prefix.load_s, steps_ahead_s)
+    return Estimate(prefix, compute_s, queue_s, prefill_s, decode_delay_s=decodes * compute_s)
 
 
 def with_transfer(estimate: Estimate, prefill: WorkerView, decode: WorkerView, tokens: int) -> Estimate:
@@ -56,13 +65,14 @@ def with_transfer(estimate: Estimate, prefill: WorkerView, decode: WorkerView, t
     tokens += decode.state_tokens
     moving_s = tokens * decode.token_bytes / min(prefill.link_bytes_a_second, decode.link_bytes_a_second)
     exposed_s = HANDOFF_S + max(max(backlog_s - estimate.queue_s, 0) + moving_s - estimate.prefill_s, 0)
-    return Estimate(estimate.held_tokens, estimate.compute_s, estimate.queue_s, estimate.prefill_s, exposed_s)
+    return Estimate(estimate.prefix, estimate.compute_s, estimate.queue_s, estimate.prefill_s, exposed_s)
 
 
 def prefill_cost(estimate: Estimate, state: ClusterState) -> float:
     """The cost of the request's own wait, and of the delay that its prompt causes to other requests."""
     ttft_s, itl_s = state.targets
     waiting = (estimate.first_token_s / ttft_s) ** 2 + _LATER_ARRIVALS * estimate.compute_s / ttft_s
+    waiting += _FETCH_COST * estimate.prefix.fetch_s / ttft_s
     return waiting + _DELAY_RISK * estimate.decode_delay_s / (itl_s * state.usual_output_tokens)
 
 
@@ -88,7 +98,31 @@ def decode_cost(decode: WorkerView, held: int, crowd: float, request: RequestFea
     before = step.seconds(decodes, context) / allowed_s
     after = step.seconds(decodes + 1, context + request.known_tokens) / allowed_s
     cost = _PACE_RISK * ((decodes + 1) * after * after - decodes * before * before)
+    if (
+        decode.queue_s(state.now) > state.targets.ttft_s
+    ):  # its steps will carry chunks for long, and the least may cost a miss
+        work = StepWork(int(decodes) + 1, int(context) + request.known_tokens)
+        cost += step.seconds(*work.with_chunk(state.long_prompt_tokens // 2, LEAST_CHUNK)) > allowed_s
+    cost += _BORROWING_COST if decode.role == "prefill" else 0
     return cost - _PREFIX_DISCOUNT * held / request.known_tokens + (_CROWDING_COST if decodes > crowd else 0)
+
+
+def eviction_cost(decode: WorkerView, request: RequestFeatures, state: ClusterState) -> float:
+    """The risk that the prompt, or one that it pushes out, is evicted before its next turn and computed again."""
+    if not decode.info.host_capacity_tokens:
+        return 0.0  # a pool alone is mostly filled by running requests, which the other costs see
+    recompute_s = decode.step_time.compute_seconds(0, request.known_tokens)
+    return _EVICTION_RISK * decode.fill * recompute_s / state.targets.ttft_s
+
+
+def step_target_s(request: RequestFeatures, state: ClusterState) -> float:
+    """The inter-token target that a worker is given with a hand-off.
+
+    The second token waits for up to two steps that were scheduled without it. A short reply makes up for that only if
+    its other steps are quicker.
+    """
+    gaps = max(min(request.output_tokens, state.short_output_tokens) - 1, _FEWEST_GAPS)
+    return state.targets.itl_s * min(gaps / (gaps + _MOST_STEPS_AHEAD) / AIM, 1)
 
 
 def joining_cost(decode: WorkerView, request: RequestFeatures, state: ClusterState) -> float:
@@ -97,5 +131,5 @@ def joining_cost(decode: WorkerView, request: RequestFeatures, state: ClusterSta
     step_s = decode.step_time.seconds(decode.num_requests + 1, decode.context_tokens + request.known_tokens)
     step_s /= decode.speedup
     if decode.busy_until > state.now:
-        step_s = max(step_s, AIM * itl_s)
+        step_s = max(step_s, AIM * step_target_s(request, state))
     return 1 if gaps > 0 and step_s <= itl_s < step_s * (1 + _STEPS_AHEAD / gaps) else 0

@@ -2,8 +2,8 @@
 
 import logging
 import math
-from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Container
+from dataclasses import replace
 from itertools import count
 from typing import Protocol
 
@@ -11,11 +11,15 @@ import msgspec
 
 from disagg.config.settings import RouterSettings
 from disagg.protocol.load import Load
-from disagg.protocol.messages import Accepted, Message, Missing, Peer, Refused, Release, Start, Token, Tokens
-from disagg.protocol.sampling import Rank
+from disagg.protocol.messages import Accepted, Message, Missing, Prefetched, Refused, Release, Start, Token, Tokens
+from disagg.protocol.sampling import Job, Rank
+from disagg.router.cluster.footprints import Footprints
 from disagg.router.cluster.views import WorkerView
-from disagg.router.scheduling.filters import PATIENCE, can_decode
+from disagg.router.scheduling.costs import step_target_s
+from disagg.router.scheduling.filters import PATIENCE, YIELDS_FOR, can_decode
 from disagg.router.scheduling.inputs import ClusterState, RequestFeatures
+from disagg.router.scheduling.moves import Moves
+from disagg.router.scheduling.overload import Claims, find_home
 from disagg.router.scheduling.placement import Placement, Policy, place
 from disagg.router.scheduling.preemption import pick_victims
 from disagg.router.scheduling.queue import FairQueue
@@ -24,14 +28,13 @@ from disagg.router.scheduling.routed import CHOICES_AT_ONCE, ChoiceGroup, Failur
 from disagg.router.scheduling.scaling import Scaling
 from disagg.router.scheduling.shares import Shares
 from disagg.router.scheduling.targets import Targets
+from disagg.router.scheduling.traffic import Traffic
 
 logger = logging.getLogger(__name__)
 
 MAX_FRUITLESS_ATTEMPTS = 3
 QUEUE_IS_FULL = Failure(429, "the queue is full: try again shortly")
 _CLAIMS_A_TICK = 16  # waiting requests for which preemption is considered
-_FIRST_OUTPUT_GUESS = 256.0
-_REQUESTS_REMEMBERED = 500
 
 
 class Observer(Protocol):
@@ -42,6 +45,8 @@ class Observer(Protocol):
     def resumed(self, request: RoutedRequest, reason: str) -> None: ...
 
     def preempted(self, request: RoutedRequest) -> None: ...
+
+    def moved(self, request: RoutedRequest) -> None: ...
 
 
 class Dispatcher:
@@ -54,7 +59,8 @@ class Dispatcher:
         self, settings: RouterSettings, send: Callable[[str, Message], None], observer: Observer, policy: Policy = place
     ) -> None:
         self.workers: dict[str, WorkerView] = {}
-        self._shares, self._ranks = Shares(), Ranks()
+        self._shares, self._ranks, self._moves = Shares(), Ranks(), Moves(send)
+        self._footprints, self._traffic = Footprints(), Traffic()
         self.queue = FairQueue(self._shares)
         self.targets: Targets | None = None  # None until the first worker joins
         self.scaling, self.max_queued_requests = Scaling(), settings.max_queued_requests
@@ -62,9 +68,6 @@ class Dispatcher:
         # A refused request that is being tried again. Nothing may pass it, or short prompts would starve a long one.
         self._barrier: RoutedRequest | None = None
         self._picks = count(1)
-        self._usual_output_tokens, self._replies = _FIRST_OUTPUT_GUESS, 1
-        self._prompt_lengths: deque[int] = deque(maxlen=_REQUESTS_REMEMBERED)
-        self._long_prompt_tokens = 0
         self._now = 0.0  # the latest time that a caller has given
         self._settings, self._send, self._observer, self._policy = settings, send, observer, policy
 
@@ -88,7 +91,9 @@ class Dispatcher:
             if request.first_choice:
                 request.was_accepted = True
             else:
-                self._prompt_lengths.append(len(request.job.prompt))
+                request.home = find_home(request, self.workers.values())
+                self._traffic.on_arrival(request)
+                request.yields_s = 0.0 if request.home or not self.targets else YIELDS_FOR * self.targets.ttft_s
             request.servable_at = now
             self.queue.add(request)
         self._dispatch()
@@ -105,12 +110,19 @@ class Dispatcher:
         self._dispatch()
 
     def remove_worker(self, worker_id: str, now: float) -> None:
-        del self.workers[worker_id]
+        self.workers.pop(worker_id).draining = True  # so that no request waits for it as its home
         self._now = now
         self._derive_targets()
         for attempt in self.attempts_on(worker_id):
             self._resume(self._live[attempt], "worker_lost")
         self._dispatch()
+
+    def on_stopping(self, worker: WorkerView, now: float) -> None:
+        """A worker has been told to stop. This may be called again."""
+        worker.draining, self._now = True, now
+        if worker.info.fetches and not worker.is_stopping:
+            worker.is_stopping = True
+            self._move_streams()
 
     def attempts_on(self, worker_id: str) -> list[str]:
         return [name for name, r in self._live.items() if r.placement and r.placement.decode.id == worker_id]
@@ -152,6 +164,8 @@ class Dispatcher:
                 for attempt in message.attempts:
                     if request := self._live.get(attempt):
                         self._resume(request, "attempt_missing")
+            case Prefetched() if self._moves.on_copied(message.attempt, now):
+                self._move_streams()
             case _:
                 return False
         self._dispatch()
@@ -168,13 +182,18 @@ class Dispatcher:
             elif now - request.servable_at > timeout_s:
                 hopeless.append(request)
         self._fail(hopeless, Failure(503, f"no decode worker has been ready for {timeout_s:.0f} s"))
-        if lengths := sorted(self._prompt_lengths):
-            self._long_prompt_tokens = lengths[len(lengths) * 9 // 10]
+        self._traffic.on_tick()
         if self.targets:
             self.scaling.on_tick(self.workers.values(), len(self._live), self._cluster_state())
-        for request in self._live.values():
+        for request in list(self._live.values()):
             self._shares.charge_for_output(request)
+            if self._has_yielded_enough(request):  # what it has computed so far stays cached
+                self._end_attempt(request, release=True, waits_again=True)
         self._shares.on_tick(now)
+        if stopping := [worker for worker in self.workers.values() if worker.is_stopping]:
+            self._move_streams()
+            for worker in stopping:
+                self._moves.offer_idle(worker, self.workers.values())
         self._dispatch()
         self._make_room(self.queue.fronts()[:_CLAIMS_A_TICK])
 
@@ -188,13 +207,40 @@ class Dispatcher:
 
     def _cluster_state(self) -> ClusterState:
         assert self.targets is not None
+        traffic = self._traffic
         return ClusterState(
-            self._settings.remote_prefill, self.targets, self._usual_output_tokens, self._long_prompt_tokens, self._now
-        )
+            self._settings.remote_prefill, self.targets, traffic.usual_output_tokens, traffic.long_prompt_tokens,
+            self._now, traffic.short_output_tokens, traffic.cached_share,
+        )  # fmt: skip
 
     def _is_servable(self, request: RoutedRequest) -> bool:
         features = self._features(request)
         return any(can_decode(worker, features) for worker in self.workers.values())
+
+    def _has_yielded_enough(self, request: RoutedRequest) -> bool:
+        is_yielding = not request.output and request.placement and request.placement.in_background
+        return bool(is_yielding and self.targets and self._now - request.arrived_at > YIELDS_FOR * self.targets.ttft_s)
+
+    def _move_streams(self) -> None:
+        """Copy each stream on a stopping worker to another, and then switch. One that has nowhere to go stays."""
+        for request in list(self._live.values()):
+            assert request.placement is not None
+            if not ((origin := request.placement.decode).is_stopping and request.ran_on == origin.id):
+                continue
+            if (is_copied := request.attempt in self._moves) and not self._moves.is_due(request.attempt, self._now):
+                continue
+            target, features, state = self._moves.end(request.attempt), self._features(request), self._cluster_state()
+            peers = [w for w in self.workers.values() if w.info.fetches and w.handoff_key == origin.handoff_key]
+            if target in peers:
+                peers = [origin, target]
+            if (placement := self._policy(peers, features, replace(state, remote_prefill="never"))) is None:
+                continue
+            if is_copied and placement.decode is target:
+                self._end_attempt(request, release=True, waits_again=True)
+                self._observer.moved(request)
+                self._start(request, features, placement, state)
+            elif placement.source is origin:
+                self._moves.begin(request.attempt, _job_so_far(request, features.rank), origin, placement, self._now)
 
     def _dispatch(self) -> None:
         """Start every queued request that can be placed, in the queue's order.
@@ -204,24 +250,24 @@ class Dispatcher:
         """
         if not self.queue or not self.workers:
             return
-        all_busy, state, workers = False, self._cluster_state(), list(self.workers.values())
+        all_busy, state, workers = False, self._cluster_state(), self.workers.values()
+        claims, decoders = Claims(self.queue, state.targets, self._now), {w for w in workers if w.role == "decode"}
         for request in self.queue.in_order():
-            if self._barrier:
+            if self._barrier or claims.kept >= decoders:
                 return
             is_owed = request.was_refused or self._now - request.arrived_at > PATIENCE * state.targets.ttft_s
-            if is_owed or not (all_busy and request.was_passed):
-                features = self._features(request)
-                if placement := self._policy(workers, features, state):
-                    self._start(request, features, placement, state.targets)
-                # If it waits for a worker that is gone, that is no reason to hold up the others.
-                elif able := [worker for worker in workers if can_decode(worker, features)]:
-                    if request.output or all(worker.full for worker in able):
-                        return
-                    if is_owed:
-                        workers.remove(max(able, key=lambda worker: worker.free_tokens))
-                        if not any(worker.role == "decode" for worker in workers):
-                            return
-                    all_busy = request.was_passed = True
+            if (all_busy and request.was_passed and not is_owed) or (barred := claims.barred(request)) >= decoders:
+                continue
+            features = self._features(request, barred)
+            if placement := self._policy(workers, features, state):
+                self._start(request, features, placement, state)
+            # If it waits for a worker that is gone, that is no reason to hold up the others.
+            elif able := [worker for worker in workers if can_decode(worker, features) and worker not in barred]:
+                if request.output or all(worker.full for worker in able):
+                    return
+                if is_owed:
+                    claims.kept.add(max(able, key=lambda worker: worker.free_tokens))
+                all_busy = request.was_passed = True
 
     def _make_room(self, requests: list[RoutedRequest]) -> None:
         """For each of these requests that waits near the front, preempt others if it has a better claim."""
@@ -231,32 +277,35 @@ class Dispatcher:
                 victims = pick_victims(request, features, self.workers.values(), running, self._shares)
                 for victim in victims:
                     assert victim.placement is not None
-                    # Its end frees all its tokens, and not only those that the worker lacked at its start.
-                    victim.placement.decode.free_tokens += victim.num_tokens - victim.placement.lacking_tokens
+                    victim.placement.decode.free_tokens += len(victim.output)  # which came after its start
                     self._end_attempt(victim, release=True, waits_again=True)
                     self._observer.preempted(victim)
                 if victims:
                     self._dispatch()
 
-    def _features(self, request: RoutedRequest) -> RequestFeatures:
+    def _features(self, request: RoutedRequest, barred: Container[WorkerView] = ()) -> RequestFeatures:
         prompt, done, most = len(request.job.prompt), len(request.output), request.job.params.max_tokens or 0
         group = request.group
         rank = Rank(group.priority, self._shares.is_over_share(group.tenant), self.queue.is_held_back(request))
         return RequestFeatures(
             known_tokens=prompt + done,
             max_total_tokens=prompt + most,
-            output_tokens=min(most - done, self._usual_output_tokens),
+            output_tokens=min(most - done, self._traffic.usual_output_tokens),
             chains=request.chains,
             waited_s=math.inf if done else self._now - request.arrived_at,  # a reply that has begun yields to nothing
             weights_id=request.weights_id,
             failed_on=request.failed_on,
             beside=request.first_choice.decode_worker if request.first_choice and not request.attempts else None,
+            ran_on=request.ran_on,
+            barred=barred,
             rank=rank,
             passes=self._ranks.share_behind(rank),
             is_outranked=self._ranks.is_outranked(rank, self._now),
         )
 
-    def _start(self, request: RoutedRequest, features: RequestFeatures, placement: Placement, targets: Targets) -> None:
+    def _start(
+        self, request: RoutedRequest, features: RequestFeatures, placement: Placement, state: ClusterState
+    ) -> None:
         self.queue.take(request)
         if not request.attempts:
             self.scaling.on_placed(features, placement)
@@ -266,19 +315,25 @@ class Dispatcher:
         self._live[request.attempt] = request
         self._barrier = request if request.was_refused else None
         self._ranks.on_started(request.attempt, features.rank, placement.estimate.prefill_s, self._now)
-        for worker, load in placement.loads(features):
-            worker.on_started(request.attempt, load, self._now)
+        request.loaded = tuple(loads := placement.loads(features))
+        for worker, load in loads.items():
+            worker.on_started(request.attempt, load, self._now, placement.estimate.first_token_s)
+        self._footprints.on_started(placement.decode, request.chains, self.workers.values())
+        for worker in placement.workers:
             worker.last_picked = next(self._picks)
-        prefill = placement.prefill
-        peer = Peer(prefill.id, prefill.host, prefill.info.control_port) if prefill else None
-        job = msgspec.structs.replace(request.job, output=list(request.output), rank=features.rank)
-        self._send(placement.decode.id, Start(request.attempt, job, peer, targets.itl_s))
+        prefill, source = (worker.peer if worker else None for worker in (placement.prefill, placement.source))
+        sources = (None, source) if prefill else (source, None)
+        itl_s = step_target_s(features, state) if prefill else state.targets.itl_s
+        # The last field of a rank puts it behind the others of its tenant and priority.
+        rank = features.rank._replace(is_extra_choice=True) if placement.in_background else features.rank
+        start = Start(request.attempt, _job_so_far(request, rank), prefill, itl_s, *sources)
+        self._send(placement.decode.id, start)
 
     def _on_accepted(self, request: RoutedRequest, now: float) -> None:
         assert request.placement is not None
         if self._barrier is request:
             self._barrier = None
-        for worker in request.placement.workers:
+        for worker in request.loaded:
             worker.on_accepted(request.attempt)
         if not request.was_accepted:
             request.was_accepted = True
@@ -297,26 +352,22 @@ class Dispatcher:
         if token.origin is not None and (placement := request.placement):
             self._on_accepted(request, now)
             self._observer.prefilled(placement, now - request.started_at)
-            for worker in placement.workers:
-                worker.on_prefilled(token.attempt)
+            for worker in request.loaded:
+                worker.on_prefilled(token.attempt, now)
             self._ranks.on_prefilled(token.attempt)
             request.fruitless_attempts, request.fruitful_attempt, request.num_choices = 0, request.attempts, 1
             request.decode_worker = request.decode_worker or placement.decode.id
-            request.weights_id = placement.decode.weights_id
+            request.weights_id, request.ran_on = placement.decode.weights_id, placement.decode.id
         request.output.append(token.sample.token)
         if token.finish_reason:
             self._end_attempt(request, release=False)
-            self._note_length(request)
+            self._traffic.on_ended(request)
         request.deliver(token)
-
-    def _note_length(self, request: RoutedRequest) -> None:
-        if request.output:
-            self._replies = min(self._replies + 1, _REQUESTS_REMEMBERED)
-            self._usual_output_tokens += (len(request.output) - self._usual_output_tokens) / self._replies
 
     def _resume(self, request: RoutedRequest, reason: str) -> None:
         assert request.placement is not None
         if reason == "engine_error":
+            request.ran_on = None
             request.failed_on |= {worker.id for worker in request.placement.workers}
         if request.attempts != request.fruitful_attempt:
             request.fruitless_attempts += 1
@@ -335,7 +386,7 @@ class Dispatcher:
     def _forget(self, request: RoutedRequest) -> bool:
         if request.placement is not None:
             self._end_attempt(request, release=True)
-            self._note_length(request)
+            self._traffic.on_ended(request)
         elif request in self.queue:
             self.queue.take(request)
             self.queue.on_ended(request)
@@ -351,9 +402,14 @@ class Dispatcher:
         if self._barrier is request:
             self._barrier = None
         placement.decode.full, request.servable_at = False, self._now
-        for worker in placement.workers:
+        for worker in request.loaded:
             worker.on_ended(request.attempt)
+        self._moves.end(request.attempt)
         self._ranks.on_prefilled(request.attempt)
         self.queue.on_ended(request, waits_again)
         if release and placement.decode.id in self.workers:
             self._send(placement.decode.id, Release(request.attempt))
+
+
+def _job_so_far(request: RoutedRequest, rank: Rank) -> Job:
+    return msgspec.structs.replace(request.job, output=list(request.output), rank=rank)

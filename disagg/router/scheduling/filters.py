@@ -1,13 +1,16 @@
 """Which workers may take a request now. A request that no worker may take waits in the router."""
 
-from bisect import insort
+from heapq import nsmallest
+from operator import attrgetter
 
 from disagg.protocol.step_time import AIM
 from disagg.router.cluster.views import WorkerView
-from disagg.router.scheduling.costs import Estimate
+from disagg.router.scheduling.costs import LONG, Estimate
 from disagg.router.scheduling.inputs import ClusterState, RequestFeatures
+from disagg.router.scheduling.sources import Sources
 
 PATIENCE = 5  # a late request lets others pass until it has waited this many first-token targets, and is then overdue
+YIELDS_FOR = 60  # first-token targets, for which a prompt that is not cached lets those that are go ahead
 
 _ON_TIME = 0.9  # the share of the first-token target that a prediction may use, since predictions err
 _EFFICIENT_STEPS = 4  # whatever the target, a step may last this many lone steps, or the device would idle
@@ -16,9 +19,12 @@ _SHORTLISTED = 6  # workers, by each of three measures
 
 def can_decode(worker: WorkerView, request: RequestFeatures) -> bool:
     """Whether a worker could generate the reply, however busy it is now."""
+    return worker.role == "decode" and _is_able(worker, request)
+
+
+def _is_able(worker: WorkerView, request: RequestFeatures) -> bool:
     same_weights = request.weights_id in (None, worker.weights_id)
-    fits = request.max_total_tokens <= worker.info.card.max_model_len
-    return worker.role == "decode" and not worker.draining and same_weights and fits
+    return not worker.draining and same_weights and request.max_total_tokens <= worker.info.card.max_model_len
 
 
 def can_prefill(worker: WorkerView, decode: WorkerView, request: RequestFeatures) -> bool:
@@ -27,19 +33,37 @@ def can_prefill(worker: WorkerView, decode: WorkerView, request: RequestFeatures
     return is_peer and not worker.draining and request.known_tokens < worker.info.card.max_model_len
 
 
-def needed_tokens(decode: WorkerView, held: int, request: RequestFeatures) -> float:
-    """How much free KV a request needs on a decode worker that holds `held` tokens of its prompt."""
-    needed = request.known_tokens - held + decode.extra_tokens + request.output_tokens
-    return needed + (decode.offloaded_tokens(request.chains) if held else 0)
+def may_decode(worker: WorkerView, request: RequestFeatures, state: ClusterState) -> bool:
+    """Whether a worker may generate the reply.
+
+    While a prefill worker decodes, its chunks are small and its prompts slow. So it may do so only if it would spend
+    less than a first-token target on other workers' prompts before the reply ends.
+    """
+    if worker.role == "decode":
+        return _is_able(worker, request)
+    if state.remote_prefill != "auto" or not worker.info.fetches or not _is_able(worker, request):
+        return False
+    return worker.prefill_share(state.now) * request.output_tokens * state.targets.itl_s < state.targets.ttft_s
 
 
-def has_room(decode: WorkerView, held: int, request: RequestFeatures, state: ClusterState) -> bool:
-    """Whether a decode worker has enough free KV for the request, and a place in its batch."""
-    needed = needed_tokens(decode, held, request)
+def needed_tokens(decode: WorkerView, request: RequestFeatures) -> float:
+    """How much free KV a request needs, if it shares none with a running one. Cached blocks count as free."""
+    return request.known_tokens + decode.extra_tokens + request.output_tokens
+
+
+def has_room(decode: WorkerView, request: RequestFeatures, state: ClusterState) -> bool:
+    """Whether a worker has enough free KV to decode the request, and a place in its batch."""
+    short = needed_tokens(decode, request) - decode.free_tokens
     if decode.num_requests and not request.passes and 1 < request.waited_s / state.targets.ttft_s <= PATIENCE:
         # A request that is already late leaves room for one that can still be on time.
-        needed += min(state.long_prompt_tokens, decode.info.capacity_tokens / 10)
-    return decode.free_tokens >= needed and decode.num_requests < decode.info.max_num_seqs
+        short += min(state.long_prompt_tokens, decode.info.capacity_tokens / 10)
+    if decode.num_requests >= decode.info.max_num_seqs:
+        return False
+    if short <= 0:
+        return True
+    return (
+        decode.runs_prefix(request.chains, short) and decode.held(request.chains, request.known_tokens).in_pool >= short
+    )
 
 
 def would_slow_its_betters(decode: WorkerView, request: RequestFeatures, state: ClusterState) -> bool:
@@ -70,28 +94,28 @@ def may_start_late(worker: WorkerView, estimate: Estimate, request: RequestFeatu
     return is_free or (request.waited_s > PATIENCE * ttft_s and estimate.queue_s < ttft_s)
 
 
-def shortlist(workers: list[WorkerView], request: RequestFeatures) -> list[tuple[WorkerView, int]]:
-    """The workers that are worth costing, each with the tokens of the prompt that it holds.
-
-    In a large cluster, these are the best few by step time, by cached prefix and by queue.
-    """
-    if len(workers) > 3 * _SHORTLISTED:
-        workers = [worker for worker in workers if worker.id not in request.failed_on] or workers
-        # Sorts are stable, so the quickest also come first among those that are alike in the other two measures.
-        workers = sorted(workers, key=lambda w: w.step_time.seconds(w.num_requests + 1, w.context_tokens) / w.speedup)
-        by_queue = sorted(workers, key=lambda worker: worker.busy_until)[:_SHORTLISTED]
-        workers = list(dict.fromkeys(workers[:_SHORTLISTED] + _holding_most(workers, request) + by_queue))
-    return [(worker, worker.held_tokens(request.chains, request.known_tokens)) for worker in workers]
+def goes_to_background(estimate: Estimate, request: RequestFeatures, state: ClusterState) -> bool:
+    """Whether a long prompt that will be late anyway should let cached conversations go first on its worker."""
+    ttft_s = state.targets.ttft_s
+    may_yield = state.cached_share > 0.5 and request.waited_s < YIELDS_FOR * ttft_s
+    return may_yield and estimate.prefill_s > LONG * ttft_s and is_late(estimate, request, state)
 
 
-def _holding_most(workers: list[WorkerView], request: RequestFeatures) -> list[WorkerView]:
-    """The few workers that hold the most of the prompt.
+def may_wait_for_prefix(request: RequestFeatures, state: ClusterState) -> bool:
+    """Whether a request may wait for another that brings the same prefix. It never waits for one of a worse rank."""
+    return not request.passes and request.waited_s <= PATIENCE * state.targets.ttft_s
 
-    One look-up rules out most workers, whereas finding how much a worker holds takes a dozen.
-    """
-    best: list[tuple[WorkerView, int]] = []
-    for worker in workers:
-        if len(best) < _SHORTLISTED or worker.holds_over(request.chains, request.known_tokens, best[-1][1]):
-            insort(best, (worker, worker.held_tokens(request.chains, request.known_tokens)), key=lambda pair: -pair[1])
-            del best[_SHORTLISTED:]
-    return [worker for worker, _ in best]
+
+def shortlist(workers: list[WorkerView], request: RequestFeatures, sources: Sources) -> list[WorkerView]:
+    """The workers of one role that are worth costing. In a large cluster, they are the best few by three measures."""
+    if len(workers) <= 3 * _SHORTLISTED:
+        return workers
+    workers = [worker for worker in workers if worker.id not in request.failed_on] or workers
+    by_step = nsmallest(_SHORTLISTED, workers, _step_s)
+    by_queue = nsmallest(_SHORTLISTED, workers, attrgetter("busy_until", "num_requests"))
+    holders = [worker for worker in sources.holding_most(workers[0].role) if worker in workers]
+    return list(dict.fromkeys(by_step + holders + by_queue))
+
+
+def _step_s(worker: WorkerView) -> float:
+    return worker.step_time.seconds(worker.num_requests + 1, worker.context_tokens) / worker.speedup

@@ -1,9 +1,12 @@
 """What placement is told about a request and about the cluster."""
 
+import math
+from collections.abc import Container
 from dataclasses import dataclass
 
 from disagg.protocol.sampling import ORDINARY_RANK, Rank
 from disagg.router.cluster.prefixes import HashChains
+from disagg.router.cluster.views import WorkerView
 from disagg.router.scheduling.targets import Targets
 
 
@@ -17,6 +20,8 @@ class RequestFeatures:
     weights_id: str | None = None  # a reply that has begun must stay on the same weights
     failed_on: frozenset[str] = frozenset()  # workers to try last
     beside: str | None = None  # the decode worker that has just prefilled the same prompt for the first choice
+    ran_on: str | None = None  # the worker of its last attempt, which has the KV of its output too
+    barred: Container[WorkerView] = ()  # workers that are kept for other requests
     rank: Rank = ORDINARY_RANK
     passes: float = 0.0  # the share of the workers' queued prompts that its rank lets it go ahead of
     is_outranked: bool = False  # requests of a better rank are about, and it must not slow them past their target
@@ -29,3 +34,5 @@ class ClusterState:
     usual_output_tokens: float
     long_prompt_tokens: int  # nine in ten recent prompts are no longer than this
     now: float
+    short_output_tokens: float = math.inf  # nineteen in twenty recent replies are no shorter than this
+    cached_share: float = 0.0  # of recent requests, those of which some worker held over half

@@ -1,12 +1,17 @@
 """Which workers take a request: filters say which may, costs say what each would take, and the cheapest is picked."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from heapq import nsmallest
 from typing import NamedTuple
 
 from disagg.router.cluster.views import InFlightLoad, WorkerView
 from disagg.router.scheduling import costs, filters
 from disagg.router.scheduling.inputs import ClusterState, RequestFeatures
+from disagg.router.scheduling.sources import Prefix, Sources
+
+WAITP = 5
+_SPARE = 4  # prefill workers that are considered for decoding
 
 # Margins for what predictions get wrong.
 _UNSURE_S = 0.01  # a prediction that is better by less than this is no better
@@ -21,19 +26,33 @@ class Placement:
     reason: str
     estimate: costs.Estimate
     lacking_tokens: int  # the tokens of the prompt that the decode worker does not hold
+    in_background: bool = False  # its worker computes the prompt only when it has no other
+
+    @property
+    def source(self) -> WorkerView | None:
+        """From which the worker that computes the prompt fetches its prefix."""
+        return self.estimate.prefix.source
 
     @property
     def workers(self) -> tuple[WorkerView, ...]:
+        """Those that run the request."""
         return (self.decode, self.prefill) if self.prefill else (self.decode,)
 
-    def loads(self, request: RequestFeatures) -> list[tuple[WorkerView, InFlightLoad]]:
-        """What starting the request adds to each of its workers."""
-        decoding = InFlightLoad(1, request.known_tokens, self.lacking_tokens + self.decode.extra_tokens)
-        if self.prefill is None:
-            return [(self.decode, replace(decoding, prefill_s=self.estimate.prefill_s))]
-        size = (self.lacking_tokens + self.decode.state_tokens) * self.decode.token_bytes
-        prefilling = InFlightLoad(prefill_s=self.estimate.prefill_s, link_bytes=size)
-        return [(self.decode, replace(decoding, link_bytes=size)), (self.prefill, prefilling)]
+    def loads(self, request: RequestFeatures) -> dict[WorkerView, InFlightLoad]:
+        """What starting the request adds to each of its workers, and to its source."""
+        decode, known, prefix = self.decode, request.known_tokens, self.estimate.prefix
+        pool_tokens = known + decode.extra_tokens - decode.running_tokens(request.chains, known - self.lacking_tokens)
+        loads = {decode: InFlightLoad(1, known, pool_tokens, chain=decode.chain(request.chains))}
+        computing = self.prefill or decode
+        loads.setdefault(computing, InFlightLoad(chain=loads[decode].chain)).prefill_s = self.estimate.prefill_s
+        loads[computing].in_background = self.in_background
+        for sender, receiver, tokens in (
+            (self.prefill, decode, self.lacking_tokens),
+            (prefix.source, computing, prefix.tokens - prefix.own_tokens),
+        ):
+            for end in (sender, receiver) if sender else ():
+                loads.setdefault(end, InFlightLoad()).link_bytes += (tokens + end.state_tokens) * end.token_bytes
+        return loads
 
 
 Policy = Callable[[Collection[WorkerView], RequestFeatures, ClusterState], Placement | None]
@@ -53,34 +72,49 @@ class _Option(NamedTuple):
 
 
 def place(workers: Collection[WorkerView], request: RequestFeatures, state: ClusterState) -> Placement | None:
-    """Pick a decode worker, and a prefill worker or none. Return None if the request should wait."""
-    decoders = [worker for worker in workers if filters.can_decode(worker, request) and not worker.full]
-    if request.beside and (placement := _beside_first_choice(decoders, request, state)):
+    """Pick a worker to decode, and perhaps a prefill worker and a source. Return None if the request should wait."""
+    able = [
+        worker
+        for worker in workers
+        if filters.may_decode(worker, request, state) and not (worker.full or worker in request.barred)
+    ]
+    if request.beside and (placement := _beside_first_choice(able, request, state)):
         return placement
+    decoders, spare = ([worker for worker in able if worker.role == role] for role in ("decode", "prefill"))
     crowd = 1.25 * sum([worker.num_requests for worker in decoders]) / max(len(decoders), 1) + 1
-    partners: dict[bytes, _Option | None] = {}
+    sources, partners = Sources(workers, request, state), dict[bytes, _Option | None]()
+    if len(spare) > _SPARE:
+        spare = nsmallest(_SPARE, spare, lambda w: (max(w.busy_until, state.now), w.num_requests))
     best, best_rank = None, None
-    for decode, held in filters.shortlist(decoders, request):
+    for decode in filters.shortlist(decoders, request, sources) + spare:
         # Filter.
-        has_room = filters.has_room(decode, held, request, state)
+        has_room = filters.has_room(decode, request, state)
         if not (has_room or filters.may_try_without_room(decode, request, state)):
             continue
         if filters.would_slow_its_betters(decode, request, state):
             continue
-        if decode.handoff_key not in partners:
-            partners[decode.handoff_key] = _pick_prefill_worker(workers, decode, request, state)
-        chosen, other = _pick_local_or_remote(decode, held, partners[decode.handoff_key], request, state)
+        # Cost. If decoding there costs more than all of the best placement so far, its prefill need not be costed.
+        held = sources.held(decode).total
+        cost = costs.decode_cost(decode, held, crowd, request, state) + costs.eviction_cost(decode, request, state)
+        if best_rank is not None and best_rank[:2] < (0, cost):
+            continue
+        if decode.role == "decode" and decode.handoff_key not in partners:
+            partners[decode.handoff_key] = _pick_prefill_worker(workers, decode, sources, request, state)
+        partner = partners[decode.handoff_key] if decode.role == "decode" else None
+        chosen, other = _pick_local_or_remote(decode, sources, partner, request, state)
         if not chosen.may_start:
             continue
-        # Cost.
-        cost = chosen.cost + costs.decode_cost(decode, held, crowd, request, state)
         # Pick the fewest last resorts, then the least cost, then the worker that has gone longest without a request.
         last_resorts = [not has_room, chosen.has_failed, decode.id in request.failed_on].count(True)
-        rank = last_resorts, cost, decode.last_picked
+        rank = last_resorts, cost + chosen.cost, decode.last_picked
         if best_rank is None or rank < best_rank:
-            prefill, reason = None if chosen.worker is decode else chosen.worker, _reason(chosen, other, state)
-            best, best_rank = Placement(decode, prefill, reason, chosen.estimate, request.known_tokens - held), rank
-    return best
+            best, best_rank = (decode, chosen, other, held), rank
+    if best is None:
+        return None
+    decode, chosen, other, held = best
+    prefill, reason = None if chosen.worker is decode else chosen.worker, _reason(decode, chosen, other, state)
+    in_background = filters.goes_to_background(chosen.estimate, request, state)
+    return Placement(decode, prefill, reason, chosen.estimate, request.known_tokens - held, in_background)
 
 
 def _beside_first_choice(decoders: list[WorkerView], request: RequestFeatures, state: ClusterState) -> Placement | None:
@@ -89,13 +123,13 @@ def _beside_first_choice(decoders: list[WorkerView], request: RequestFeatures, s
         # A recurrent state that the choices can share is saved only where the prompt was computed.
         if decode.id == request.beside and decode.num_requests < decode.info.max_num_seqs and not decode.state_tokens:
             held = (request.known_tokens - 1) // decode.block_size * decode.block_size
-            estimate = costs.estimate_prefill(decode, held, request, state)
+            estimate = costs.estimate_prefill(decode, Prefix(held, held), request, state)
             return Placement(decode, None, "prefix_held", estimate, request.known_tokens - held)
     return None
 
 
 def _pick_prefill_worker(
-    workers: Collection[WorkerView], decode: WorkerView, request: RequestFeatures, state: ClusterState
+    workers: Collection[WorkerView], decode: WorkerView, sources: Sources, request: RequestFeatures, state: ClusterState
 ) -> _Option | None:
     """The best prefill worker for `decode`, and for every other decode worker with the same hand-off key.
 
@@ -104,11 +138,10 @@ def _pick_prefill_worker(
     if state.remote_prefill == "never":
         return None
     options = []
-    for worker, held in filters.shortlist([w for w in workers if filters.can_prefill(w, decode, request)], request):
-        estimate = costs.estimate_prefill(worker, held, request, state)
-        options += [
-            _option(worker, costs.with_transfer(estimate, worker, worker, request.known_tokens), request, state)
-        ]
+    for worker in filters.shortlist([w for w in workers if filters.can_prefill(w, decode, request)], request, sources):
+        estimate = costs.estimate_prefill(worker, sources.best(worker), request, state)
+        estimate = costs.with_transfer(estimate, worker, worker, request.known_tokens)
+        options.append(_option(worker, estimate, sources, request, state))
     if startable := [option for option in options if option.may_start]:
         best = min(startable, key=lambda option: (option.rank(), option.worker.last_picked))
         options = [option for option in startable if option.rank() <= best.rank(_HALF_A_MISS)]
@@ -123,46 +156,59 @@ def _pick_prefill_worker(
 
 
 def _pick_local_or_remote(
-    decode: WorkerView, held: int, partner: _Option | None, request: RequestFeatures, state: ClusterState
+    decode: WorkerView, sources: Sources, partner: _Option | None, request: RequestFeatures, state: ClusterState
 ) -> tuple[_Option, _Option | None]:
     """The better way for a decode worker to get the prompt's KV, and the other way if there is one."""
+    here = costs.estimate_prefill(decode, sources.best(decode), request, state)
+    local, held = _option(decode, here, sources, request, state), here.prefix.own_tokens
     if partner is None:
-        return _option(decode, costs.estimate_prefill(decode, held, request, state), request, state), None
+        return local, None
     estimate = costs.with_transfer(partner.estimate, partner.worker, decode, request.known_tokens - held)
-    remote = _option(partner.worker, estimate, request, state, costs.joining_cost(decode, request, state))
+    remote = _option(partner.worker, estimate, sources, request, state, costs.joining_cost(decode, request, state))
     if state.remote_prefill == "always":
         return remote, None
-    local = _option(decode, costs.estimate_prefill(decode, held, request, state), request, state)
     if (behind_s := partner.worker.behind_s(state.now, request.passes)) < 0:
         # A free prefill worker gets the prompt unless the local way is clearly better.
         spares_a_miss = remote.rank() > local.rank(_HALF_A_MISS)
         sooner = estimate.first_token_s > _CLEARLY_SOONER * local.estimate.first_token_s + _UNSURE_S
-        if not (spares_a_miss or sooner or held > estimate.held_tokens):
+        is_nearer = held > estimate.prefix.own_tokens or estimate.prefix.source is not None
+        if remote.may_start and not (spares_a_miss or sooner or is_nearer):
             return remote, local
     else:
         remote = remote._replace(cost=remote.cost + costs.headroom_cost(decode, behind_s, state))
+    if filters.goes_to_background(here, request, state) and request.waited_s < WAITP * state.targets.ttft_s:
+        return remote, local  # it would slow that worker's replies for long
     is_local = local.may_start and (not remote.may_start or local.rank() < remote.rank())
     return (local, remote) if is_local else (remote, local)
 
 
 def _option(
-    worker: WorkerView, estimate: costs.Estimate, request: RequestFeatures, state: ClusterState, extra_cost: float = 0
+    worker: WorkerView,
+    estimate: costs.Estimate,
+    sources: Sources,
+    request: RequestFeatures,
+    state: ClusterState,
+    extra_cost: float = 0,
 ) -> _Option:
     cost, may_start = extra_cost + costs.prefill_cost(estimate, state), True
     if filters.is_late(estimate, request, state):
         cost, may_start = cost + 1, filters.may_start_late(worker, estimate, request, state)
+    if may_start and filters.may_wait_for_prefix(request, state):
+        may_start = not sources.is_on_its_way(worker, estimate.prefix, estimate.first_token_s)
     return _Option(worker, estimate, may_start, worker.id in request.failed_on, cost)
 
 
-def _reason(chosen: _Option, other: _Option | None, state: ClusterState) -> str:
+def _reason(decode: WorkerView, chosen: _Option, other: _Option | None, state: ClusterState) -> str:
     """The label of a placement in `disagg_placements_total`."""
+    if decode.role == "prefill":
+        return "decoded_on_prefill_worker"
     if other is None:
         forced = "always" if chosen.worker.role == "prefill" else "no_prefill_worker"
         return "never" if state.remote_prefill == "never" else forced
     if chosen.worker.role == "prefill":
         return "default"
     local, remote = chosen.estimate, other.estimate
-    if local.held_tokens > remote.held_tokens:
+    if local.prefix.own_tokens > remote.prefix.own_tokens:
         return "prefix_held"
     gains = {
         "prefill_backed_up": remote.queue_s - local.queue_s,

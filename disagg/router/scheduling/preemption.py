@@ -28,8 +28,8 @@ def pick_victims(
         return []
     plans = []
     for worker in [worker for worker in workers if filters.can_decode(worker, features) and not worker.full]:
-        held = worker.held_tokens(features.chains, features.known_tokens)
-        tokens = filters.needed_tokens(worker, held, features) - worker.free_tokens
+        shared = worker.running_tokens(features.chains, worker.held(features.chains, features.known_tokens).in_pool)
+        tokens = filters.needed_tokens(worker, features) - shared - worker.free_tokens
         places, victims = worker.num_requests + 1 - worker.info.max_num_seqs, []
         if tokens <= 0 and places <= 0:
             return []  # it waits for something else than room

@@ -1,10 +1,12 @@
 """The order in which waiting requests are offered a worker, and which of them are shed when too many wait.
 
-The order is by priority, then by which tenant has had least for its weight, and then by arrival. A request that has
-many choices holds only a few places in its line at a time, and its other choices come after the whole line.
+The order is by priority, then by which tenant has had least for its weight, and then by arrival. A prompt that is
+not cached counts as arriving later than it did, so that under overload the cached conversations go on. A request that
+has many choices holds only a few places in its line at a time, and its other choices come after the whole line.
 """
 
 import heapq
+import math
 from bisect import insort
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -34,6 +36,7 @@ class _Line:
 class FairQueue:
     def __init__(self, shares: Shares) -> None:
         self._shares, self._arrivals = shares, count(1)
+        self._latest_at = -math.inf  # a choice that was held back joins the line as if it arrived now
         self._lines: dict[tuple[str, int], _Line] = {}
         self._is_in_line: dict[RoutedRequest, bool] = {}  # for every request that waits
         self._num_choices: Counter[str] = Counter()  # by tenant
@@ -61,12 +64,14 @@ class FairQueue:
     def add(self, request: RoutedRequest) -> None:
         """Queue a new request, or one whose attempt has ended and that keeps its place."""
         group = request.group
+        if request.output and request.place_in_line:  # its reply has begun, so it yields no longer
+            request.place_in_line = request.arrived_at, request.place_in_line[1]
         if request.attempts or request.first_choice:
             group.held_back.appendleft(request)
         else:
             group.held_back.append(request)
         if request.first_choice and not request.attempts and group.num_active < CHOICES_AT_ONCE:
-            request.arrival_index = request.first_choice.arrival_index
+            request.place_in_line = request.first_choice.place_in_line
         self._is_in_line[request] = False
         self._num_choices[group.tenant.name] += request.num_choices
         self._refill(group)
@@ -142,8 +147,9 @@ class FairQueue:
         line = self._lines.get(key) or self._lines.setdefault(key, _Line(group.tenant, group.priority))
         while group.held_back and group.num_active < CHOICES_AT_ONCE:
             request = group.held_back.popleft()
-            request.arrival_index = request.arrival_index or next(self._arrivals)
-            insort(line.requests, request, key=attrgetter("arrival_index"))
+            self._latest_at = max(self._latest_at, request.arrived_at)
+            request.place_in_line = request.place_in_line or (self._latest_at + request.yields_s, next(self._arrivals))
+            insort(line.requests, request, key=attrgetter("place_in_line"))
             self._is_in_line[request], group.num_active = True, group.num_active + 1
         if group.held_back:
             line.large_groups[group] = None

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from disagg.protocol.messages import Token
 from disagg.protocol.sampling import Job
 from disagg.router.cluster.prefixes import HashChains
+from disagg.router.cluster.views import WorkerView
 from disagg.router.scheduling.placement import Placement
 from disagg.router.tenants import DEFAULT_TENANT, Tenant
 
@@ -48,12 +49,16 @@ class RoutedRequest:
     first_choice: "RoutedRequest | None" = None  # the choice that has already prefilled the same prompt
     group: ChoiceGroup = field(default_factory=ChoiceGroup)
     num_choices: int = 1  # it stands for so many in the queue's limit, since the others follow its first token
-    arrival_index: int = 0
+    place_in_line: tuple[float, int] | None = None
+    home: WorkerView | None = None  # the worker that held most of its prompt when it arrived
+    yields_s: float = 0.0  # requests that do not yield go ahead of it if they arrive within this time
     output: list[int] = field(default_factory=list)
     attempts: int = 0
     fruitless_attempts: int = 0  # since the last token
     fruitful_attempt: int = 0  # the last attempt that gave a token
     placement: Placement | None = None  # where the live attempt runs
+    loaded: tuple[WorkerView, ...] = ()  # the workers to whose load the live attempt adds
+    ran_on: str | None = None  # the worker that has the KV of its latest token
     started_at: float = 0.0
     decode_worker: str | None = None  # the worker that gave the first token
     weights_id: str | None = None

@@ -30,10 +30,11 @@ async function findModel() {
 
 async function poll() {
   try {
-    const { workers } = await get("cluster");
+    const { workers, prompt_tokens: promptTokens } = await get("cluster");
     model ??= await findModel();
     showLock(false);
     showWorkers(workers);
+    showSources(promptTokens ?? {});
     setText(byId("model"), model ?? "");
     document.title = model ? `${model} · disagg` : "disagg";
     if (!model) showHealth("starting", "Loading", "The model is loading. You can chat once a decode worker is ready.");

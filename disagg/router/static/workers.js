@@ -62,3 +62,31 @@ function showWorkers(workers) {
   setText(byId("count"), workers.length ? `${ready} of ${workers.length} ready` : "");
   showIfAny(byId("no-workers"), workers.length ? "" : "The router has found no workers yet.");
 }
+
+const SOURCE_NAMES = {
+  pool: "From the pool",
+  host: "From host memory",
+  disk: "From disk",
+  store: "From the store",
+  peer: "From a peer",
+  computed: "Computed",
+};
+const sourceRows = new Map();
+
+/** Where the KV of all the prompts that this router has served came from. */
+function showSources(tokens) {
+  const total = Object.values(tokens).reduce((sum, each) => sum + each, 0);
+  byId("sources").hidden = !total;
+  setText(byId("prompt-tokens"), count(total));
+  for (const [source, name] of Object.entries(SOURCE_NAMES)) {
+    if (!sourceRows.has(source)) {
+      sourceRows.set(source, byId("sources").querySelector("dl").appendChild(fromTemplate("source")));
+    }
+    const row = sourceRows.get(source);
+    row.hidden = !tokens[source];
+    if (row.hidden) continue;
+    setText(row.querySelector("dt"), name);
+    setText(row.querySelector("dd"), percent(tokens[source] / total));
+    row.querySelector(".used").style.width = `${(100 * tokens[source]) / total}%`;
+  }
+}

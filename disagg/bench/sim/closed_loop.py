@@ -1,0 +1,75 @@
+"""A simulated cluster that keeps a number of conversations going."""
+
+from collections import Counter
+from functools import partial
+from statistics import fmean
+from typing import Any
+
+from disagg.bench.load.conversations import Agent, Conversations, Replay
+from disagg.bench.load.outcomes import GOOD_SHARE, STILL_WAITING, summarise_turns
+from disagg.bench.sim.policies import RoutingPolicy
+from disagg.bench.sim.simulation import Setting, Simulation
+
+_LEAST_WARM_UP_S = 60.0
+_CHECKS = 10  # of whether the run is lost already
+
+
+class ClosedLoop(Simulation):
+    """The caches start with every conversation's last turn, as far as they hold them.
+
+    The run then warms up for the longest think time, by which every conversation has come back once.
+    """
+
+    def __init__(
+        self, setting: Setting, policy: RoutingPolicy, split: tuple[int, int], trace: Conversations, at_once: int
+    ) -> None:
+        turns = trace.turns
+        super().__init__(setting, policy, fmean(turn.prompt_tokens for turn in turns))
+        self.resize("prefill", split[0])
+        self.resize("decode", split[1])
+        self.warm_up_s = max(max(turn.think_s for turn in turns), _LEAST_WARM_UP_S)
+        self._replay, self._ideal = Replay(trace, at_once), dict[int, int]()  # by the outcome's id
+        decoders, loads = [w for w in self.workers.values() if w.info.role == "decode"], Counter[str]()
+        for agent, ended_s in sorted(self._replay.openings, key=lambda opening: opening.ended_s):
+            worker = min(decoders, key=lambda worker: loads[worker.info.id])
+            worker.preload(agent.path)
+            loads[worker.info.id] += agent.turn.prompt_tokens
+            self._follow(agent, ended_s)
+        for worker in decoders:
+            self.on_cache_changed(worker)
+
+    def measure(self, seconds: float, may_give_up: bool = False) -> dict[str, Any] | None:
+        """Report on the turns that are due in so many seconds after the warm-up.
+
+        With `may_give_up`, return None as soon as far too many of them miss their targets.
+        """
+        start_s, end_s, targets = self.warm_up_s, self.warm_up_s + seconds, self._setting.targets
+        for check in range(1, _CHECKS + 1):
+            self._run_until(end_s * check / _CHECKS)
+            due = [outcome for outcome in self.outcomes if outcome.due_s < self.clock.now - targets.ttft_s]
+            late = sum(not outcome.first_s or bool(outcome.last_s and not outcome.meets(targets)) for outcome in due)
+            if may_give_up and late > 20 + 3 * (1 - GOOD_SHARE) * len(due):
+                return None
+        measured = [outcome for outcome in self.outcomes if start_s <= outcome.due_s < end_s]
+        finished = sum(start_s <= outcome.last_s < end_s for outcome in self.outcomes)
+        # The load goes on until each of them has ended, or has surely missed.
+        self._run_until(end_s + targets.ttft_s)
+        while any(outcome.first_s and not outcome.last_s for outcome in measured):
+            self._run_until(self.clock.now + targets.ttft_s)
+        for outcome in measured:
+            outcome.error = outcome.error or (None if outcome.last_s else STILL_WAITING)
+        ideal = [self._ideal.get(id(outcome), 0) for outcome in measured]
+        placed = max(self.reasons.total(), 1)
+        shares = {"remote_share": self.remote_prefills / placed, "fetch_share": self.fetches / placed}
+        return summarise_turns(measured, ideal, seconds, targets) | shares | {"turns_per_s": finished / seconds}
+
+    def _run_until(self, time: float) -> None:
+        clock = self.clock
+        while clock.now < time:
+            clock.advance()
+
+    def _follow(self, agent: Agent, now: float | None = None) -> None:
+        for each in self._replay.after(agent, self.clock.now if now is None else now):
+            path = each.path
+            outcome = self.send(max(each.due_s, 0.0), path, each.turn.output_tokens, partial(self._follow, each))
+            self._ideal[id(outcome)] = self._replay.ideal.compute(path)

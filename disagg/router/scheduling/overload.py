@@ -1,0 +1,50 @@
+"""What keeps an overloaded cluster from thrashing.
+
+Computing a conversation that is not cached evicts one that is, which must then be computed again. So the cached ones
+go first. Moving a conversation takes the link's time, and gains nothing while every worker has some of its own
+waiting. So each worker takes its own first.
+"""
+
+from collections.abc import Collection, Iterable
+
+from disagg.router.cluster.views import WorkerView
+from disagg.router.scheduling.routed import RoutedRequest
+from disagg.router.scheduling.targets import Targets
+
+_MUCH_LONGER = 2  # a request moves to a worker whose own requests wait once it has waited this many times as long
+
+
+def find_home(request: RoutedRequest, workers: Collection[WorkerView]) -> WorkerView | None:
+    """The worker that holds the most of a prompt, if that is over half of it."""
+    home, known = None, request.num_tokens
+    most = known // 2
+    for worker in workers:
+        may_hold_more = worker.prefixes.may_hold(worker.probe(request.chains, most))
+        if may_hold_more and (held := worker.held(request.chains, known).total) > most:
+            home, most = worker, held
+    return home
+
+
+class Claims:
+    """Which workers are kept from a request, during one pass through the queue."""
+
+    def __init__(self, waiting: Iterable[RoutedRequest], targets: Targets, now: float) -> None:
+        self.kept: set[WorkerView] = set()  # for requests that are ahead in the queue
+        self._longest: dict[tuple[object, int], dict[WorkerView, float]] = {}  # waits, by line and by home
+        self._now, late_at = now, now - targets.ttft_s
+        for request in waiting:
+            if request.arrived_at < late_at and request.home and not request.output:
+                waits = self._longest.setdefault(_line(request), {})
+                waits[request.home] = max(waits.get(request.home, 0.0), now - request.arrived_at)
+
+    def barred(self, request: RoutedRequest) -> set[WorkerView]:
+        """Only requests of the same tenant and priority have a claim, since those rank above what is cached."""
+        home, waits = request.home, self._longest.get(_line(request))
+        if not waits or home is None or home.draining or home.role != "decode" or request.output:
+            return self.kept
+        waited_s = self._now - request.arrived_at
+        return self.kept | {w for w, wait_s in waits.items() if w is not home and waited_s < _MUCH_LONGER * wait_s}
+
+
+def _line(request: RoutedRequest) -> tuple[str, int]:
+    return request.group.tenant.name, request.group.priority
