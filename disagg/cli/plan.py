@@ -19,7 +19,7 @@ from disagg.bench.sim.simulation import Setting
 from disagg.cli.display import left_out, left_out_lines, milliseconds, print_table, showing_progress, times
 from disagg.config.errors import DisaggError
 from disagg.launch.process import follow_parent
-from disagg.router.scheduling.filters import PATIENCE
+from disagg.router.scheduling.inputs import PATIENCE
 
 _WORTH_IT = 1.05  # a smaller gain is within what another stretch of the trace would change
 _SETTLED = 5  # for a cluster to settle, arrivals must last this many times as long as a request stays

@@ -99,6 +99,17 @@ def test_a_conversation_is_the_apis_own_and_all_of_its_text_stays_text(cluster, 
     assert page.locator(".turn").count() == 1
 
 
+def test_the_page_shows_where_prompt_tokens_came_from(cluster, page):
+    visit(page, cluster.url)
+    for _ in range(2):
+        cluster.post([8] * 100, max_tokens=1).raise_for_status()
+    tokens = cluster.http.get("/cluster").json()["prompt_tokens"]
+    expect(page.locator("#prompt-tokens")).to_have_text(f"{sum(tokens.values()):,}")
+    row = page.locator("#sources dl > div", has_text="From the pool")
+    expect(row.locator("dd")).to_have_text(f"{tokens['pool'] / sum(tokens.values()):.0%}")
+    expect(page.get_by_text("From disk")).to_be_hidden()
+
+
 def test_a_reply_shows_where_it_ran_and_where_its_time_went(cluster, page):
     visit(page, cluster.url)
     with page.expect_response("**/chat/completions") as response:

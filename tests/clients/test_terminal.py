@@ -264,6 +264,18 @@ def test_status_gives_the_workers_own_figures(cluster):
     assert re.search(rf"{worker['id']} +{worker['address']} +ready +0 +0 +\S+ +0% +\S+% +32,768", table.stdout)
 
 
+def test_status_says_where_prompt_tokens_came_from(cluster):
+    before = json.loads(run("status", "--url", cluster.url, "--json").stdout)["prompt_tokens"]
+    replies = [cluster.post([8] * 100, max_tokens=1) for _ in range(2)]
+    after = json.loads(run("status", "--url", cluster.url, "--json").stdout)["prompt_tokens"]
+    assert [reply.headers.get("x-disagg-cached") for reply in replies] == [None, "pool=96"]
+    assert {name: after[name] - before[name] for name in after if after[name] > before[name]} == {
+        "pool": 96,
+        "computed": 104,
+    }
+    assert re.search(r"prompt tokens: \S+% from the pool, .*% computed", run("status", "--url", cluster.url).stdout)
+
+
 def test_watch_redraws_a_terminal_until_ctrl_c(cluster):
     with Terminal("status", "--url", cluster.url, "--watch", "--interval", 0.1) as terminal:
         terminal.expect(r"decode-\w+ .*ready\S* +0 ")

@@ -50,3 +50,26 @@ def test_a_recurrent_models_prefix_is_held_up_to_its_last_saved_state():
     prefixes = PrefixIndex(ends_only=True)
     prefixes.apply(BlockEvents(0, [1, 6, 40], [], snapshot=True), 0.0)
     assert [prefixes.blocks_held(Chain(list(range(blocks)))).total for blocks in (1, 2, 6, 7, 30)] == [0, 2, 2, 7, 7]
+
+
+def test_a_large_index_keeps_a_sample_and_still_finds_each_tier_to_within_a_few_hundred_tokens():
+    rng, prefixes = random.Random(0), PrefixIndex()
+    assert prefixes.apply(BlockEvents(0, [], [], snapshot=True), 0.0) and prefixes.stride == 1
+    prefixes.apply(BlockEvents(0, [], [], snapshot=True), 0.0)
+    chains, errors = [[rng.getrandbits(56) for _ in range(4000)] for _ in range(50)], []
+    for number, chain in enumerate(chains, 1):
+        prefixes.apply(BlockEvents(number, chain[:1000], [], False, chain[1000:2000], chain[2000:3000]), 0.0)
+    assert prefixes.stride == 16 and prefixes.needs_snapshot(0.0) and len(prefixes._places) < 150_000 / 14
+    for chain in chains:
+        held = prefixes.blocks_held(Chain(chain))
+        assert held.total <= 3000
+        errors += [16 * abs(found - true) for found, true in zip(held, (3000, 2000, 1000), strict=True)]
+    assert sum(errors) / len(errors) < 320
+
+
+def test_a_hybrid_resumes_at_the_last_checkpoint_that_has_all_its_blocks():
+    prefixes, chain = PrefixIndex(block_size=256, needs_checkpoint=True), Chain(list(range(30)))
+    prefixes.apply(BlockEvents(0, [0, 1, 2], [], True, list(range(3, 20)), checkpoints=[1, 9, 25]), 0.0)
+    assert prefixes.blocks_held(chain) == (10, 10, 3)
+    prefixes.apply(BlockEvents(1, [], [], lost_checkpoints=[9]), 0.0)
+    assert prefixes.blocks_held(chain) == (2, 2, 2)

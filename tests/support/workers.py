@@ -8,6 +8,7 @@ from disagg.protocol.load import Load
 from disagg.protocol.messages import BlockEvents, Origin, Release, Start, Token, Tokens
 from disagg.protocol.sampling import Sample, SamplingParams
 from disagg.protocol.step_time import StepTime
+from disagg.router.cluster.prefixes import Chain
 from disagg.router.cluster.views import WorkerView
 from disagg.router.scheduling.dispatch import Dispatcher
 from disagg.router.scheduling.routed import ChoiceGroup, RoutedRequest
@@ -72,10 +73,10 @@ class Bench:
 
     prefilled = resumed = preempted = moved = placed
 
-    def submit(self, *names, length=5):
+    def submit(self, *names, length=5, hints=None, card=CARD, **more):
         for name in names:
-            job = CARD.job([1] * length, SamplingParams())
-            self.dispatcher.submit(RoutedRequest(name, job, self.received.append, self.now), self.now)
+            job, chains = card.job([1] * length, SamplingParams()), {("m-w", 16): Chain(hints)} if hints else {}
+            self.dispatcher.submit(RoutedRequest(name, job, self.received.append, self.now, chains, **more), self.now)
 
     def offer(self, name, choices=1, tenant=DEFAULT_TENANT, priority=0, length=5):
         """A request of so many prompts, as a router offers it. They are returned, or None if the queue refuses."""

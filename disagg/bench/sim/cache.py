@@ -5,10 +5,9 @@ from collections.abc import Iterator
 from itertools import count
 
 from disagg.bench.load.segments import Path, cut
+from disagg.kvcache.groups.recurrent import MILESTONE_TOKENS
 from disagg.protocol.messages import BlockEvents
 
-MILESTONE_TOKENS = 16384
-STATE_SHARE = 0.25
 _SEGMENT_STRIDE = 2**28  # a hint is made of a segment's number and a block's
 
 FIRST_REPLY = 2**60  # segments from this number on are replies, which no prompt has and no router is told of

@@ -17,17 +17,23 @@ _CHECKS = 10  # of whether the run is lost already
 class ClosedLoop(Simulation):
     """The caches start with every conversation's last turn, as far as they hold them.
 
-    The run then warms up for the longest think time, by which every conversation has come back once.
+    By default the run then warms up for the longest think time, by which every conversation has come back once.
     """
 
     def __init__(
-        self, setting: Setting, policy: RoutingPolicy, split: tuple[int, int], trace: Conversations, at_once: int
+        self,
+        setting: Setting,
+        policy: RoutingPolicy,
+        split: tuple[int, int],
+        trace: Conversations,
+        at_once: int,
+        warm_up_s: float | None = None,
     ) -> None:
         turns = trace.turns
         super().__init__(setting, policy, fmean(turn.prompt_tokens for turn in turns))
         self.resize("prefill", split[0])
         self.resize("decode", split[1])
-        self.warm_up_s = max(max(turn.think_s for turn in turns), _LEAST_WARM_UP_S)
+        self.warm_up_s = max(*(turn.think_s for turn in turns), _LEAST_WARM_UP_S) if warm_up_s is None else warm_up_s
         self._replay, self._ideal = Replay(trace, at_once), dict[int, int]()  # by the outcome's id
         decoders, loads = [w for w in self.workers.values() if w.info.role == "decode"], Counter[str]()
         for agent, ended_s in sorted(self._replay.openings, key=lambda opening: opening.ended_s):

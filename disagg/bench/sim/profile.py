@@ -14,6 +14,7 @@ from disagg.protocol.step_time import StepTime
 
 FORMAT_VERSION = 1
 
+_TIMED_BYTES = 2**28  # for the rate of the host tier
 _SHIPPED = files("disagg.bench.sim") / "profiles"
 _Positive = Annotated[int, msgspec.Meta(gt=0, lt=2**31)]
 
@@ -75,10 +76,13 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True):
         from disagg.engine.startup.build import load_model
         from disagg.engine.startup.meters import share_cores
         from disagg.engine.timing import fit
+        from disagg.offload.host_memory import HostBlocks
 
         share_cores(settings.tensor_parallel_size)
         loaded = load_model(model, settings)
         timings, executor, device = loaded.calibrate(thorough=True), loaded.executor, loaded.executor.runner.device
+        storage = executor.runner.storages[0]
+        host = HostBlocks(storage, max(_TIMED_BYTES // storage.layout.block_bytes, 1))
         return cls(
             model=model,
             device=torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU",
@@ -90,4 +94,6 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True):
             layouts=executor.identity.layouts,
             step_time=fit(timings),
             timings=[(*work, round(seconds, 7)) for work, seconds in timings],
+            capacity_states=loaded.cache.pools[-1].num_blocks if loaded.cache.layout.state_bytes else 0,
+            load_rates={"host": round(host.prove() * settings.tensor_parallel_size)},
         )

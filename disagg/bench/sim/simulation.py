@@ -15,13 +15,14 @@ from msgspec.structs import replace
 from disagg.bench.load.outcomes import Outcome
 from disagg.bench.load.segments import Path, paths_of
 from disagg.bench.load.workload import PREFIX_BLOCK, Arrival
-from disagg.bench.sim.cache import STATE_SHARE, hints_of
+from disagg.bench.sim.cache import hints_of
 from disagg.bench.sim.clock import HOP_S, Clock
 from disagg.bench.sim.engine import STEP_NOISE
 from disagg.bench.sim.policies import POLICIES, RoutingPolicy
 from disagg.bench.sim.profile import Profile
 from disagg.bench.sim.workers import Hardware, SimulatedWorker
 from disagg.config.settings import RouterSettings
+from disagg.kvcache.layout import STATE_SHARE
 from disagg.protocol.card import ModelCard
 from disagg.protocol.identity import Identity, Role, WorkerInfo
 from disagg.protocol.layout import KVLayout

@@ -7,10 +7,11 @@ from itertools import count
 from typing import Protocol
 
 from disagg.bench.load.segments import Path, cut
-from disagg.bench.sim.cache import FIRST_REPLY, MILESTONE_TOKENS, Cache
+from disagg.bench.sim.cache import FIRST_REPLY, Cache
 from disagg.bench.sim.clock import HOP_S, Clock, Link
 from disagg.bench.sim.engine import Engine, Sequence, rank_of
-from disagg.kvcache.groups.recurrent import LEAST_GAP
+from disagg.decode.fetches import PATIENCE_S
+from disagg.kvcache.groups.recurrent import LEAST_GAP, MILESTONE_TOKENS
 from disagg.protocol.identity import WorkerInfo
 from disagg.protocol.load import Load
 from disagg.protocol.messages import Accepted, Message, Origin, Peer, Refused, Release, Start
@@ -75,6 +76,8 @@ class SimulatedWorker:
     def __init__(self, info: WorkerInfo, hardware: Hardware, hint_block_size: int, network: Network) -> None:
         self.info, self._hardware, self._network, self._clock = info, hardware, network, network.clock
         sizes = {"pool": info.capacity_tokens, "host": info.host_capacity_tokens, "disk": info.disk_capacity_tokens}
+        if 0 < sizes["host"] < 2 * sizes["pool"]:  # so small a tier has copies of only the pool's coldest blocks
+            sizes["host"] += sizes["pool"] - min(sizes["pool"] // 4, sizes["host"] // 2)
         self.cache = Cache(sizes, hint_block_size, is_hybrid=hardware.state_bytes > 0)
         self.engine = Engine(info, self._clock, self, hardware.noise)
         self.waiting: list[Sequence] = []  # by rank
@@ -212,30 +215,39 @@ class SimulatedWorker:
             else:
                 continue
             if (found := owner.usable(path, min(reach // size * size, most))) > hit:
-                task.found[name], moved = found - hit, (found - hit) * self._token_bytes + self._hardware.state_bytes
+                moved = (found - hit) * self._token_bytes + self._hardware.state_bytes
+                recompute_s = self.info.step_time.compute_seconds(hit, found)
+                if name == "disk" and moved / self._hardware.rates[name] > recompute_s:
+                    continue
                 if owner is not cache:
-                    done_at = self._fetch(source, path, hit, moved, done_at)
+                    most_bytes = (PATIENCE_S + recompute_s) * self._fetch_bytes_a_second(source)
+                    done_at = self._fetch(source, path, hit, min(moved, most_bytes), done_at)
+                    if moved > most_bytes:
+                        continue  # it gives up on a link that is far slower than computing
                     self._save_state(path, found)
                     if not task.is_lease:
                         self._take_over(source, path, hit, found, done_at)
                 elif name != "pool":
                     done_at = self._links[name].carry(moved, done_at)
-                hit = found
+                task.found[name], hit = found - hit, found
         sequence.computed = task.resumed_at = task.counted = hit
         sequence.stops = self._stops(path, hit, min(matched, most))
         return done_at
 
-    def _fetch(self, source: "SimulatedWorker", path: Path, start: int, size: int, at: float) -> float:
+    def _fetch(self, source: "SimulatedWorker", path: Path, start: int, size: float, at: float) -> float:
         at += 2 * HOP_S
         in_memory = max([tier.hit(path, start) for name, tier in source.cache.tiers.items() if name != "disk"])
         if on_disk := source.cache.matched(path, start) - in_memory:
             at = source._links["disk"].carry(on_disk * self._token_bytes, at)
         done_at = max(end._links["peer"].carry(size, at) for end in (self, source))
-        self._fetch_rate.observe(size, size / min(end._links["peer"].bytes_a_second for end in (self, source)), at)
+        self._fetch_rate.observe(int(size), size / self._fetch_bytes_a_second(source), at)
         for end in (self, source):
             end._unmoved_bytes += size
             self._clock.at(done_at, end._on_moved, size)
         return done_at + 2 * HOP_S
+
+    def _fetch_bytes_a_second(self, source: "SimulatedWorker") -> float:
+        return min(self._hardware.rates["peer"], source._hardware.rates["peer"])
 
     def _take_over(self, source: "SimulatedWorker", path: Path, start: int, end: int, at: float) -> None:
         """A conversation has moved, so its source evicts it first. Its milestones follow in the background."""

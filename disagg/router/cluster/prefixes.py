@@ -34,6 +34,10 @@ class Chain:
             self._samples[stride] = blocks, [self.hints[block] for block in blocks]
         return self._samples[stride]
 
+    def common_blocks(self, other: "Chain") -> int:
+        ours, theirs = self.hints, other.hints
+        return bisect_left(range(min(len(ours), len(theirs))), True, key=lambda block: ours[block] != theirs[block])
+
     def shares(self, others: Iterable["Chain"], blocks: int) -> bool:
         """Whether any of the others begins with the same so many blocks."""
         last = self.hints[blocks - 1 : blocks]

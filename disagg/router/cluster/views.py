@@ -3,6 +3,7 @@
 import math
 from bisect import bisect_left
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from disagg.kvcache.layout import CacheLayout
 from disagg.protocol.identity import WorkerInfo
@@ -28,6 +29,11 @@ class InFlightLoad:
     chain: Chain = NO_CHAIN
     in_background: bool = False  # its prompt is computed there, and lets others go first
     accepted: bool = False  # once the worker has accepted the attempt, any scrape that begins later includes it
+
+
+class Arriving(NamedTuple):
+    tokens: int
+    wait_s: float
 
 
 class WorkerView:
@@ -127,14 +133,18 @@ class WorkerView:
         ends = range(self.block_size, most + 1, self.block_size)
         return self.block_size * bisect_left(ends, True, key=lambda end: not self.runs_prefix(chains, end))
 
-    def prefix_due_at(self, chains: HashChains, tokens: int) -> float | None:
-        """When the worker will have the prompt's first so many tokens, if another request is bringing them."""
+    def arriving(self, chains: HashChains, tokens: int, now: float) -> Arriving | None:
+        """The prefix that another request is bringing there, if it is longer than `tokens`."""
         block, hints = tokens // self.block_size, self.chain(chains).hints
         if not (self._arriving and (last := hints[block : block + 1])):
             return None
-        return min(
-            [at for other, at in self._arriving.values() if other.hints[block : block + 1] == last], default=None
-        )
+        # One that is overdue is taken to need as long again.
+        waits = {
+            abs(at - now): other for other, at in self._arriving.values() if other.hints[block : block + 1] == last
+        }
+        if not waits:
+            return None
+        return Arriving(self.chain(chains).common_blocks(waits[min(waits)]) * self.block_size, min(waits))
 
     def newly_accepted(self) -> list[str]:
         """The attempts that a scrape which begins now will be the first to include."""
@@ -144,7 +154,10 @@ class WorkerView:
         self.step_time, self.num_requests = load.step_time, load.waiting + load.running
         self.context_tokens, self.busy_until, self.speedup = load.context_tokens, now + load.backlog_s, load.speedup
         self.free_tokens = (load.blocks["free"] + load.blocks["cached"]) * self.block_size
-        self.link_bytes, self.link_bytes_a_second = load.link_backlog_bytes, load.link_bytes_a_second or math.inf
+        self.link_bytes, self.link_bytes_a_second = (
+            load.link_backlog_bytes,
+            load.link_bytes_a_second or self._most_link_rate(now),
+        )
         self.speed = self.speed.corrected(self._first_speed, Speed.of(load.step_time, self.info.max_num_batched_tokens))
         self.load_rates = {"host": self.load_rates["host"]} | load.load_rates
         for attempt in [name for name, at in self._prefilled_at.items() if now - at > _INDEX_LAG_S]:
@@ -185,6 +198,11 @@ class WorkerView:
         self._in_background.discard(attempt)
         for each in (self._unscraped, self._arriving, self._prefilled_at):
             each.pop(attempt, None)
+
+    def _most_link_rate(self, now: float) -> float:
+        """A link's rate is published once a transfer has ended. Until then, one that is overdue bounds it."""
+        overdue = [(self._in_flight[name].link_bytes, now - at) for name, (_, at) in self._arriving.items()]
+        return min([size / late_s for size, late_s in overdue if size and late_s > _INDEX_LAG_S], default=math.inf)
 
     def _add(self, load: InFlightLoad, now: float) -> None:
         self.num_requests += load.num_requests

@@ -16,10 +16,10 @@ from disagg.protocol.sampling import Job, Rank
 from disagg.router.cluster.footprints import Footprints
 from disagg.router.cluster.views import WorkerView
 from disagg.router.scheduling.costs import step_target_s
-from disagg.router.scheduling.filters import PATIENCE, YIELDS_FOR, can_decode
-from disagg.router.scheduling.inputs import ClusterState, RequestFeatures
+from disagg.router.scheduling.filters import can_decode, has_room
+from disagg.router.scheduling.inputs import PATIENCE, YIELDS_FOR, ClusterState, RequestFeatures
 from disagg.router.scheduling.moves import Moves
-from disagg.router.scheduling.overload import Claims, find_home
+from disagg.router.scheduling.overload import Claims, find_home, is_deferred
 from disagg.router.scheduling.placement import Placement, Policy, place
 from disagg.router.scheduling.preemption import pick_victims
 from disagg.router.scheduling.queue import FairQueue
@@ -34,6 +34,7 @@ logger = logging.getLogger(__name__)
 
 MAX_FRUITLESS_ATTEMPTS = 3
 QUEUE_IS_FULL = Failure(429, "the queue is full: try again shortly")
+_DEFERRED_A_TICK = 2
 _CLAIMS_A_TICK = 16  # waiting requests for which preemption is considered
 
 
@@ -194,7 +195,7 @@ class Dispatcher:
             self._move_streams()
             for worker in stopping:
                 self._moves.offer_idle(worker, self.workers.values())
-        self._dispatch()
+        self._dispatch(_DEFERRED_A_TICK)
         self._make_room(self.queue.fronts()[:_CLAIMS_A_TICK])
 
     def _derive_targets(self) -> None:
@@ -210,7 +211,7 @@ class Dispatcher:
         traffic = self._traffic
         return ClusterState(
             self._settings.remote_prefill, self.targets, traffic.usual_output_tokens, traffic.long_prompt_tokens,
-            self._now, traffic.short_output_tokens, traffic.cached_share,
+            self._now, traffic.short_output_tokens, traffic.cached_share > 0.5,
         )  # fmt: skip
 
     def _is_servable(self, request: RoutedRequest) -> bool:
@@ -235,6 +236,8 @@ class Dispatcher:
                 peers = [origin, target]
             if (placement := self._policy(peers, features, replace(state, remote_prefill="never"))) is None:
                 continue
+            if not has_room(placement.decode, features, state):
+                continue
             if is_copied and placement.decode is target:
                 self._end_attempt(request, release=True, waits_again=True)
                 self._observer.moved(request)
@@ -242,11 +245,12 @@ class Dispatcher:
             elif placement.source is origin:
                 self._moves.begin(request.attempt, _job_so_far(request, features.rank), origin, placement, self._now)
 
-    def _dispatch(self) -> None:
+    def _dispatch(self, deferred: int = 0) -> None:
         """Start every queued request that can be placed, in the queue's order.
 
         A request that will be late anyway lets others pass that can still be on time. Once it is overdue, or has been
         refused, the worker with the most free KV is kept for it.
+        Only `deferred` of the requests that are deferred are tried.
         """
         if not self.queue or not self.workers:
             return
@@ -255,19 +259,27 @@ class Dispatcher:
         for request in self.queue.in_order():
             if self._barrier or claims.kept >= decoders:
                 return
+            if is_deferred(request, state):
+                if (deferred := deferred - 1) >= 0:
+                    self._try(request, self._features(request, claims.kept), state)
+                continue
             is_owed = request.was_refused or self._now - request.arrived_at > PATIENCE * state.targets.ttft_s
             if (all_busy and request.was_passed and not is_owed) or (barred := claims.barred(request)) >= decoders:
                 continue
-            features = self._features(request, barred)
-            if placement := self._policy(workers, features, state):
-                self._start(request, features, placement, state)
+            if self._try(request, features := self._features(request, barred), state):
+                continue
             # If it waits for a worker that is gone, that is no reason to hold up the others.
-            elif able := [worker for worker in workers if can_decode(worker, features) and worker not in barred]:
+            if able := [worker for worker in workers if can_decode(worker, features) and worker not in barred]:
                 if request.output or all(worker.full for worker in able):
                     return
                 if is_owed:
                     claims.kept.add(max(able, key=lambda worker: worker.free_tokens))
                 all_busy = request.was_passed = True
+
+    def _try(self, request: RoutedRequest, features: RequestFeatures, state: ClusterState) -> bool:
+        if placement := self._policy(self.workers.values(), features, state):
+            self._start(request, features, placement, state)
+        return placement is not None
 
     def _make_room(self, requests: list[RoutedRequest]) -> None:
         """For each of these requests that waits near the front, preempt others if it has a better claim."""

@@ -6,12 +6,10 @@ from operator import attrgetter
 from disagg.protocol.step_time import AIM
 from disagg.router.cluster.views import WorkerView
 from disagg.router.scheduling.costs import LONG, Estimate
-from disagg.router.scheduling.inputs import ClusterState, RequestFeatures
+from disagg.router.scheduling.inputs import PATIENCE, YIELDS_FOR, ClusterState, RequestFeatures
 from disagg.router.scheduling.sources import Sources
 
-PATIENCE = 5  # a late request lets others pass until it has waited this many first-token targets, and is then overdue
-YIELDS_FOR = 60  # first-token targets, for which a prompt that is not cached lets those that are go ahead
-
+_QUIET = 0.4  # the share of a pool that may be in use when a long prompt starts there in the background
 _ON_TIME = 0.9  # the share of the first-token target that a prediction may use, since predictions err
 _EFFICIENT_STEPS = 4  # whatever the target, a step may last this many lone steps, or the device would idle
 _SHORTLISTED = 6  # workers, by each of three measures
@@ -90,6 +88,9 @@ def is_late(estimate: Estimate, request: RequestFeatures, state: ClusterState) -
 def may_start_late(worker: WorkerView, estimate: Estimate, request: RequestFeatures, state: ClusterState) -> bool:
     """Whether a prompt that will be late may start on a worker, where it could make later prompts late too."""
     ttft_s = state.targets.ttft_s
+    # A long prompt's chunks slow the worker's replies, which then hold their KV for longer and fill the pool.
+    if worker.free_tokens < (1 - _QUIET) * worker.info.capacity_tokens and goes_to_background(estimate, request, state):
+        return False
     is_free = worker.behind_s(state.now, request.passes) < 0
     return is_free or (request.waited_s > PATIENCE * ttft_s and estimate.queue_s < ttft_s)
 
@@ -97,13 +98,8 @@ def may_start_late(worker: WorkerView, estimate: Estimate, request: RequestFeatu
 def goes_to_background(estimate: Estimate, request: RequestFeatures, state: ClusterState) -> bool:
     """Whether a long prompt that will be late anyway should let cached conversations go first on its worker."""
     ttft_s = state.targets.ttft_s
-    may_yield = state.cached_share > 0.5 and request.waited_s < YIELDS_FOR * ttft_s
+    may_yield = state.is_conversational and request.waited_s < YIELDS_FOR * ttft_s
     return may_yield and estimate.prefill_s > LONG * ttft_s and is_late(estimate, request, state)
-
-
-def may_wait_for_prefix(request: RequestFeatures, state: ClusterState) -> bool:
-    """Whether a request may wait for another that brings the same prefix. It never waits for one of a worse rank."""
-    return not request.passes and request.waited_s <= PATIENCE * state.targets.ttft_s
 
 
 def shortlist(workers: list[WorkerView], request: RequestFeatures, sources: Sources) -> list[WorkerView]:

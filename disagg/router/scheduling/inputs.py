@@ -9,6 +9,9 @@ from disagg.router.cluster.prefixes import HashChains
 from disagg.router.cluster.views import WorkerView
 from disagg.router.scheduling.targets import Targets
 
+PATIENCE = 5  # a late request lets others pass until it has waited this many first-token targets, and is then overdue
+YIELDS_FOR = 60  # first-token targets, for which a prompt that is not cached lets those that are go ahead
+
 
 @dataclass(frozen=True, slots=True)
 class RequestFeatures:
@@ -35,4 +38,4 @@ class ClusterState:
     long_prompt_tokens: int  # nine in ten recent prompts are no longer than this
     now: float
     short_output_tokens: float = math.inf  # nineteen in twenty recent replies are no shorter than this
-    cached_share: float = 0.0  # of recent requests, those of which some worker held over half
+    is_conversational: bool = False  # for most recent requests, some worker held over half of the prompt

@@ -8,6 +8,7 @@ waiting. So each worker takes its own first.
 from collections.abc import Collection, Iterable
 
 from disagg.router.cluster.views import WorkerView
+from disagg.router.scheduling.inputs import ClusterState
 from disagg.router.scheduling.routed import RoutedRequest
 from disagg.router.scheduling.targets import Targets
 
@@ -23,6 +24,12 @@ def find_home(request: RoutedRequest, workers: Collection[WorkerView]) -> Worker
         if may_hold_more and (held := worker.held(request.chains, known).total) > most:
             home, most = worker, held
     return home
+
+
+def is_deferred(request: RoutedRequest, state: ClusterState) -> bool:
+    """Whether a prompt that is not cached, and is late already, is only to take what cached conversations leave."""
+    is_in_time = state.targets.ttft_s < state.now - request.arrived_at < request.yields_s
+    return is_in_time and state.is_conversational and not (request.output or request.was_refused)
 
 
 class Claims:

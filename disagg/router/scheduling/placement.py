@@ -10,7 +10,6 @@ from disagg.router.scheduling import costs, filters
 from disagg.router.scheduling.inputs import ClusterState, RequestFeatures
 from disagg.router.scheduling.sources import Prefix, Sources
 
-WAITP = 5
 _SPARE = 4  # prefill workers that are considered for decoding
 
 # Margins for what predictions get wrong.
@@ -95,7 +94,8 @@ def place(workers: Collection[WorkerView], request: RequestFeatures, state: Clus
             continue
         # Cost. If decoding there costs more than all of the best placement so far, its prefill need not be costed.
         held = sources.held(decode).total
-        cost = costs.decode_cost(decode, held, crowd, request, state) + costs.eviction_cost(decode, request, state)
+        cost = costs.decode_cost(decode, sources.soon_held(decode), crowd, request, state)
+        cost += costs.eviction_cost(decode, request, state)
         if best_rank is not None and best_rank[:2] < (0, cost):
             continue
         if decode.role == "decode" and decode.handoff_key not in partners:
@@ -109,7 +109,7 @@ def place(workers: Collection[WorkerView], request: RequestFeatures, state: Clus
         rank = last_resorts, cost + chosen.cost, decode.last_picked
         if best_rank is None or rank < best_rank:
             best, best_rank = (decode, chosen, other, held), rank
-    if best is None:
+    if best is None or best[1].estimate.prefix.is_awaited:
         return None
     decode, chosen, other, held = best
     prefill, reason = None if chosen.worker is decode else chosen.worker, _reason(decode, chosen, other, state)
@@ -141,7 +141,7 @@ def _pick_prefill_worker(
     for worker in filters.shortlist([w for w in workers if filters.can_prefill(w, decode, request)], request, sources):
         estimate = costs.estimate_prefill(worker, sources.best(worker), request, state)
         estimate = costs.with_transfer(estimate, worker, worker, request.known_tokens)
-        options.append(_option(worker, estimate, sources, request, state))
+        options.append(_option(worker, estimate, request, state))
     if startable := [option for option in options if option.may_start]:
         best = min(startable, key=lambda option: (option.rank(), option.worker.last_picked))
         options = [option for option in startable if option.rank() <= best.rank(_HALF_A_MISS)]
@@ -160,11 +160,11 @@ def _pick_local_or_remote(
 ) -> tuple[_Option, _Option | None]:
     """The better way for a decode worker to get the prompt's KV, and the other way if there is one."""
     here = costs.estimate_prefill(decode, sources.best(decode), request, state)
-    local, held = _option(decode, here, sources, request, state), here.prefix.own_tokens
-    if partner is None:
+    local, held = _option(decode, here, request, state), here.prefix.own_tokens
+    if partner is None or (here.prefix.is_awaited and here.prefix.source is None and state.remote_prefill != "always"):
         return local, None
     estimate = costs.with_transfer(partner.estimate, partner.worker, decode, request.known_tokens - held)
-    remote = _option(partner.worker, estimate, sources, request, state, costs.joining_cost(decode, request, state))
+    remote = _option(partner.worker, estimate, request, state, costs.joining_cost(decode, request, state))
     if state.remote_prefill == "always":
         return remote, None
     if (behind_s := partner.worker.behind_s(state.now, request.passes)) < 0:
@@ -176,7 +176,7 @@ def _pick_local_or_remote(
             return remote, local
     else:
         remote = remote._replace(cost=remote.cost + costs.headroom_cost(decode, behind_s, state))
-    if filters.goes_to_background(here, request, state) and request.waited_s < WAITP * state.targets.ttft_s:
+    if filters.goes_to_background(here, request, state):
         return remote, local  # it would slow that worker's replies for long
     is_local = local.may_start and (not remote.may_start or local.rank() < remote.rank())
     return (local, remote) if is_local else (remote, local)
@@ -185,7 +185,6 @@ def _pick_local_or_remote(
 def _option(
     worker: WorkerView,
     estimate: costs.Estimate,
-    sources: Sources,
     request: RequestFeatures,
     state: ClusterState,
     extra_cost: float = 0,
@@ -193,8 +192,6 @@ def _option(
     cost, may_start = extra_cost + costs.prefill_cost(estimate, state), True
     if filters.is_late(estimate, request, state):
         cost, may_start = cost + 1, filters.may_start_late(worker, estimate, request, state)
-    if may_start and filters.may_wait_for_prefix(request, state):
-        may_start = not sources.is_on_its_way(worker, estimate.prefix, estimate.first_token_s)
     return _Option(worker, estimate, may_start, worker.id in request.failed_on, cost)
 
 

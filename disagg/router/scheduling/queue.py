@@ -55,7 +55,7 @@ class FairQueue:
         return self._num_choices.total()
 
     def is_held_back(self, request: RoutedRequest) -> bool:
-        return not self._is_in_line[request]
+        return not self._is_in_line.get(request, True)
 
     def is_near_front(self, request: RoutedRequest) -> bool:
         line = self._lines.get((request.group.tenant.name, request.group.priority))

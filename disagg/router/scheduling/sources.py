@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from disagg.protocol.identity import Role
 from disagg.router.cluster.prefixes import Held
-from disagg.router.cluster.views import WorkerView
-from disagg.router.scheduling.inputs import ClusterState, RequestFeatures
+from disagg.router.cluster.views import Arriving, WorkerView
+from disagg.router.scheduling.inputs import PATIENCE, ClusterState, RequestFeatures
 
 _FETCH_S = 0.003  # for a fetch's messages
 _HOLDERS, _SOURCES_COMPARED = 6, 3
@@ -25,6 +25,7 @@ class Prefix(NamedTuple):
     load_s: float = 0.0  # until all of them are in its pool
     source: WorkerView | None = None  # from which it fetches the others
     fetch_s: float = 0.0  # for how long that keeps their links busy
+    is_awaited: bool = False  # an earlier request is still bringing it, so this one cannot start yet
 
 
 class Sources:
@@ -35,7 +36,9 @@ class Sources:
         self._held: dict[WorkerView, Held] = {}
         self._most: dict[Role, list[WorkerView]] = {}
         self._lenders: dict[bytes, list[WorkerView]] = {}  # by hand-off key
-        self._due: dict[tuple[bytes, int], dict[WorkerView, float]] = {}
+        self._arriving: dict[tuple[bytes, int], list[tuple[Arriving, WorkerView]]] = {}
+        # It never waits for a request of a worse rank, nor once it is overdue.
+        self._may_wait = not request.passes and request.waited_s <= PATIENCE * state.targets.ttft_s
 
     def held(self, worker: WorkerView) -> Held:
         if (held := self._held.get(worker)) is None:
@@ -46,6 +49,12 @@ class Sources:
                 held = worker.held(request.chains, request.known_tokens)
             self._held[worker] = held
         return held
+
+    def soon_held(self, worker: WorkerView) -> int:
+        """The tokens that a worker holds, or that an earlier request is bringing there."""
+        held, request = self.held(worker).total, self._request
+        found = worker.has_arriving and worker.arriving(request.chains, (held + request.known_tokens) // 2, 0.0)
+        return found.tokens if found else held
 
     def holding_most(self, role: Role) -> list[WorkerView]:
         """The few workers of a role that hold the most of the prompt. Among equals, the least busy come first.
@@ -73,6 +82,8 @@ class Sources:
         total, in_memory, in_pool = self.held(worker)
         if total == in_pool:
             return Prefix(total, total)
+        if _disk_s(worker, total - in_memory) > worker.step_time.compute_seconds(in_memory, total):
+            total = in_memory  # the worker leaves a disk alone that is slower than computing
         load_s = (in_memory - in_pool + worker.state_tokens) * worker.token_bytes / worker.load_rates["host"]
         return Prefix(total, total, load_s + _disk_s(worker, total - in_memory))
 
@@ -93,32 +104,35 @@ class Sources:
                     most_gain_s = gain_s
                 if not source.link_bytes and held.in_memory == held.total:
                     break  # the others hold no more, and cannot send sooner
-        return best
+        return (self._may_wait and self._awaited(worker, best)) or best
 
-    def is_on_its_way(self, worker: WorkerView, prefix: Prefix, first_token_s: float) -> bool:
-        """Whether an earlier request is bringing most of what the worker lacks, so that this one should wait for it.
+    def _awaited(self, worker: WorkerView, best: Prefix) -> Prefix | None:
+        """The prefix that an earlier request is bringing, if it is most of what the worker lacks and is worth the wait.
 
-        A worker looks a prompt up once, so two requests that start together would both compute or fetch their prefix.
+        A worker looks a prompt up once, so two requests that start together would both compute or fetch it.
         """
-        known, now = self._request.known_tokens, self._state.now
-        if worker.step_time.compute_seconds(prefix.own_tokens, known) < 2 * _LEAST_AWAITED_S:
-            return False
-        if worker.prefix_due_at(self._request.chains, (prefix.own_tokens + known) // 2) is not None:
-            return True
-        half = (prefix.tokens + known) // 2
-        if (
-            not worker.info.fetches
-            or (compute_s := worker.step_time.compute_seconds(prefix.tokens, half)) < _LEAST_AWAITED_S
-        ):
-            return False
-        if (key := (worker.handoff_key, half)) not in self._due:
+        chains, known, now = self._request.chains, self._request.known_tokens, self._state.now
+        if worker.step_time.compute_seconds(best.own_tokens, known) < 2 * _LEAST_AWAITED_S:
+            return None
+
+        def longest_wait_s(tokens: int) -> float:
+            return _LONGEST_WAIT * (self._compute_s(worker, best.own_tokens, tokens) + worker.queue_s(now))
+
+        found = worker.arriving(chains, (best.own_tokens + known) // 2, now)
+        if found and found.wait_s < longest_wait_s(tokens := min(found.tokens, known - 1)):
+            return Prefix(tokens, tokens, found.wait_s, is_awaited=True)
+        half = (best.tokens + known) // 2
+        if not worker.info.fetches or worker.step_time.compute_seconds(best.tokens, half) < _LEAST_AWAITED_S:
+            return None
+        if (key := (worker.handoff_key, half)) not in self._arriving:
             peers = [w for w in self._workers if w.has_arriving and w.info.fetches and w.handoff_key == key[0]]
-            due = {peer: peer.prefix_due_at(self._request.chains, half) for peer in peers}
-            self._due[key] = {peer: at for peer, at in due.items() if at is not None}
-        return any(
-            2 * _fetch_s(worker, half - prefix.tokens, peer) < compute_s and at - now < _LONGEST_WAIT * first_token_s
-            for peer, at in self._due[key].items()
-        )
+            self._arriving[key] = [(found, peer) for peer in peers if (found := peer.arriving(chains, half, now))]
+        for found, peer in self._arriving[key]:
+            fetch_s = _fetch_s(worker, (tokens := min(found.tokens, known - 1)) - best.own_tokens, peer)
+            # A link that has not been measured may be slow, so nothing waits in the hope of a quick fetch.
+            if 0 < 2 * fetch_s < self._compute_s(worker, best.tokens, tokens) and found.wait_s < longest_wait_s(tokens):
+                return Prefix(tokens, best.own_tokens, found.wait_s + fetch_s, peer, fetch_s, is_awaited=True)
+        return None
 
     def _lenders_to(self, worker: WorkerView) -> list[WorkerView]:
         """The peers that hold the most, and among equals those whose links are least busy. They may be draining."""
