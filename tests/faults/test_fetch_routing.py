@@ -6,7 +6,6 @@ import time
 import pytest
 
 from tests.support.checkpoints import random_prompt
-from tests.support.cluster import wait_for
 from tests.support.faulty import POISON
 from tests.support.fleet import Undisturbed, start_fleet
 
@@ -47,7 +46,4 @@ def test_a_conversation_follows_its_turns_to_another_worker_and_its_salt_stays_a
         assert tokens == Undisturbed(model)(prompt, **SAFE | {"max_tokens": 200})
         assert router.metrics()["disagg_moved_streams_total"] == 1
         assert fleet.workers[home].metrics()["disagg_prompt_tokens_total{computed}"] <= 808 + 16
-        assert (
-            wait_for(lambda: fleet.workers[other].popen.poll() is not None)
-            and not fleet.workers[other].popen.returncode
-        )
+        assert fleet.workers[other].popen.wait(30) == 0

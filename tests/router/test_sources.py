@@ -76,11 +76,16 @@ def test_a_cached_prefix_takes_room_unless_a_running_request_holds_it():
     assert bench.attempts == ["first/1", "second/1"]
 
 
-@pytest.mark.parametrize(("rate", "computing"), [(1e9, 1), (1e5, 3)])
-def test_a_cold_prefix_is_computed_once_or_on_a_slow_link_once_for_each_worker(rate, computing):
-    bench = cluster(*(worker(f"d{index}", load_rates={"peer": rate}) for index in range(3)))
+def test_requests_wait_for_the_cold_prefix_that_the_first_computes_and_then_fetch_it():
+    bench = cluster(*(worker(f"d{index}", load_rates={"peer": 1e9}) for index in range(3)))
     bench.submit(*"abcdefghi", **PROMPT)
-    assert len(bench.starts) == len({name for name, _, _ in bench.starts}) == computing
+    ((first, _, _),) = bench.starts
+    bench.hear(first_token("a/1"))
+    hold(bench.dispatcher.workers[first], HINTS)
+    bench.now = 0.5
+    bench.scrape(first, running=1)
+    sources = {(name == first, start.source and start.source.id) for name, _, start in bench.starts}
+    assert sources == {(True, None), (False, first)}
 
 
 def test_a_prefill_worker_decodes_only_when_the_decode_workers_are_clearly_worse():

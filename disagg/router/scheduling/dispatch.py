@@ -211,7 +211,7 @@ class Dispatcher:
         traffic = self._traffic
         return ClusterState(
             self._settings.remote_prefill, self.targets, traffic.usual_output_tokens, traffic.long_prompt_tokens,
-            self._now, traffic.short_output_tokens, traffic.cached_share > 0.5,
+            self._now, traffic.short_output_tokens, max(len(self.workers), 1), traffic.cached_share > 0.5,
         )  # fmt: skip
 
     def _is_servable(self, request: RoutedRequest) -> bool:

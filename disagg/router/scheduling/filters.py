@@ -9,7 +9,7 @@ from disagg.router.scheduling.costs import LONG, Estimate
 from disagg.router.scheduling.inputs import PATIENCE, YIELDS_FOR, ClusterState, RequestFeatures
 from disagg.router.scheduling.sources import Sources
 
-_QUIET = 0.4  # the share of a pool that may be in use when a long prompt starts there in the background
+_QUIET = 0.22  # the share of a pool that may be in use when a prompt starts in the background
 _ON_TIME = 0.9  # the share of the first-token target that a prediction may use, since predictions err
 _EFFICIENT_STEPS = 4  # whatever the target, a step may last this many lone steps, or the device would idle
 _SHORTLISTED = 6  # workers, by each of three measures
@@ -88,11 +88,19 @@ def is_late(estimate: Estimate, request: RequestFeatures, state: ClusterState) -
 def may_start_late(worker: WorkerView, estimate: Estimate, request: RequestFeatures, state: ClusterState) -> bool:
     """Whether a prompt that will be late may start on a worker, where it could make later prompts late too."""
     ttft_s = state.targets.ttft_s
-    # A long prompt's chunks slow the worker's replies, which then hold their KV for longer and fill the pool.
-    if worker.free_tokens < (1 - _QUIET) * worker.info.capacity_tokens and goes_to_background(estimate, request, state):
+    if goes_to_background(estimate, request, state) and not _is_quiet(worker, request, state):
         return False
     is_free = worker.behind_s(state.now, request.passes) < 0
     return is_free or (request.waited_s > PATIENCE * ttft_s and estimate.queue_s < ttft_s)
+
+
+def _is_quiet(worker: WorkerView, request: RequestFeatures, state: ClusterState) -> bool:
+    """A long prompt's chunks slow a worker's replies, which then hold their KV for longer. The pool must have room.
+
+    Few workers are seldom quiet, so they get more leeway, and so does a prompt that has nearly waited its longest.
+    """
+    most_used = _QUIET * (1 + 1 / state.num_workers) + (request.waited_s / (YIELDS_FOR * state.targets.ttft_s)) ** 4
+    return worker.free_tokens >= (1 - most_used) * worker.info.capacity_tokens
 
 
 def goes_to_background(estimate: Estimate, request: RequestFeatures, state: ClusterState) -> bool:

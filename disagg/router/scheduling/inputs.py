@@ -38,4 +38,5 @@ class ClusterState:
     long_prompt_tokens: int  # nine in ten recent prompts are no longer than this
     now: float
     short_output_tokens: float = math.inf  # nineteen in twenty recent replies are no shorter than this
+    num_workers: int = 1
     is_conversational: bool = False  # for most recent requests, some worker held over half of the prompt
