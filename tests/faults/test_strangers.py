@@ -11,10 +11,13 @@ import pytest
 import zmq
 
 from disagg.config.errors import InvalidRequest
+from disagg.kvcache.hashing import chain_root, extend_chain
 from disagg.net.channel import MAX_MESSAGE_BYTES, Wire
 from disagg.protocol.card import ModelCard
 from disagg.protocol.messages import (
     Confirm,
+    ConfirmFetch,
+    Fetch,
     Heartbeat,
     Hello,
     Introduce,
@@ -147,12 +150,13 @@ def test_a_worker_survives_a_fuzz_of_its_control_socket(workers, role):
     worker, rng = workers[role], random.Random(0)
     params = SamplingParams(max_tokens=3, logprobs=2, logit_bias={4: 1.0}, stop_token_ids=[5], top_k=4, seed=1)
     job = worker.info.card.job(random_prompt(20), params)
+    extend_chain(hashes := [], chain_root(worker.info.identity.fingerprint, None), job.prompt, 16)
+    chain = b"".join(hashes)
     with dial(worker) as connection:
         for index in range(3000):
             name = str(index)
-            message = rng.choice(
-                [Start(name, job, None), Prefill(name, job, 0), Hello(worker.info.identity), Heartbeat([name])]
-            )
+            messages = [Start(name, job, None), Prefill(name, job, 0), Hello(worker.info.identity), Heartbeat([name])]
+            message = rng.choice([*messages, Fetch(name, chain, 0, 1.0, True), ConfirmFetch(str(index - 1))])
             plain = msgspec.msgpack.decode(encode(message))
             connection.send(msgspec.msgpack.encode(mutate(rng, plain)) if index % 4 else garble(rng, encode(message)))
         connection.send(encode(Heartbeat(["last"])))

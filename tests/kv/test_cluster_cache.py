@@ -99,9 +99,12 @@ def test_a_reply_is_the_cold_one_on_a_prefix_from_a_peer_the_host_the_disk_or_th
         ("mtp-hybrid", ()),
         pytest.param("youtu", ("--kv-transport", "tcp"), marks=pytest.mark.slow),
         pytest.param("ministral-uneven", (), marks=pytest.mark.slow),
+        pytest.param("llama", ("--kv-transport", "nixl"), marks=pytest.mark.slow),
     ],
 )
 def test_prefixes_cross_between_two_degrees_from_the_pool_and_the_host(checkpoints, drafters, name, more):
+    if "nixl" in more:
+        pytest.importorskip("nixl")
     model, drafting = drafters(name) if name == "mtp-hybrid" else (checkpoints(name), None)
     more += ("--speculative-config", json.dumps(drafting)) if drafting else ()
     commands = {degree: ("decode", model, "--tensor-parallel-size", degree) for degree in (1, 2)}

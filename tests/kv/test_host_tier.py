@@ -1,9 +1,10 @@
 """The host tier's decisions, with the real scheduler and real copies, which a test may hold up."""
 
 import asyncio
+import ctypes
 from types import SimpleNamespace
+from unittest.mock import Mock
 
-import numpy as np
 import pytest
 import torch
 from prometheus_client import CollectorRegistry
@@ -18,7 +19,8 @@ from disagg.engine.startup.meters import GIB
 from disagg.engine.startup.sizing import HostUse, count_host_blocks
 from disagg.kvcache.hashing import hints
 from disagg.kvcache.layout import CacheLayout
-from disagg.offload.host_memory import cut_at_multiples
+from disagg.kvcache.storage import KVStorage
+from disagg.offload import host_memory
 from disagg.offload.tier import TierMetrics
 from disagg.offload.tiers import Tiers
 from disagg.protocol.sampling import SamplingParams
@@ -121,15 +123,30 @@ def test_blocks_that_are_being_loaded_stay_held_when_their_request_leaves(worker
     worker.run(main())
 
 
-def test_copies_are_cut_where_two_pinned_ranges_meet_and_still_move_the_same_bytes():
-    rng = np.random.default_rng(0)
-    copies = rng.integers(0, 999, 200), rng.integers(0, 999, 200), rng.integers(1, 150, 200)
-    pieces = cut_at_multiples(*copies, 64)
+def test_memory_is_pinned_in_parts_while_it_is_in_use_and_no_copy_spans_two(monkeypatch):
+    """The GPU's path, over a stand-in for the driver that refuses what the real one does."""
+    pinned, storage = [], KVStorage(LAYOUT, 20, torch.device("cpu"))
 
-    def moves(on_host, on_device, sizes):
-        return [(a + i, b + i) for a, b, size in zip(on_host, on_device, sizes, strict=True) for i in range(size)]
+    def pin(memory, device):
+        assert memory.data_ptr() % 4096 == 0 and all(memory.data_ptr() >= end for _, end in pinned)
+        pinned.append((memory.data_ptr(), memory.data_ptr() + memory.nbytes))
+        return lambda: None
 
-    assert moves(*pieces) == moves(*copies) and (pieces[0] // 64 == (pieces[0] + pieces[2] - 1) // 64).all()
+    def copy_many(destinations, sources, sizes, stream):
+        for *ends, size in zip(destinations.tolist(), sources.tolist(), sizes.tolist(), strict=True):
+            assert any(start <= at and at + size <= end for at in ends for start, end in pinned)
+            ctypes.memmove(*ends, size)
+
+    monkeypatch.setattr(host_memory, "cuda", Mock(pin=pin, copy_many=copy_many))
+    monkeypatch.setattr(host_memory, "PIN_BYTES", 5 * 4096)  # two and a half blocks
+    monkeypatch.setattr(torch.cuda, "Event", Mock())
+    host, pool = host_memory.HostBlocks(storage, 11), storage.rows.view(22, -1).random_()
+    host._streams, expected = [Mock(), Mock()], pool[:11].clone()
+    for start, end in ((0, 3), (3, 4), (4, 11)):
+        host.pin(end)
+        host.copy(list(range(start, end)), list(range(start, end)), to_pool=False).result()
+    host.copy(list(range(11)), list(range(9, 20)), to_pool=True).result()
+    assert len(pinned) == 5 and torch.equal(pool[9:20], expected)
 
 
 def test_the_host_tiers_size_follows_what_can_be_spared(monkeypatch):
