@@ -8,6 +8,7 @@ import argparse
 import json
 import math
 import random
+import re
 import statistics
 import tempfile
 import time
@@ -108,16 +109,13 @@ def drain(workers: list[Worker], length: int) -> None:
         with router.stream(tokens(workers[0], length), max_tokens=STREAM_TOKENS) as (response, stream):
             times = [time.perf_counter() for _ in zip(range(200), stream, strict=False)]
             old, new = sorted(workers, key=lambda worker: worker.info.id != response.headers["x-disagg-decode"])
-            before = new.metrics()
+            before = len(new.log)
             old.popen.terminate()
             times += [time.perf_counter() for _ in stream]
-        moved, computed = (
-            new.metrics()[name] - before[name]
-            for name in ("disagg_prompt_tokens_total{cached}", "disagg_prompt_tokens_total{computed}")
-        )
-        assert len(times) == STREAM_TOKENS and moved + computed == length, "the stream did not move"
-        pause_s = max(later - earlier for earlier, later in pairwise(times))
-        print(f"\nA drain recomputed {computed:.0f} of {length} prompt tokens. The longest pause was {pause_s:.3f} s.")
+        moves = re.findall(r"accepted (\d+) tokens, (\d+) of them cached", new.log[before:])
+        assert len(times) == STREAM_TOKENS and len(moves) == 1, "the stream did not move"
+        (known, cached), pause_s = map(int, moves[0]), max(later - earlier for earlier, later in pairwise(times))
+        print(f"\nA drain recomputed {known - cached} of {known} tokens. The longest pause was {pause_s:.3f} s.")
 
 
 def main() -> None:
