@@ -61,6 +61,7 @@ class Attempt:
     progress_at: float  # when its hand-off last made progress
     origin: Origin | None  # until it has gone out with the first token
     handoff: Handoff | None = None  # until it is committed or given up
+    fetched_from: Peer | None = None  # until its first token has gone out
 
 
 class World(Protocol):
@@ -185,8 +186,7 @@ class Attempts:
         facts = len(sequence.tokens), sequence.kv.num_hit_tokens, peer.id if peer else "this worker"
         logger.info("accepted %d tokens, %d of them cached, for %s to prefill", *facts, extra={"request": sequence.id})
         attempt.origin = Origin(None, sequence.kv.num_hit_tokens, cached_by_tier=sequence.kv.cached_by_tier)
-        if start.source and "peer" in sequence.kv.cached_by_tier:
-            self._world.follow_move(sequence.kv, start.source)
+        attempt.fetched_from = start.source if "peer" in sequence.kv.cached_by_tier else None
         if peer is None:
             self._scheduler.run(sequence)
             return
@@ -270,6 +270,7 @@ class Attempts:
 
     def _send_tokens(self, outputs: list[Output]) -> None:
         by_router: dict[bytes, list[Token]] = defaultdict(list)
+        moves = []
         for output in outputs:
             name = output.sequence.id
             attempt = self.table.entries[name]
@@ -278,11 +279,14 @@ class Attempts:
                 continue
             ending = output.finish_reason, attempt.origin, fault.reason if fault else None
             by_router[attempt.router].append(Token(name, output.position, output.sample, *ending))
-            attempt.origin = None
+            moves += [(output.sequence.kv, attempt.fetched_from)] if attempt.fetched_from else []
+            attempt.origin = attempt.fetched_from = None
             if output.finish_reason:
                 self._release(attempt)
         for router, tokens in by_router.items():
             self._world.to_router(router, Tokens(tokens))
+        for kv, peer in moves:  # only now, so that this does not delay the first token
+            self._world.follow_move(kv, peer)
 
     def _release(self, attempt: Attempt) -> None:
         self.table.remove(attempt.sequence.id)

@@ -100,7 +100,10 @@ class Prefetches:
 
     def follow_move(self, kv: SequenceKV, peer: Peer) -> None:
         """A sequence has fetched its prefix from a peer. Get the earlier points at which it could resume there."""
-        start, end = (kv.num_hit_tokens - kv.cached_by_tier["peer"]) // self._size, kv.num_hit_tokens // self._size
+        start, end = (
+            (kv.num_hit_tokens - kv.cached_by_tier.get("peer", 0)) // self._size,
+            kv.num_hit_tokens // self._size,
+        )
         self._bring(peer, kv.hashes, self._earlier_hits(start, end, self._cache.last_checkpoint(kv)), is_move=True)
 
     def _earlier_hits(self, start: int, end: int, checkpoint: int) -> list[int]:
