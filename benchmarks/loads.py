@@ -3,7 +3,7 @@
 import random
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -77,14 +77,14 @@ def step_seconds(engine: Engine, load: Load, profile: bool = False) -> float:
             times.append(time.perf_counter() - began)
             assert len(outputs) >= len(load.spans) and all(output.finish_reason != "error" for output in outputs)
         if profile:
-            print_profile(engine)
+            print_profile(engine.step)
     return statistics.median(times)
 
 
-def print_profile(engine: Engine) -> None:
+def print_profile(work: Callable[[], object]) -> None:
     torch.cuda.synchronize()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
-        engine.step()
+        work()
         torch.cuda.synchronize()
     for kernel in sorted(profiler.key_averages(), key=lambda kernel: -kernel.device_time_total)[:16]:
         print(f"    {kernel.device_time_total:9.0f} us {kernel.count:4} x {kernel.key[:70]}")

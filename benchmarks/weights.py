@@ -66,7 +66,7 @@ def experts(shape: dict[str, object] = QWEN3_30B_A3B, sizes: tuple[int, ...] = E
     for tokens in sizes:
         x = torch.randn(tokens, first.gate.shape[1], dtype=torch.bfloat16, device=device)
         routed = first.kernels.route(x, first.gate, None, first.routing)
-        works = [partial(each.kernels.experts, x, each.gate_up, each.down, *routed, x) for each in layers.values()]
+        works = [partial(each.kernels.experts, x, each.gate_up, each.down, *routed) for each in layers.values()]
         columns.append(seconds_in_turn(works))
     grouped = SortedTokens(routed[1], len(first.gate))
     columns.append(

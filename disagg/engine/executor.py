@@ -43,7 +43,7 @@ class Executor:
         chunks, now = launch.wait(), time.perf_counter()
         # The host's work between steps counts too, but a wait for requests does not.
         seconds, self._ended_at = min(now - self._ended_at, 1.5 * (now - launch.launched_at)), now
-        return StepResult(chunks, seconds)
+        return StepResult(chunks, seconds, launch.shared_keys)
 
     def abandon(self) -> None:
         """Forget the steps in flight after `execute` has raised, once the device is done with them."""

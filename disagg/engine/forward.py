@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from disagg.distributed.collectives import TensorParallelGroup
-from disagg.engine.graphs import Graphs, StepKind, graph_sizes
+from disagg.engine.graphs import Graphs, Hooks, StepKind, graph_sizes
 from disagg.engine.recurrent import RecurrentInputs
-from disagg.kernels.interface import AttentionMetadata, AttentionShape, Kernels, Spans
+from disagg.kernels.interface import AttentionMetadata, AttentionShape, Ints, Kernels, Spans
 from disagg.kernels.recurrence import StatePlan, StatePlanner
 from disagg.kernels.upload import InputBuffer, upload
 from disagg.kvcache.layout import CacheGroup, CacheLayout
@@ -91,12 +91,14 @@ class SharedInputs:
         self.capture_stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
     def update(self, new_blocks: list[tuple[int, TableUpdate]]) -> None:
-        cells: dict[int, list[tuple[int, int, int]]] = {}
+        cells: dict[int, list[Ints]] = {}
         for index, (group, start, blocks) in new_blocks:
-            own = [(index, column, block) for column, block in enumerate(blocks, start) if block != NO_BLOCK]
-            cells.setdefault(group, []).extend(own)
-        for group, own in cells.items():
-            update = np.array(own, np.int32).reshape(-1, 3).T.copy()
+            own = np.empty((3, len(blocks)), np.int32)
+            own[0], own[1], own[2] = index, np.arange(start, start + len(blocks)), blocks
+            cells.setdefault(group, []).append(own)
+        for group, parts in cells.items():
+            update = np.concatenate(parts, axis=1)
+            update = np.ascontiguousarray(update[:, update[2] != NO_BLOCK])
             self.tables[group][update[0], update[1]] = update[2]
             rows, columns, values = upload(update, self.latest.device)
             self.device_tables[group][rows, columns] = values
@@ -134,6 +136,7 @@ class Forward:
         self._capture_stream = shared.capture_stream if model_pass.attends else None
         self.graphs: Graphs | None = None
         self.steps: Counter[str] = Counter()  # since the pool was made, by how they were launched
+        self.shared_keys = 0  # in the latest step, as in `StepResult`
         self.use(storages)
 
     def use(self, storages: list[KVStorage]) -> None:
@@ -152,41 +155,45 @@ class Forward:
         kinds = {StepKind.DECODE: (1, limits.max_seqs)}
         kinds |= {StepKind.MIXED: (verify + 1, limits.max_tokens)} if self._pass.takes_prompts else {}
         kinds |= {StepKind.VERIFY: (2, limits.max_rows)} if verify > 1 else {}
-        sizes = [
-            (size, kind, least)
-            for kind, (least, most) in kinds.items()
-            for size in graph_sizes(most, kind)
-            if size >= least and self._graph_tokens(self._spans(Batch([(0, 0, least)])))
-        ]
-        for size, kind, least in sorted(sizes, reverse=True):
-            batch = Batch([(0, 0, least)], [0] * least)
-            self._fill_inputs(spans := self._spans(batch), batch, size)
-            forward = partial(self._forward, size, self._plan(spans, batch, size))
-            if self.graphs is None:
-                self.graphs = Graphs(self._capture_stream, forward())
-            self.graphs.capture(size, kind, forward, warm_up)
+        sizes = [(size, kind, least) for kind, (least, most) in kinds.items() for size in graph_sizes(most, kind)]
+        sizes, graphs = (
+            sorted((each for each in sizes if each[0] >= each[2]), reverse=True),
+            Graphs(self._capture_stream),
+        )
+        for size, kind, least in sizes if warm_up else ():
+            # A step of any size between two powers of two runs the kernels of one or the other.
+            if size.bit_count() == 1 or size == kinds[kind][1]:
+                graphs.warm_up(self._made_up_forward(size, least))
+        for size, kind, least in sizes:
+            graphs.capture(size, kind, self._made_up_forward(size, least))
+        self.graphs = graphs
+
+    def _made_up_forward(self, size: int, tokens: int) -> Callable[[Hooks], Tensor]:
+        batch = Batch([(0, 0, tokens)], [0] * tokens)
+        self._fill_inputs(spans := self._spans(batch), batch, size)
+        return partial(self._forward, size, self._plan(spans, batch, size))
 
     @torch.inference_mode()
     def run(self, batch: Batch, on_layers: OnLayers | None = None, on_scores: OnScores | None = None) -> Tensor | None:
-        """Return the logits that the batch asks for. `on_layers` is not called for a step that replays a graph."""
+        """Return the logits that the batch asks for. `on_layers` is not called for a small step's graph."""
         if batch.new_blocks:
             self._shared.update(batch.new_blocks)
         if batch.unread:
             self._ranks.broadcast(self._shared.latest)
-        spans, size = self._spans(batch), None
-        if len(batch.spans) == len(batch.tokens):
+        spans = self._with_shared_prefixes(self._spans(batch))
+        if len(batch.spans) == len(batch.tokens) and not any(own.shared_prefixes for own in spans):
             kind = StepKind.DECODE
         else:
             kind = StepKind.VERIFY if self._shape.is_verify_step(spans[0]) else StepKind.MIXED
-        if self.graphs and (needed := self._graph_tokens(spans)):
-            size = self.graphs.size_for(needed, kind)
+        size = self.graphs.size_for(len(batch.tokens), kind) if self.graphs else None
         inputs = self._fill_inputs(spans, batch, size or len(batch.tokens))
-        plans = self._plan(spans, batch, size)
+        plans, layers = self._plan(spans, batch, size), itertools.count(1)
+        on_attended = (lambda: on_layers(next(layers))) if on_layers else lambda: None
         self.steps["graph" if size else "eager"] += 1
         if self.graphs and size:
-            hidden = self.graphs.replay(size, kind)
+            hidden = self.graphs.replay(size, kind, on_attended)
         else:
-            hidden = self._forward(len(batch.tokens), plans, on_layers)
+            hidden = self._forward(len(batch.tokens), plans, Hooks(on_attended))
         # Blocks are shipped and reused as soon as rank 0 has finished. The all-reduce after each attention means that
         # every rank has written its KV by then, but a pass that does not attend has no all-reduce.
         if not self._pass.attends:
@@ -210,10 +217,12 @@ class Forward:
         indices, starts, counts = np.array(batch.spans).T
         return [Spans(indices, starts, counts, self._shared.tables[group.id]) for group in self._groups]
 
-    def _graph_tokens(self, spans: list[Spans]) -> int:
-        """The size of the smallest graph that could run this step, or 0 if none can."""
-        needs = [planner.graph_tokens(own) or 0 for planner, own in zip(self._planners, spans, strict=True)]
-        return max(needs) if all(needs) else 0
+    def _with_shared_prefixes(self, spans: list[Spans]) -> list[Spans]:
+        if not (self._pass.takes_prompts and self._pass.attends):  # it has no graphs with the prefill kernel
+            return spans
+        found = [planner.find_shared_prefixes(own) for planner, own in zip(self._planners, spans, strict=True)]
+        self.shared_keys = max(sum((len(p.spans) - 1) * (p.end_key - p.first_key) for p in each) for each in found)
+        return [replace(own, shared_prefixes=each) if each else own for own, each in zip(spans, found, strict=True)]
 
     def _fill_inputs(self, spans: list[Spans], batch: Batch, size: int) -> InputBuffer:
         inputs, (indices, positions) = self._input_buffer(size), spans[0].token_coordinates
@@ -244,16 +253,14 @@ class Forward:
             states = self._recurrent.plan(spans[0], short, batch.num_drafts, batch.new_requests, size)
         return _Plans(attention or [None] * len(spans), states)
 
-    def _forward(self, size: int, plans: _Plans, on_layers: OnLayers | None = None) -> Tensor:
+    def _forward(self, size: int, plans: _Plans, hooks: Hooks) -> Tensor:
         inputs = {name: tensor[:size] for name, tensor in self._input_buffer(size).device.items()}
         # One of each pair is 0. Taking the larger also turns the sampler's NO_TOKEN into a token that exists.
         tokens = torch.maximum(inputs["tokens"], self._shared.latest.index_select(0, inputs["unread"]))
-        layers = itertools.count(1)
-        on_attended = (lambda: on_layers(next(layers))) if on_layers else lambda: None
         by_group = {
             group.id: AttentionMetadata(
                 group.layout, inputs["positions"], inputs[f"slots{group.id}"], self._shared.device_tables[group.id],
-                plan, on_attended, inputs.get("hidden_state_rows"), plans.states,
+                plan, *hooks, inputs.get("hidden_state_rows"), plans.states,
             )
             for group, plan in zip(self._groups, plans.attention, strict=True)
         }  # fmt: skip

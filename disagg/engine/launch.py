@@ -66,6 +66,7 @@ class Launch:
     on_scores: OnScores | None = None  # gets the logits of the batch's `scored` tokens
     masks: "Masks | None" = None
     drawn: "Drawn | None" = None
+    shared_keys: int = 0
     wait_for_device: Callable[[], None] = lambda: None
 
     def wait(self) -> tuple[ChunkResult, ...]:

@@ -67,7 +67,9 @@ class Runner:
             self._lay_out(launch)
             for extension in self._extensions:
                 extension.before_forward(launch)
-            if (logits := self.run(launch.batch, on_layers, launch.on_scores)) is not None:
+            logits = self.run(launch.batch, on_layers, launch.on_scores)
+            launch.shared_keys = self.forward.shared_keys
+            if logits is not None:
                 for extension in self._extensions:
                     extension.before_sampling(launch)
                 launch.drawn = self.sampler.sample(logits, launch.rows, launch.masks)

@@ -55,11 +55,12 @@ class ChunkResult(Struct, frozen=True, gc=False):
 class StepResult(Struct, frozen=True):
     chunks: tuple[ChunkResult, ...]
     seconds: float = 0.0  # since the step before it ended, leaving out any wait for requests
+    shared_keys: int = 0  # of its decodes' contexts, how many were not read because another decode read them
 
 
-def work_of(step: Step) -> StepWork:
+def work_of(step: Step, shared_keys: int = 0) -> StepWork:
     decodes = [chunk.start for chunk in step if chunk.count == 1]
-    work = StepWork(len(decodes), len(decodes) + sum(decodes))
+    work = StepWork(len(decodes), len(decodes) + sum(decodes) - shared_keys)
     for chunk in [chunk for chunk in step if chunk.count > 1]:
         work = work.with_chunk(chunk.start, chunk.count)
     return work

@@ -5,13 +5,14 @@ from collections import deque
 from collections.abc import Iterable
 
 import numpy as np
+from msgspec.structs import asdict, replace
 from numpy.typing import NDArray
 
 from disagg.protocol.step_time import StepTime, StepWork
 
 Timing = tuple[StepWork, float]  # and its seconds
 
-_KNEES = (2, 4, 8, 16, 32, 64, 128, 192, 256, 384, 512)
+_KNEES = (2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512)
 _REFIT_S = 1.0
 _PACE_MEMORY_S = 2.0  # how many seconds of steps the pace remembers
 _KIND_MEMORY = 20  # steps
@@ -26,9 +27,11 @@ def fit(timings: Iterable[Timing], knees: Iterable[float] = _KNEES) -> StepTime:
     # A knee needs steps well past it, or the cost of a prompt's token would rest on nothing.
     for knee in [knee for knee in knees if 4 * knee <= tokens.max()] or [0]:
         early = np.minimum(tokens, knee)
-        terms = np.stack([np.ones_like(tokens), early, tokens - early, context, pairs], axis=1) / seconds[:, None]
-        costs = _nonnegative_costs(terms)
-        fits.append((np.square(terms @ costs - 1).sum(), StepTime(*costs.tolist(), knee)))  # type: ignore[call-arg]
+        columns = [np.ones_like(tokens), early, tokens - early, context, pairs, 1 - (1 - early / (knee or 1)) ** 3]
+        terms = np.stack(columns, axis=1) / seconds[:, None]
+        base_s, early_s, token_s, context_s, pair_s, curve_s = costs = _nonnegative_costs(terms).tolist()
+        model = StepTime(base_s, early_s + curve_s / (knee or 1), token_s, context_s, pair_s, knee, curve_s)
+        fits.append((np.square(terms @ costs - 1).sum(), model))
     return min(fits, key=lambda pair: pair[0])[1]
 
 
@@ -91,8 +94,8 @@ class StepFit:
         if now - self._stepped_at > _FORGIVEN_AFTER_S and shape.seconds(1) * pace > self.first.seconds(1):
             self._start_over()
             return self.first
-        costs = shape.base_s, shape.early_token_s, shape.token_s, shape.context_s, shape.pair_s
-        return StepTime(*[cost * pace for cost in costs], shape.knee_tokens)  # type: ignore[call-arg]
+        costs = {name: cost * pace for name, cost in asdict(shape).items() if name.endswith("_s")}
+        return replace(shape, **costs)
 
     def _start_over(self) -> None:
         self._kinds = {_kind(work): np.array([*work, seconds]) for work, seconds in self._warm_up}

@@ -19,6 +19,7 @@ from disagg.kernels.recurrence import DeltaRule, RecurrentSpans, StatePlan
 from disagg.protocol.layout import KVLayout
 
 Layer = Callable[[Tensor], Tensor]
+Linear = Callable[["Rows"], Tensor]
 Ints = NDArray[np.integer[Any]]
 
 
@@ -44,6 +45,14 @@ class AttentionShape:
         return 1 < spans.max_query_len <= self.max_verify_tokens
 
 
+class SharedPrefix(NamedTuple):
+    """A range of keys that several of a step's decodes have in common, so that one read can serve them all."""
+
+    spans: Ints
+    first_key: int
+    end_key: int
+
+
 @dataclass(frozen=True)
 class Spans:
     """A step's tokens, on the host. Each request has a span of `count` tokens from position `start`.
@@ -55,6 +64,7 @@ class Spans:
     starts: Ints
     counts: Ints
     block_tables: Ints  # [request index, block]: any residual blocks of kvarn4, and then the others
+    shared_prefixes: Sequence[SharedPrefix] = ()  # each comes after those that hold its decodes' earlier keys
 
     @cached_property
     def offsets(self) -> Ints:
@@ -93,6 +103,8 @@ class AttentionMetadata:
     plan: Any  # from the same kernels' planner
     # Called after each layer's attention and its all-reduce. By then, every rank has written that layer's KV.
     on_attended: Callable[[], None] = lambda: None
+    # Calls a function with some tensors. A graph pauses there to call it at each replay, so its launches may vary.
+    outside_graph: Callable[..., None] = lambda function, *tensors: function(*tensors)
     # [token]: for a drafter, which of the target model's hidden states is each token's input.
     hidden_state_rows: Tensor | None = None
     states: StatePlan | None = None
@@ -105,6 +117,41 @@ class AttentionMetadata:
 class Norm(NamedTuple):
     weight: Tensor
     eps: float
+
+
+class Normed:
+    """The RMS norm of `x + residual`, which is put off so that the first linear layer to read it may compute it."""
+
+    def __init__(self, kernels: "Kernels", x: Tensor, norm: Norm, residual: Tensor | None = None) -> None:
+        self._kernels, self.x, self.norm, self.residual = kernels, x, norm, residual
+        self._results: tuple[Tensor, Tensor] | None = None
+
+    def __len__(self) -> int:
+        return len(self.x)
+
+    @property
+    def is_pending(self) -> bool:
+        return self._results is None
+
+    @property
+    def results(self) -> tuple[Tensor, Tensor]:
+        """The normed rows and the new residual, as `Kernels.rms_norm` gives them."""
+        if self._results is None:
+            self._results = self._kernels.rms_norm(self.x, self.norm, self.residual)
+        return self._results
+
+    def make_results(self) -> tuple[Tensor, Tensor]:
+        """Allocate the results, for a kernel that computes them on the side."""
+        normed = self.x.new_empty(self.x.shape)
+        self._results = normed, self.x if self.residual is None else torch.empty_like(normed)
+        return self._results
+
+
+Rows = Tensor | Normed
+
+
+def as_tensor(x: Rows) -> Tensor:
+    return x.results[0] if isinstance(x, Normed) else x
 
 
 class Rotary(NamedTuple):
@@ -138,20 +185,26 @@ class SamplingTensors(NamedTuple):
 class Planner(Protocol):
     def __init__(self, shape: AttentionShape, max_seqs: int, max_tokens: int, device: torch.device) -> None: ...
 
-    def graph_tokens(self, spans: Spans) -> int | None:
-        """The size of the smallest graph that could run this step, or None if none can."""
+    def find_shared_prefixes(self, spans: Spans) -> Sequence[SharedPrefix]:
+        """The prefixes that are worth reading only once. A step that is planned with any runs the prefill kernel."""
 
     def plan(self, spans: Spans, graph_tokens: int | None = None) -> Any:
-        """Prepare a step's attention. For a graph, the result lies in fixed buffers and has that graph's sizes."""
+        """Prepare a step's attention. For a graph, the result lies in fixed buffers and has that graph's sizes.
+
+        A graph that was captured with prefills can replay any step.
+        """
 
 
 class Kernels(Protocol):
     def planner(self, shape: AttentionShape, max_seqs: int, max_tokens: int, device: torch.device) -> Planner: ...
 
-    def linear(self, weight: Tensor, bias: Tensor | None = None) -> Layer:
-        """Make a linear layer from an `[out, in]` matrix, which it stores in whatever form it reads fastest."""
+    def linear(self, weight: Tensor, bias: Tensor | None = None, gated: bool = False) -> Linear:
+        """Make a linear layer from an `[out, in]` matrix, which it stores in whatever form it reads fastest.
 
-    def quantized_linear(self, weight: QuantizedMatrix, bias: Tensor | None = None) -> Layer:
+        If `gated`, the layer ends with `gated_silu`.
+        """
+
+    def quantized_linear(self, weight: QuantizedMatrix, bias: Tensor | None = None, gated: bool = False) -> Linear:
         """Make a linear layer from a quantised matrix, which stays quantised in memory."""
 
     def rms_norm(self, x: Tensor, norm: Norm, residual: Tensor | None = None) -> tuple[Tensor, Tensor]:
@@ -194,16 +247,26 @@ class Kernels(Protocol):
     def gated_norm(self, x: Tensor, gate: Tensor, norm: Norm) -> Tensor:
         """Norm each head of `[token, head, head_dim]`, flatten the heads, and multiply by SiLU of `gate`."""
 
-    def route(self, x: Tensor, gate: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
+    def route(
+        self, x: Rows, gate: Tensor, bias: Tensor | None, routing: Routing, slot_mapping: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         """Choose each token's experts, and return their weights and ids as `[token, top_k]`.
 
-        `bias` affects which experts are chosen, but not their weights.
+        `bias` affects which experts are chosen, but not their weights. A graph's padding, which `slot_mapping` marks,
+        gets the id -1, so that no expert is read for its sake.
         """
 
     def experts(
-        self, x: Tensor, gate_up: Matrix, down: Matrix, topk_weights: Tensor, topk_ids: Tensor, base: Tensor
+        self,
+        x: Rows,
+        gate_up: Matrix,
+        down: Matrix,
+        topk_weights: Tensor,
+        topk_ids: Tensor,
+        base: Tensor | None = None,
+        base_gate: Tensor | None = None,
     ) -> Tensor:
-        """`base` plus the weighted sum of each token's chosen experts."""
+        """The weighted sum of each token's chosen experts, plus `base` times the sigmoid of `base_gate`."""
 
     def copy_rows(self, source: Tensor, destination: Tensor, pairs: Tensor) -> None:
         """Set `destination[b] = source[a]` for each `(a, b)` in `pairs`."""

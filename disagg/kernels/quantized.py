@@ -27,6 +27,7 @@ class QuantizedMatrix:
     scales: Tensor
     order: Tensor | None  # int32 [column]: the input that each column multiplies, or -1. None means in order
     quantize_inputs: bool  # whether activations are quantised to FP8, a token at a time
+    shared_rows: int = 1  # blocks of so many outputs have equal scales, so a kernel need read only each block's first
 
     @property
     def is_fp8(self) -> bool:
@@ -46,7 +47,7 @@ class QuantizedMatrix:
 
     def __getitem__(self, expert: int) -> "QuantizedMatrix":
         order = None if self.order is None else self.order[expert]
-        return QuantizedMatrix(self.codes[expert], self.scales[expert], order, self.quantize_inputs)
+        return QuantizedMatrix(self.codes[expert], self.scales[expert], order, self.quantize_inputs, self.shared_rows)
 
 
 Matrix = Tensor | QuantizedMatrix

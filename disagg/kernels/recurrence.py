@@ -19,6 +19,8 @@ from disagg.protocol.layout import KVLayout
 TILE = 64  # tokens of a prompt that are solved together
 UNIT_EPS = 1e-6  # the epsilon with which queries and keys are scaled to length 1
 
+_PARALLEL_PREFILLS = 4  # a graph scans so many at a time
+
 _Rows = NDArray[np.integer[Any]]
 
 
@@ -116,7 +118,8 @@ class StatePlanner:
         """Plan a step from rows like those of `RecurrentSpans.spans`. `spans` starts with the decodes."""
         is_verify_step = bool((spans[:num_decodes, 1] > 1).any())
         decodes = (graph_tokens, graph_tokens) if graph_tokens else None
-        prefills = (1, -(-graph_tokens // TILE)) if graph_tokens and num_decodes < len(spans) else None
+        tiles = -(-(graph_tokens or 0) // TILE)
+        prefills = (min(tiles, _PARALLEL_PREFILLS), tiles) if graph_tokens and num_decodes < len(spans) else None
         plan = StatePlan(
             self._spans("decodes", spans[:num_decodes], self._verify_tile if is_verify_step else 1, decodes),
             self._spans("prefills", spans[num_decodes:], TILE, prefills),
@@ -128,9 +131,11 @@ class StatePlanner:
         return plan
 
     def _spans(self, name: str, spans: _Rows, tile: int, for_graph: tuple[int, int] | None) -> RecurrentSpans | None:
+        host = self._buffer.host
         if not (len(spans) or for_graph):
+            host[f"{name}counts"][:] = 0  # the graph that replays the step may have this list's kernels
             return None
-        host, per_span = self._buffer.host, -(-spans[:, 1] // tile)
+        per_span = -(-spans[:, 1] // tile)
         owners = np.repeat(np.arange(len(spans)), per_span)
         before = (np.arange(len(owners)) - np.repeat(np.cumsum(per_span) - per_span, per_span)) * tile
         host[f"{name}spans"][: len(spans)], host[f"{name}tiles"][: len(owners)].T[:] = spans, (owners, before)

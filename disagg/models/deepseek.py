@@ -2,14 +2,13 @@
 
 import math
 
-import torch
 from torch import Tensor
 
 from disagg.config.errors import DisaggError
 from disagg.distributed.sharding import Dimension, Shard, local_size
-from disagg.kernels.interface import AttentionMetadata, AttentionShape, Layer, Rotary, Routing
+from disagg.kernels.interface import AttentionMetadata, AttentionShape, Rotary, Routing, Rows
 from disagg.models.layers.builder import Builder
-from disagg.models.layers.decoder import Attention, Decoder, MtpNames
+from disagg.models.layers.decoder import Attention, Decoder, Mlp, MtpNames
 from disagg.models.layers.experts import Experts
 from disagg.models.loader.config import Config
 
@@ -41,14 +40,14 @@ class LatentAttention:
         self.output = build.row_parallel_linear(f"{name}.o_proj", heads.channels(value), hidden, bias)
         self.scale = sum(self.qk_dims) ** -0.5 * _yarn_gain(config) ** 2
 
-    def write(self, x: Tensor, cache: Tensor, metadata: AttentionMetadata) -> tuple[Tensor, Tensor]:
+    def write(self, x: Rows, cache: Tensor, metadata: AttentionMetadata) -> tuple[Tensor, Tensor]:
         q, kv = self.down(x).split(self.split, dim=1)
         if self.q_rank:
             q = self.q_up(self.kernels.rms_norm(q, self.q_norm)[0])
         q, q_rotary = q.unflatten(1, (len(self.up), -1)).split(self.qk_dims, dim=2)
         return q, self.kernels.write_latent(q_rotary, kv, cache, metadata, self.rotary, self.kv_norm)
 
-    def __call__(self, x: Tensor, cache: Tensor, metadata: AttentionMetadata) -> Tensor:
+    def __call__(self, x: Rows, cache: Tensor, metadata: AttentionMetadata) -> Tensor:
         q, q_rotary = self.write(x, cache, metadata)
         out = self.output(self.kernels.attend_latent(q, q_rotary, self.up, cache, metadata, self.scale).flatten(1))
         metadata.on_attended()
@@ -75,21 +74,19 @@ class Youtu(Decoder):
 
 
 class DeepseekV2(Youtu):
-    def make_mlp(self, name: str, layer: int) -> Layer:
+    def make_mlp(self, name: str, layer: int) -> Mlp:
         config, build = self.config, self.build
         if self.is_dense(layer):
             return super().make_mlp(name, layer)
         hidden, inner = config.hidden_size, config.moe_intermediate_size
-        shared: Layer = torch.zeros_like
+        shared = None
         if width := inner * config.n_shared_experts:
             shared = build.unreduced_gated_mlp(
                 f"{name}.shared_experts", hidden, width, getattr(config, "mlp_bias", False)
             )
         else:
             build.weights.ignore(r".*\.shared_experts\..*")  # transformers saves them with no elements
-        return build.all_reduced(
-            Experts(name, build, self.routing(config), config.n_routed_experts, hidden, inner, shared)
-        )
+        return Experts(name, build, self.routing(config), config.n_routed_experts, hidden, inner, shared)
 
     def is_dense(self, layer: int) -> bool:
         return layer < self.config.first_k_dense_replace

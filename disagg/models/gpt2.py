@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from torch import Tensor
 
 from disagg.distributed.sharding import Shard
-from disagg.kernels.interface import AttentionMetadata, AttentionShape, Layer
+from disagg.kernels.interface import AttentionMetadata, AttentionShape, Layer, Linear
 from disagg.models.interface import Model
 from disagg.models.layers.activations import activation
 from disagg.models.layers.attention import GroupedAttention
@@ -18,7 +18,7 @@ class DecoderLayer:
         name, hidden, eps = f"transformer.h.{layer}", config.n_embd, config.layer_norm_epsilon
         inner, heads = build.tp_group.shard(config.n_inner or 4 * hidden), build.tp_group.shard(hidden)
 
-        def column_parallel(part: str, outputs: Shard) -> Layer:
+        def column_parallel(part: str, outputs: Shard) -> Linear:
             matrix = build.weights.take(f"{name}.{part}.weight", hidden, outputs)
             return build.kernels.linear(matrix.T, build.weights.take(f"{name}.{part}.bias", outputs))
 

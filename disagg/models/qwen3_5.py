@@ -8,12 +8,12 @@ from torch import Tensor
 
 from disagg.config.errors import DisaggError
 from disagg.distributed.sharding import Shard
-from disagg.kernels.interface import AttentionMetadata, AttentionShape, Layer, Norm, Routing
+from disagg.kernels.interface import AttentionMetadata, AttentionShape, Linear, Norm, Routing, Rows, as_tensor
 from disagg.models.layers.attention import GroupedAttention
 from disagg.models.layers.builder import Builder
-from disagg.models.layers.decoder import Attention, Decoder, MtpNames
+from disagg.models.layers.decoder import Attention, Decoder, Mlp, MtpNames
 from disagg.models.layers.delta_net import DeltaNet, state_shape
-from disagg.models.layers.experts import Experts, gated_shared_expert
+from disagg.models.layers.experts import Experts
 from disagg.models.loader.config import Config
 
 _RECURRENT, _FULL = "linear_attention", "full_attention"
@@ -23,14 +23,14 @@ _RECURRENT, _FULL = "linear_attention", "full_attention"
 class GatedAttention:
     """Attention whose output is gated. In the projection, each head's gate follows its query."""
 
-    project: Layer
+    project: Linear
     inner: GroupedAttention  # takes the projected tokens
     heads: int
 
-    def write(self, x: Tensor, cache: Tensor, metadata: AttentionMetadata) -> Tensor:
+    def write(self, x: Rows, cache: Tensor, metadata: AttentionMetadata) -> Tensor:
         return self.inner.write(self.project(x), cache, metadata)
 
-    def __call__(self, x: Tensor, cache: Tensor, metadata: AttentionMetadata) -> Tensor:
+    def __call__(self, x: Rows, cache: Tensor, metadata: AttentionMetadata) -> Tensor:
         inner, projected = self.inner, self.project(x)
         y = inner.kernels.attend(inner.write(projected, cache, metadata), cache, metadata, inner.scale)
         gates = projected.view(len(x), -1, metadata.layout.head_dim)[:, 1 : 2 * self.heads : 2]
@@ -84,7 +84,7 @@ class Qwen35(Decoder):
         for norm in (q_norm, k_norm):
             norm.weight.copy_(norm.weight[order[:width]])
         inner = GroupedAttention(
-            build.kernels, lambda x: x.index_select(1, order), output, width**-0.5, self.rotary,
+            build.kernels, lambda x: as_tensor(x).index_select(1, order), output, width**-0.5, self.rotary,
             (q_norm, k_norm),
         )  # fmt: skip
         return GatedAttention(project, inner, len(self.heads))
@@ -104,10 +104,11 @@ class Qwen35(Decoder):
 
 
 class Qwen35Moe(Qwen35):
-    def make_mlp(self, name: str, layer: int) -> Layer:
+    def make_mlp(self, name: str, layer: int) -> Mlp:
         config, build, hidden = self.config, self.build, self.config.hidden_size
-        shared = gated_shared_expert(name, build, hidden, config.shared_expert_intermediate_size)
+        shared = build.unreduced_gated_mlp(f"{name}.shared_expert", hidden, config.shared_expert_intermediate_size)
+        shared_gate = build.kernels.linear(build.matrix(f"{name}.shared_expert_gate", 1, hidden))
         routing = Routing(config.num_experts_per_tok, normalize=True)
-        return build.all_reduced(
-            Experts(name, build, routing, config.num_experts, hidden, config.moe_intermediate_size, shared)
+        return Experts(
+            name, build, routing, config.num_experts, hidden, config.moe_intermediate_size, shared, shared_gate
         )

@@ -24,7 +24,7 @@ _SPEEDUP = "disagg_speculation_speedup"
 _RATES, RATED_TIERS = "disagg_kv_load_bytes_per_second", ("host", "disk", "peer")
 _BLOCKS, _STATES = "disagg_kv_blocks", ("free", "cached", "active", "leased")
 _STEP, _KNEE = "disagg_step_model_seconds", "disagg_step_model_knee_tokens"
-_TERMS = ("base", "early_token", "token", "context", "pair")
+_TERMS = ("base", "early_token", "token", "context", "pair", "curve")
 
 
 def scrape_interval_s(workers: int) -> float:
@@ -73,7 +73,7 @@ class Load:
         }
         if not all(0 <= value < math.inf for value in values.values()):
             raise ValueError("a value is negative or not finite")
-        terms = {f"{term}_s": values[_STEP, term] for term in _TERMS}
+        terms = {f"{term}_s": values[_STEP, term] for term in _TERMS if (_STEP, term) in values}
         return cls(
             step_time=msgspec.convert(terms | {"knee_tokens": values[_KNEE,]}, StepTime),
             blocks={state: values[_BLOCKS, state] for state in _STATES},

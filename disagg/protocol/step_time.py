@@ -24,7 +24,11 @@ class StepWork(NamedTuple):
 
 
 class StepTime(msgspec.Struct, frozen=True):
-    """A step's time is linear in its work, with a bend at `knee_tokens`. Below that, reading weights dominates."""
+    """A step's time is linear in its work, with a bend at `knee_tokens`. Below that, reading weights dominates.
+
+    With experts, the first tokens each read new weights, and later ones mostly share them. So below the knee, the time
+    also rises above the straight line: `curve_s` of it grows as a cubic that levels off at the knee.
+    """
 
     base_s: _Amount
     early_token_s: _Amount  # for each token up to the knee
@@ -32,10 +36,15 @@ class StepTime(msgspec.Struct, frozen=True):
     context_s: _Amount
     pair_s: _Amount
     knee_tokens: _Amount
+    curve_s: _Amount = 0.0
 
     def seconds(self, tokens: float, context: float = 0, pairs: float = 0) -> float:
         past = tokens - self.knee_tokens
-        bend = past * (self.token_s - self.early_token_s) if past > 0 else 0.0
+        if past >= 0:
+            bend = past * (self.token_s - self.early_token_s)
+        else:
+            left = -past / self.knee_tokens
+            bend = self.curve_s * (left - left**3)
         return self.base_s + tokens * self.early_token_s + bend + context * self.context_s + pairs * self.pair_s
 
     def chunk_within(self, target_s: float, work: StepWork, start: int, most: int) -> int:

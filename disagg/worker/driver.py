@@ -99,7 +99,7 @@ class Driver:
                 ended_at, outputs = time.monotonic(), scheduler.complete(result) if result else []
             self._waited_s = None
             if result:
-                self._fit.observe(work_of(oldest), ended_at - self.step_began_at, ended_at)
+                self._fit.observe(work_of(oldest, result.shared_keys), ended_at - self.step_began_at, ended_at)
                 self.step_began_at = ended_at
             feed.on_step(outputs, ended_at)
             grammars.on_step(outputs)

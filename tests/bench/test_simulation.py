@@ -72,7 +72,7 @@ def test_a_poor_prefill_worker_gets_less(fault):
     simulation = Simulation(SETTING, "static", 3000)
     simulation.send_all(load(8))
     terms = msgspec.structs.astuple(H100.step_time)
-    slow = with_steps(StepTime(*(3 * term for term in terms[:-1]), terms[-1]))
+    slow = with_steps(StepTime(*(3 * term for term in terms[:5]), H100.step_time.knee_tokens))
     poor = simulation.add_worker("prefill", *((slow,) if fault == "slow steps" else (None, 3)))
     sound = simulation.add_worker("prefill")
     simulation.resize("decode", 2)

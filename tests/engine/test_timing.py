@@ -43,6 +43,17 @@ def test_a_fit_finds_the_terms_and_none_is_negative():
     assert backwards.context_s == 0 and backwards.seconds(1) > 0
 
 
+@pytest.mark.parametrize("experts", [64, 128, 256])
+def test_a_fit_follows_a_step_whose_tokens_come_to_share_their_experts(experts):
+    def seconds(tokens):
+        return 1.2e-3 + 0.012 * (1 - (1 - 8 / experts) ** tokens) + 6e-6 * tokens
+
+    model = fit([(StepWork(tokens), seconds(tokens)) for tokens in (1, 3, 8, 16, 32, 64, 128, 256, 512, 2048, 4096)])
+    predicted = [model.seconds(tokens) for tokens in range(1, 8193)]
+    assert predicted == sorted(predicted)
+    assert all(abs(each / seconds(tokens) - 1) < 0.1 for tokens, each in enumerate(predicted, 1))
+
+
 def test_serving_corrects_a_poor_warm_up():
     online = StepFit(timed(DECODES, factor=1.5) + timed(PROMPTS, factor=0.7))
     now = play(online, timed((DECODES + PROMPTS) * 100, noise=0.05))

@@ -140,7 +140,7 @@ VERIFY_SPANS = [(400, 5), (0, 1), (3, 9), (127, 2), (62, 5), (125, 9)]
 def test_gqa_reads_a_context_once_for_a_token_and_its_drafts(shape, dtype, causal):
     step = PagedStep(replace(gqa_shape(*shape, dtype), max_verify_tokens=9, causal=causal), VERIFY_SPANS, DEVICE)
     plan = step.metadata(triton_kernels(), 32).plan
-    assert plan.tiles is None and plan.queries > 1 and (shape[3] or plan.decodes[0].merges.any())
+    assert plan.prefills is None and plan.queries > 1 and (shape[3] or plan.decodes[0].merges.any())
     check_gqa(step, graph_tokens=32)
 
 
@@ -150,20 +150,33 @@ def test_mla_takes_drafts_as_decodes():
     check_mla(step, *MLA_SHAPES[-1][3:])
 
 
-@pytest.mark.parametrize("kind", STEPS)
+@pytest.mark.parametrize(("kind", "absorbed_tiles"), [*((kind, 0) for kind in STEPS), ("mixed", 64)])
 @pytest.mark.parametrize("shape", MLA_SHAPES, ids=str)
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_mla_matches_the_reference_and_the_definition(dtype, shape, kind):
+def test_mla_matches_the_reference_and_the_definition(dtype, shape, kind, absorbed_tiles, monkeypatch):
+    triton_kernels()
+    monkeypatch.setattr("disagg.kernels.gpu.attention.plan._MAX_ABSORBED_TILES", absorbed_tiles)
     check_mla(PagedStep(mla_shape(*shape[:3], dtype), STEPS[kind], DEVICE), *shape[3:])
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_mla_prefill_matches_the_reference_across_context_chunks(dtype, monkeypatch):
     kernels = triton_kernels()
-    monkeypatch.setattr("disagg.kernels.gpu.attention.plan._EXPANDED_VECTORS", 3 * 48)
+    monkeypatch.setattr("disagg.kernels.gpu.attention.mla_plan._EXPANDED_VECTORS", 3 * 48)
     step = PagedStep(mla_shape(*MLA_SHAPES[0][:3], dtype), STEPS["prefill"], DEVICE)
     assert len(step.metadata(kernels).plan.context_chunks) == 7
     check_mla(step, *MLA_SHAPES[0][3:])
+
+
+@pytest.mark.parametrize("shape", MLA_SHAPES, ids=str)
+def test_an_mla_prompt_over_a_long_context_splits_each_chunk(shape, monkeypatch):
+    kernels = triton_kernels()
+    monkeypatch.setattr("disagg.kernels.gpu.attention.plan._MAX_ABSORBED_TILES", 0)
+    monkeypatch.setattr("disagg.kernels.gpu.attention.mla_plan._EXPANDED_VECTORS", shape[0] * 1024)
+    step = PagedStep(mla_shape(*shape[:3], DTYPES[1]), [(40, 1), (2100, 30), (0, 3)], DEVICE)
+    chunks = step.metadata(kernels).plan.context_chunks
+    assert len(chunks) == 3 and (chunks[0].splits > 1 or shape[0] == 128)
+    check_mla(step, *shape[3:])
 
 
 @pytest.mark.parametrize(

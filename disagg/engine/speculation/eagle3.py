@@ -72,7 +72,9 @@ class Eagle3(Llama, EagleStyleModel):
         (block,), (cache,), rms_norm = self.layers, caches, self.build.kernels.rms_norm
         x, residual = self._join(tokens, self._states[metadata.hidden_state_rows])
         x, residual = rms_norm(block.attention(x, cache, metadata), block.mlp_norm, residual)
-        x, self._states[: len(x)] = rms_norm(block.mlp(x), self.norm, residual)
+        x, self._states[: len(x)] = rms_norm(
+            self.build.tp_group.all_reduce(block.mlp(x, metadata)), self.norm, residual
+        )
         return x
 
     def _join(self, tokens: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:

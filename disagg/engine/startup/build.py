@@ -235,16 +235,17 @@ def _measure(
     layouts = tuple(group.layout for group in runner.layout.groups)
     drafter = proposer.digest if proposer else ""
     identity = Identity(model=config.digest, weights=digest, layouts=layouts, drafter=drafter)
-    built, began = meter.used(), time.monotonic()
-    transient = meter.transient(lambda: warm_up(runner))
-    warm_up_s, warm = time.monotonic() - began, meter.used()
+    built = meter.used()
     runner.capture(warm_up=True)
+    captured, began = meter.used(), time.monotonic()
+    transient = meter.transient(lambda: warm_up(runner))
+    warm_up_s = time.monotonic() - began
     footprint = Footprint(
         runtime=at_start + meter.headroom,
         weights=max(loaded - at_start, 0),
         buffers=max(built - loaded, 0),
-        step=max(warm - built, 0) + transient,
-        graphs=max(meter.used() - warm, 0),
+        step=max(meter.used() - captured, 0) + transient,
+        graphs=max(captured - built, 0),
         transient=transient,
     )
     return runner, identity, footprint, warm_up_s

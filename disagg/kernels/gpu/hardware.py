@@ -27,6 +27,10 @@ class Hardware:
         return self.capability >= (8, 9)
 
     @property
+    def has_pdl(self) -> bool:
+        return self.capability >= _HOPPER
+
+    @property
     def runs_gluon(self) -> bool:
         return self.capability == _HOPPER and triton.__version__.rpartition(".")[0] in GLUON_RELEASES
 
@@ -41,14 +45,6 @@ def hardware(device: torch.device) -> Hardware:
         return STAND_IN
     card = torch.cuda.get_device_properties(device)
     return Hardware((card.major, card.minor), card.multi_processor_count, card.shared_memory_per_block_optin)  # type: ignore[attr-defined]
-
-
-def pdl_arguments(device: torch.device) -> dict[str, bool]:
-    """The launch arguments for programmatic dependent launch, where the GPU has it.
-
-    They let a kernel start before the previous one ends, so it must call `gdc_wait` before it reads that one's results.
-    """
-    return {"USE_PDL": True, "launch_pdl": True} if hardware(device).capability >= _HOPPER else {"USE_PDL": False}
 
 
 def kernel_set(device: torch.device) -> tuple[str, str | None]:

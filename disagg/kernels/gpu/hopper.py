@@ -8,16 +8,20 @@ from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier, tma
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, fence_async_shared, mbarrier, tma
 
 from disagg.kernels.gpu.attention.softmax import LOWEST
 
 ROWS = gl.constexpr(64)  # of one consumer's matmuls
+ONE_EACH = gl.constexpr(gl.BlockedLayout([1], [32], [4], [0]))  # a vector with one element for each thread
+UNSWIZZLED = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
+CODE_ROWS = gl.constexpr(gl.SwizzledSharedLayout(64, 1, 2, [1, 0]))  # two rows' runs of 64 bytes never share a bank
 
 # Triton 3.9 has only the first of each pair of names, and 3.6 only the second.
 async_load = getattr(async_copy, "async_load", None) or async_copy.async_copy_global_to_shared
 tma_load = getattr(tma, "async_load", None) or tma.async_copy_global_to_shared
 reinterpret = getattr(gl.shared_memory_descriptor, "reinterpret", None) or gl.shared_memory_descriptor._reinterpret
+barrier = getattr(gl, "barrier", None) or gl.thread_barrier
 
 
 class Ring(NamedTuple):
@@ -51,12 +55,12 @@ def make_tiles(
 
 
 @gluon.jit
-def make_ring(STAGES: gl.constexpr, PRODUCERS: gl.constexpr = 128) -> Ring:
+def make_ring(STAGES: gl.constexpr, PRODUCERS: gl.constexpr = 128, CONSUMERS: gl.constexpr = 2) -> Ring:
     full = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     empty = gl.allocate_shared_memory(gl.int64, [STAGES, 1], mbarrier.MBarrierLayout())
     for stage in gl.static_range(STAGES):
         mbarrier.init(full.index(stage), count=PRODUCERS)
-        mbarrier.init(empty.index(stage), count=2)  # one arrival from each consumer
+        mbarrier.init(empty.index(stage), count=CONSUMERS)
     return Ring(full, empty)
 
 
@@ -78,6 +82,14 @@ def fetch_rows(tile: gl.shared_memory_descriptor, rows: gl.tensor, valid: gl.ten
 def mark_full(ring: Ring, stage: gl.tensor) -> None:
     """Mark a stage as full, once the loads that were started have landed."""
     async_copy.mbarrier_arrive(ring.full.index(stage), increment_count=False)
+
+
+@gluon.jit
+def mark_written(ring: Ring, stage: gl.tensor) -> None:
+    """Mark a stage as full, after this warp group has filled it with ordinary stores."""
+    fence_async_shared()
+    barrier()
+    mbarrier.arrive(ring.full.index(stage), count=128)
 
 
 @gluon.jit

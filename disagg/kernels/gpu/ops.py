@@ -8,12 +8,12 @@ from disagg.kernels.gpu.attention.gqa import attend
 from disagg.kernels.gpu.attention.mla import attend_latent
 from disagg.kernels.gpu.attention.plan import Planner as planner
 from disagg.kernels.gpu.attention.write import write_kv, write_latent
-from disagg.kernels.gpu.gemm.quantized import quantized_linear
+from disagg.kernels.gpu.gemm.linear import linear, quantized_linear
 from disagg.kernels.gpu.linear_attention.convolve import gated_norm
 from disagg.kernels.gpu.linear_attention.recurrence import recur
 from disagg.kernels.gpu.moe.experts import experts
 from disagg.kernels.gpu.moe.routing import route
-from disagg.kernels.gpu.rows import copy_rows, gated_silu, linear, rms_norm
+from disagg.kernels.gpu.rows import copy_rows, gated_silu, rms_norm
 from disagg.kernels.gpu.sampling import sample
 
 KV_FORMATS = "disagg.kernels.gpu.kv_quant"

@@ -1,18 +1,12 @@
-"""Linear layers, norms, activations and copies, which all work row by row."""
-
-from functools import partial
+"""Norms, activations and copies, which all work row by row."""
 
 import torch
-import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from disagg.kernels.interface import Layer, Norm
-
-
-def linear(weight: Tensor, bias: Tensor | None = None) -> Layer:
-    return partial(F.linear, weight=weight.contiguous(), bias=bias)
+from disagg.kernels.gpu.launching import pdl_arguments, wait_for_earlier_kernels
+from disagg.kernels.interface import Norm
 
 
 @triton.jit
@@ -26,11 +20,13 @@ def _rms_norm(
     eps: float,
     WIDTH: tl.constexpr,
     PADDED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
     columns = tl.arange(0, PADDED)
     in_bounds = columns < WIDTH
     gain = tl.load(weight + columns, in_bounds).to(tl.float32)
+    wait_for_earlier_kernels(USE_PDL)
     value = tl.load(x + row * x_stride + columns, in_bounds, 0.0)
     if residual is not None:
         value += tl.load(residual + row * WIDTH + columns, in_bounds, 0.0)
@@ -46,17 +42,19 @@ def rms_norm(x: Tensor, norm: Norm, residual: Tensor | None = None) -> tuple[Ten
     padded = triton.next_power_of_2(width)
     warps = min(max(padded // 512, 1), 16)
     _rms_norm[(tokens,)](
-        x, residual, norm.weight, out, new_residual, x.stride(0), norm.eps, width, padded, num_warps=warps
-    )
+        x, residual, norm.weight, out, new_residual, x.stride(0), norm.eps, width, padded, num_warps=warps,
+        **pdl_arguments(x.device),
+    )  # fmt: skip
     return out, new_residual
 
 
 @triton.jit
-def _gated_silu(x: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, TILE: tl.constexpr) -> None:
+def _gated_silu(x: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, TILE: tl.constexpr, USE_PDL: tl.constexpr) -> None:
     tiles: tl.constexpr = (WIDTH + TILE - 1) // TILE
     row = (tl.program_id(0) // tiles).to(tl.int64)
     columns = tl.program_id(0) % tiles * TILE + tl.arange(0, TILE)
     in_bounds = columns < WIDTH
+    wait_for_earlier_kernels(USE_PDL)
     gate = tl.load(x + row * 2 * WIDTH + columns, in_bounds).to(tl.float32)
     up = tl.load(x + row * 2 * WIDTH + WIDTH + columns, in_bounds).to(tl.float32)
     tl.store(out + row * WIDTH + columns, gate * tl.sigmoid(gate) * up, in_bounds)
@@ -65,7 +63,7 @@ def _gated_silu(x: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, TILE: tl.cons
 def gated_silu(x: Tensor) -> Tensor:
     tokens, width, tile = x.shape[0], x.shape[1] // 2, 2048
     out = x.new_empty(tokens, width)
-    _gated_silu[(tokens * triton.cdiv(width, tile),)](x, out, width, tile)
+    _gated_silu[(tokens * triton.cdiv(width, tile),)](x, out, width, tile, **pdl_arguments(x.device))
     return out
 
 

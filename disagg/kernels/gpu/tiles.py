@@ -97,23 +97,27 @@ def decode_tiling(shape: AttentionShape, device: torch.device) -> Tiling:
         warps = 1 if layout.head_dim <= 128 else 2
         tiling = Tiling(heads, KVARN_TILE, warps, 2, depth=64, resident=8 // warps)
         return replace(for_element_size(tiling, element_bytes, heads), columns=KVARN_TILE)
-    # Half of the stages go to looking blocks up, which leaves two tiles of keys in flight.
-    tiling = Tiling(heads, 64 if layout.head_dim <= 128 else 32, 4, 5, resident=3 if layout.format == "fp8" else 2)
+    if layout.format == "fp8":
+        tiling = Tiling(heads, 64 if layout.head_dim <= 128 else 32, 2, 3, resident=4)
+    else:
+        tiling = Tiling(heads, 64, 4, 4, resident=2) if layout.head_dim <= 128 else Tiling(heads, 32, 4, 3, resident=2)
     return for_element_size(tiling, element_bytes, heads)
 
 
 def verify_tiling(shape: AttentionShape, decode: Tiling) -> tuple[int, Tiling]:
     """How many of a request's tokens in a verify step share one read of its context, and the tiling for them."""
     layout = shape.layout
-    if layout.kind == "mla":  # its heads already fill a tile
-        return 1, decode
+    if layout.kind == "mla":  # only the Hopper kernel has rows to spare
+        return max(decode.rows // shape.gqa_ratio, 1) if decode.specialized else 1, decode
     max_rows = 64 if layout.head_dim <= 128 and ELEMENT_BYTES[layout.dtype] == 2 else 32
     queries = min(shape.max_verify_tokens, max(max_rows // shape.gqa_ratio, 1))
     rows = padded(queries * shape.gqa_ratio)
     if rows == decode.rows or layout.format == "plain" or ELEMENT_BYTES[layout.dtype] > 2:
-        return queries, replace(decode, rows=rows)
+        return queries, replace(
+            decode, rows=rows, stages=min(decode.stages, 3) if rows > decode.rows else decode.stages
+        )
     if layout.format == "fp8":  # with 64 rows, the warps share the work of dequantising a tile
-        return queries, replace(decode, rows=max_rows, resident=2)
+        return queries, replace(decode, rows=max_rows, warps=4, resident=2)
     return queries, replace(decode, rows=rows, warps=4, depth=decode.depth * (2 if max_rows == 64 else 1), resident=2)
 
 
@@ -121,17 +125,22 @@ def prefill_tiling(shape: AttentionShape, device: torch.device) -> Tiling:
     """The tiling for prefill attention. Its rows are tokens times the query heads that share a KV head."""
     layout, element_bytes = shape.layout, ELEMENT_BYTES[shape.layout.dtype]
     min_rows, query_dim = padded(shape.gqa_ratio), padded(layout.head_dim)
-    plain_heads = layout.head_dim in (64, 128) and shape.windows == {0} and shape.gqa_ratio <= 128
+    plain_heads = layout.head_dim in (64, 128, 256) and shape.windows == {0} and shape.gqa_ratio <= 128
     if layout.kind == "mla":
         tiling, min_rows = Tiling(128, 64, 8, 3), 16
         query_dim = padded(shape.qk_nope_head_dim) + padded(layout.rope_head_dim)
+    elif plain_heads and element_bytes == 2 and hardware(device).runs_gluon:
+        stages = 2 if layout.head_dim > 128 and layout.format != "plain" else 3
+        return Tiling(128, 128 if layout.head_dim <= 128 else 64, 4, stages, specialized=True)
     elif layout.format != "plain":  # dequantising takes registers. 64 rows on 8 warps crash in Triton 3.6
         if layout.head_dim > 128:
             tiling = Tiling(128, 64, 8, 2, depth=64)
         else:
-            tiling = Tiling(128, 64, 4, 3) if layout.format == "fp8" else Tiling(128, KVARN_TILE, 8, 3, depth=128)
-    elif plain_heads and element_bytes == 2 and hardware(device).runs_gluon:
-        return Tiling(128, 128, 4, 2, specialized=True)
+            tiling = (
+                Tiling(128, 64, 4, 3, resident=2)
+                if layout.format == "fp8"
+                else Tiling(128, KVARN_TILE, 8, 3, depth=128)
+            )
     else:
         tiling = Tiling(128, 128, 8, 3) if layout.head_dim <= 128 else Tiling(128, 64, 8, 2)
     # The planner cuts prefills by the number of rows, so it cannot shrink later and must leave room for the keys.

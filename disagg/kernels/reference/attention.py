@@ -1,6 +1,6 @@
 """Paged attention as a gather and a dense matmul, for one bucket of similarly sized sequences at a time."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from disagg.kernels.interface import AttentionMetadata, AttentionShape, Ints, Spans
+from disagg.kernels.interface import AttentionMetadata, AttentionShape, Ints, SharedPrefix, Spans
 from disagg.protocol.layout import KVLayout
 
 _SHORT_CONTEXT = 256  # padding up to this length costs less than another bucket would
@@ -43,8 +43,8 @@ class Planner:
         self._shape = shape
         self._device = device
 
-    def graph_tokens(self, spans: Spans) -> int | None:
-        return None
+    def find_shared_prefixes(self, spans: Spans) -> Sequence[SharedPrefix]:
+        return ()
 
     def plan(self, spans: Spans, graph_tokens: int | None = None) -> Any:
         return [self._bucket(spans, members) for members in bucket_by_size(spans)]

@@ -4,14 +4,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from disagg.kernels.interface import Routing
+from disagg.kernels.interface import Routing, Rows, as_tensor
 from disagg.kernels.quantized import Matrix, QuantizedMatrix
 from disagg.kernels.reference.quantized import quantized_matmul
 from disagg.kernels.reference.rows import gated_silu
 
 
-def route(x: Tensor, gate: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
-    logits = F.linear(x.float(), gate.float())
+def route(
+    x: Rows, gate: Tensor, bias: Tensor | None, routing: Routing, slot_mapping: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    logits = F.linear(as_tensor(x).float(), gate.float())
     scores = logits.sigmoid() if routing.sigmoid else logits.softmax(dim=-1)
     biased = (scores if bias is None else scores + bias).unflatten(1, (routing.groups, -1))
     group_scores = biased.topk(routing.group_best, dim=-1).values.sum(dim=-1)
@@ -24,8 +26,19 @@ def route(x: Tensor, gate: Tensor, bias: Tensor | None, routing: Routing) -> tup
     return topk_weights * routing.scale, topk_ids.int()
 
 
-def experts(x: Tensor, gate_up: Matrix, down: Matrix, topk_weights: Tensor, topk_ids: Tensor, base: Tensor) -> Tensor:
-    out = base.to(torch.float32, copy=True)
+def experts(
+    x: Rows,
+    gate_up: Matrix,
+    down: Matrix,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    base: Tensor | None = None,
+    base_gate: Tensor | None = None,
+) -> Tensor:
+    x = as_tensor(x)
+    out = torch.zeros_like(x, dtype=torch.float32) if base is None else base.to(torch.float32, copy=True)
+    if base_gate is not None:
+        out *= base_gate.float().sigmoid()
     by_expert = topk_ids.flatten().argsort(stable=True)
     used, counts = topk_ids.unique(return_counts=True)
     for expert, row_ids in zip(used.tolist(), by_expert.split(counts.tolist()), strict=True):

@@ -4,14 +4,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from disagg.kernels.interface import Layer
+from disagg.kernels.interface import Linear
 from disagg.kernels.quantized import FP8, FP8_MAX, MIN_SCALE, QuantizedMatrix
+from disagg.kernels.reference.rows import as_linear
 
 _WEIGHTS_AT_ONCE = 2**18  # so few stay in a core's cache between the passes over them
 
 
-def quantized_linear(weight: QuantizedMatrix, bias: Tensor | None = None) -> Layer:
-    return lambda x: quantized_matmul(x, weight) if bias is None else quantized_matmul(x, weight).add_(bias)
+def quantized_linear(weight: QuantizedMatrix, bias: Tensor | None = None, gated: bool = False) -> Linear:
+    return as_linear(
+        lambda x: quantized_matmul(x, weight) if bias is None else quantized_matmul(x, weight).add_(bias), gated
+    )
 
 
 def quantized_matmul(x: Tensor, weight: QuantizedMatrix) -> Tensor:

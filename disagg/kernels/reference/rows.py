@@ -6,13 +6,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from disagg.kernels.interface import Layer, Norm
+from disagg.kernels.interface import Layer, Linear, Norm, as_tensor
 
 _TYPICAL_BATCH = 16
 
 
-def linear(weight: Tensor, bias: Tensor | None = None) -> Layer:
-    """Make a linear layer that is quick in decode, where reading the weights is the cost and BLAS is slow."""
+def linear(weight: Tensor, bias: Tensor | None = None, gated: bool = False) -> Linear:
+    return as_linear(_matmul(weight, bias), gated)
+
+
+def as_linear(matmul: Layer, gated: bool) -> Linear:
+    return (lambda x: gated_silu(matmul(as_tensor(x)))) if gated else lambda x: matmul(as_tensor(x))
+
+
+def _matmul(weight: Tensor, bias: Tensor | None) -> Layer:
+    """Make a matmul that is quick in decode, where reading the weights is the cost and BLAS is slow."""
     if weight.is_cpu and weight.dtype == torch.float32 and torch.backends.cpu.get_cpu_capability().startswith("AVX"):
         weight = weight.contiguous()
         if "fbgemm" in torch.backends.quantized.supported_engines and _fits_16_bits(weight):

@@ -4,24 +4,24 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from disagg.kernels.interface import AttentionMetadata, Kernels, Layer, Norm, Rotary
+from disagg.kernels.interface import AttentionMetadata, Kernels, Layer, Linear, Norm, Rotary, Rows
 
 
 @dataclass(frozen=True)
 class GroupedAttention:
     kernels: Kernels
-    qkv: Layer
+    qkv: Linear
     output: Layer
     scale: float
     rotary: Rotary | None = None
     qk_norms: tuple[Norm, Norm] | None = None
     window: int = 0
 
-    def write(self, x: Tensor, cache: Tensor, metadata: AttentionMetadata) -> Tensor:
+    def write(self, x: Rows, cache: Tensor, metadata: AttentionMetadata) -> Tensor:
         qkv = self.qkv(x).view(len(x), -1, metadata.layout.head_dim)
         return self.kernels.write_kv(qkv, cache, metadata, self.rotary, self.qk_norms)
 
-    def __call__(self, x: Tensor, cache: Tensor, metadata: AttentionMetadata) -> Tensor:
+    def __call__(self, x: Rows, cache: Tensor, metadata: AttentionMetadata) -> Tensor:
         q = self.write(x, cache, metadata)
         out = self.output(self.kernels.attend(q, cache, metadata, self.scale, self.window).flatten(1))
         metadata.on_attended()

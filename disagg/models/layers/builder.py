@@ -12,7 +12,7 @@ from disagg.config.errors import DisaggError
 from disagg.config.kv_formats import Format
 from disagg.distributed.collectives import TensorParallelGroup
 from disagg.distributed.sharding import Dimension, Shard, local_size
-from disagg.kernels.interface import Kernels, Layer, Norm, Rotary
+from disagg.kernels.interface import Kernels, Layer, Linear, Norm, Rotary
 from disagg.kernels.quantized import QuantizedMatrix
 from disagg.models.loader.config import Config
 from disagg.models.loader.matrices import Projections, load_dequantized, load_merged
@@ -65,11 +65,17 @@ class Builder:
         return self.tp_group.shard(heads)
 
     def linear(
-        self, inputs: int, outputs: Projections, bias: bool | dict[str, bool] = False, transposed: bool = False
-    ) -> Layer:
+        self,
+        inputs: int,
+        outputs: Projections,
+        bias: bool | dict[str, bool] = False,
+        transposed: bool = False,
+        gated: bool = False,
+    ) -> Linear:
         """A column-parallel linear layer, which merges several projections of one input into one matmul.
 
         `outputs` gives each projection's name and size. `bias` applies to all of them, or is given for each by name.
+        If `gated`, they are a gate and an up projection, and the layer gives their gated SiLU.
         """
         biased, biases = bias if isinstance(bias, dict) else dict.fromkeys(outputs, bias), None
         if any(biased.values()):
@@ -78,40 +84,45 @@ class Builder:
             for (name, width), part_bias in zip(outputs.items(), biases.split(sizes), strict=True):
                 if biased[name]:
                     self.weights.fill(part_bias, f"{name}.bias", width)
-        return self._merged_linear(inputs, outputs, biases, transposed)
+        return self._merged_linear(inputs, outputs, biases, transposed, gated)
 
     def row_parallel_linear(
         self, name: str, inputs: Shard, outputs: int, bias: bool, transposed: bool = False
     ) -> Layer:
         """A linear layer whose inputs are sharded over the ranks, followed by an all-reduce."""
-        return self.all_reduced(self._unreduced_linear(name, inputs, outputs, bias, transposed))
+        unreduced, all_reduce = (
+            self._unreduced_linear(name, inputs, outputs, bias, transposed),
+            self.tp_group.all_reduce,
+        )
+        return unreduced if self.tp_group.size == 1 else lambda x: all_reduce(unreduced(x))
 
     def _unreduced_linear(self, name: str, inputs: Shard, outputs: int, bias: bool, transposed: bool = False) -> Layer:
         """This rank's term of a row-parallel linear layer. Only rank 0 adds the bias."""
         part_bias = self.weights.take(f"{name}.bias", outputs) if bias else None
         return self._merged_linear(inputs, {name: outputs}, part_bias if self.tp_group.rank == 0 else None, transposed)
 
-    def _merged_linear(self, inputs: Dimension, outputs: Projections, biases: Tensor | None, transposed: bool) -> Layer:
+    def _merged_linear(
+        self, inputs: Dimension, outputs: Projections, biases: Tensor | None, transposed: bool, gated: bool = False
+    ) -> Linear:
         """Merge the projections into as few matmuls as possible, since those quantised differently cannot share one."""
-        layers, first = [], 0
-        for matrix in load_merged(self.weights, outputs, inputs, transposed):
+        matrices, layers, first = list(load_merged(self.weights, outputs, inputs, transposed)), [], 0
+        is_fused = gated and len(matrices) == 1
+        for matrix in matrices:
             rows = matrix.outputs if isinstance(matrix, QuantizedMatrix) else len(matrix)
             bias = None if biases is None else biases[first : first + rows]
             if isinstance(matrix, QuantizedMatrix):
-                layers.append(self.kernels.quantized_linear(matrix, bias))
+                layers.append(self.kernels.quantized_linear(matrix, bias, is_fused))
             else:
-                layers.append(self.kernels.linear(matrix, bias))
+                layers.append(self.kernels.linear(matrix, bias, is_fused))
             first += rows
-        return layers[0] if len(layers) == 1 else lambda x: torch.cat([each(x) for each in layers], dim=1)
+        if len(layers) == 1:
+            return layers[0]
+        finish: Layer = self.kernels.gated_silu if gated else lambda x: x
+        return lambda x: finish(torch.cat([each(x) for each in layers], dim=1))
 
     def matrix(self, name: str, outputs: Dimension, inputs: Dimension) -> Tensor:
         """A layer's weight matrix as a plain tensor, dequantised if necessary."""
         return load_dequantized(self.weights, name, outputs, inputs)
-
-    def all_reduced(self, unreduced: Layer) -> Layer:
-        """Wrap a layer that gives this rank's term of a sum, so that it gives the sum over all ranks."""
-        all_reduce = self.tp_group.all_reduce
-        return unreduced if self.tp_group.size == 1 else lambda x: all_reduce(unreduced(x))
 
     def norm(self, name: str, width: int, eps: float) -> Norm:
         return Norm(self.weights.take(f"{name}.weight", width), eps)
@@ -120,12 +131,11 @@ class Builder:
         weight, bias = (self.weights.take(f"{name}.{part}", width) if affine else None for part in ("weight", "bias"))
         return partial(F.layer_norm, normalized_shape=(width,), weight=weight, bias=bias, eps=eps)
 
-    def unreduced_gated_mlp(self, name: str, width: int, inner: int, bias: bool = False) -> Layer:
+    def unreduced_gated_mlp(self, name: str, width: int, inner: int, bias: bool = False) -> Linear:
         shard = self.tp_group.shard(inner)
-        gate_up = self.linear(width, {f"{name}.gate_proj": shard, f"{name}.up_proj": shard}, bias)
+        gate_up = self.linear(width, {f"{name}.gate_proj": shard, f"{name}.up_proj": shard}, bias, gated=True)
         down = self._unreduced_linear(f"{name}.down_proj", shard, width, bias)
-        gated_silu = self.kernels.gated_silu
-        return lambda x: down(gated_silu(gate_up(x)))
+        return lambda x: down(gate_up(x))
 
     def vocabulary(self, name: str, config: Config, width: int) -> tuple[Layer, Layer]:
         """Build the embedding and the output head. When they are tied, a checkpoint may hold either or both."""

@@ -1,30 +1,32 @@
 """The pre-norm decoder with RMS norms on which Llama, DeepSeek and their relatives are built."""
 
 from abc import abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
 from disagg.config.errors import DisaggError
-from disagg.kernels.interface import AttentionMetadata, Layer, Norm
+from disagg.kernels.interface import AttentionMetadata, Layer, Norm, Normed, Rows
 from disagg.models.interface import Model
 from disagg.models.layers.builder import Builder
 from disagg.models.loader.config import Config
 
+Mlp = Callable[[Rows, AttentionMetadata], Tensor]  # gives this rank's term of the sum over all ranks
+
 
 class Attention(Protocol):
-    def write(self, x: Tensor, cache: Tensor, metadata: AttentionMetadata) -> object:
+    def write(self, x: Rows, cache: Tensor, metadata: AttentionMetadata) -> object:
         """Write these tokens to the cache, without attending."""
 
-    def __call__(self, x: Tensor, cache: Tensor, metadata: AttentionMetadata) -> Tensor: ...
+    def __call__(self, x: Rows, cache: Tensor, metadata: AttentionMetadata) -> Tensor: ...
 
 
 class DecoderLayer(NamedTuple):
     attention_norm: Norm
     attention: Attention
     mlp_norm: Norm
-    mlp: Layer
+    mlp: Mlp
 
 
 class MtpNames(NamedTuple):
@@ -68,26 +70,25 @@ class Decoder(Model):
     @abstractmethod
     def make_attention(self, name: str, layer: int) -> Attention: ...
 
-    def make_mlp(self, name: str, layer: int) -> Layer:
+    def make_mlp(self, name: str, layer: int) -> Mlp:
         config = self.config
         bias = getattr(config, "mlp_bias", False)
-        return self.build.all_reduced(
-            self.build.unreduced_gated_mlp(name, config.hidden_size, config.intermediate_size, bias)
-        )
+        mlp = self.build.unreduced_gated_mlp(name, config.hidden_size, config.intermediate_size, bias)
+        return lambda x, metadata: mlp(x)
 
     def forward(self, tokens: Tensor, metadata: AttentionMetadata, caches: Iterable[Tensor]) -> Tensor:
         return self.run_layers(self.embed(tokens), metadata, caches)
 
     def run_layers(self, x: Tensor, metadata: AttentionMetadata, caches: Iterable[Tensor]) -> Tensor:
         # Each branch's output is added to the residual by the next norm, which reads both anyway.
-        rms_norm, residual = self.build.kernels.rms_norm, None
+        kernels, all_reduce, residual = self.build.kernels, self.build.tp_group.all_reduce, None
         for index, (layer, cache) in enumerate(zip(self.layers, caches, strict=True)):
-            x, residual = rms_norm(x, layer.attention_norm, residual)
+            normed = Normed(kernels, x, layer.attention_norm, residual)
+            x, (_, residual) = layer.attention(normed, cache, metadata.of_layer(index)), normed.results
             self._tap(index, residual)
-            x = layer.attention(x, cache, metadata.of_layer(index))
-            x, residual = rms_norm(x, layer.mlp_norm, residual)
-            x = layer.mlp(x)
-        self._tap(len(self.layers), x := rms_norm(x, self.norm, residual)[0])
+            normed = Normed(kernels, x, layer.mlp_norm, residual)
+            x, (_, residual) = all_reduce(layer.mlp(normed, metadata)), normed.results
+        self._tap(len(self.layers), x := kernels.rms_norm(x, self.norm, residual)[0])
         return x
 
     def _tap(self, index: int, hidden: Tensor) -> None:

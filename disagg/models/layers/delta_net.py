@@ -5,7 +5,7 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from disagg.config.errors import DisaggError
-from disagg.kernels.interface import AttentionMetadata
+from disagg.kernels.interface import AttentionMetadata, Rows
 from disagg.kernels.recurrence import TILE, DeltaRule, StateShape
 from disagg.models.layers.builder import Builder
 from disagg.models.loader.config import Config
@@ -48,7 +48,7 @@ class DeltaNet:
         self._norm = build.norm(f"{name}.norm", shape.value_dim, config.rms_norm_eps)
         self._output = build.row_parallel_linear(f"{name}.out_proj", channels[2], hidden, bias=False)
 
-    def write(self, x: Tensor, cache: Tensor, metadata: AttentionMetadata) -> tuple[Tensor, Tensor]:
+    def write(self, x: Rows, cache: Tensor, metadata: AttentionMetadata) -> tuple[Tensor, Tensor]:
         """Update the state, and return the heads' outputs and their gates."""
         plan, rule, shape, recur = metadata.states, self._rule, self._rule.shape, self._kernels.recur
         assert plan is not None
@@ -56,9 +56,16 @@ class DeltaNet:
         channels = shape.channels
         head_shape = (shape.heads * shape.value_heads_per_key, shape.value_dim)
         projected, gates = self._project(x), self._gates(x)
-        inputs, out = projected[:, :channels], x.new_empty(len(x), *head_shape)
+        inputs, out = projected[:, :channels], projected.new_empty(len(x), *head_shape)
         if plan.accepted:
-            recur(log[:, :channels], log[:, channels:], rule, cache, plan.accepted, x.new_empty(len(log), *head_shape))
+            recur(
+                log[:, :channels],
+                log[:, channels:],
+                rule,
+                cache,
+                plan.accepted,
+                projected.new_empty(len(log), *head_shape),
+            )
         if plan.logs_drafts:
             torch.cat([inputs[: len(log)], gates[: len(log)]], dim=1, out=log[: len(x)])
         for batch in (plan.decodes, plan.prefills):
@@ -66,5 +73,5 @@ class DeltaNet:
                 recur(inputs, gates, rule, cache, batch, out)
         return out, projected[:, channels:]
 
-    def __call__(self, x: Tensor, cache: Tensor, metadata: AttentionMetadata) -> Tensor:
+    def __call__(self, x: Rows, cache: Tensor, metadata: AttentionMetadata) -> Tensor:
         return self._output(self._kernels.gated_norm(*self.write(x, cache, metadata), self._norm))

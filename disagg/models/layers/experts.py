@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from disagg.kernels.interface import Layer, Routing
+from disagg.kernels.interface import AttentionMetadata, Linear, Routing, Rows
 from disagg.models.layers.builder import Builder
 from disagg.models.loader.matrices import load_fused, load_stacked
 
@@ -14,6 +14,7 @@ class Experts:
     """A few routed experts for each token, added to any shared experts.
 
     Each rank holds a slice of every expert, so the result still needs an all-reduce. So must the result of `shared`.
+    That is scaled by the sigmoid of `shared_gate`, if there is one.
     """
 
     def __init__(
@@ -24,9 +25,10 @@ class Experts:
         count: int,
         hidden: int,
         inner: int,
-        shared: Layer = torch.zeros_like,
+        shared: Linear | None = None,
+        shared_gate: Linear | None = None,
     ) -> None:
-        self.kernels, self.routing, self.shared = build.kernels, routing, shared
+        self.kernels, self.routing, self.shared, self.shared_gate = build.kernels, routing, shared, shared_gate
         weights, shard = build.weights, build.tp_group.shard(inner)
         self.gate = build.matrix(f"{name}.gate", count, hidden)
         bias = f"{name}.gate.e_score_correction_bias"
@@ -40,13 +42,7 @@ class Experts:
             self.gate_up = load_stacked(weights, [{f"{e}.{gate}": shard, f"{e}.{up}": shard} for e in experts], hidden)
             self.down = load_stacked(weights, [{f"{e}.{down}": hidden} for e in experts], shard)
 
-    def __call__(self, x: Tensor) -> Tensor:
-        topk_weights, topk_ids = self.kernels.route(x, self.gate, self.bias, self.routing)
-        return self.kernels.experts(x, self.gate_up, self.down, topk_weights, topk_ids, self.shared(x))
-
-
-def gated_shared_expert(name: str, build: Builder, hidden: int, inner: int) -> Layer:
-    """Qwen's single shared expert, whose output is scaled by a gate for each token."""
-    expert = build.unreduced_gated_mlp(f"{name}.shared_expert", hidden, inner)
-    gate = build.kernels.linear(build.matrix(f"{name}.shared_expert_gate", 1, hidden))
-    return lambda x: expert(x).mul_(gate(x).sigmoid())
+    def __call__(self, x: Rows, metadata: AttentionMetadata) -> Tensor:
+        routed = self.kernels.route(x, self.gate, self.bias, self.routing, metadata.slot_mapping)
+        shared = [layer(x) for layer in (self.shared, self.shared_gate) if layer]
+        return self.kernels.experts(x, self.gate_up, self.down, *routed, *shared)

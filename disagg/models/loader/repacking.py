@@ -6,6 +6,7 @@ inputs are sorted by group and each group is padded. Activations are then gather
 """
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -18,6 +19,7 @@ from disagg.models.loader.schemes import Scheme
 from disagg.models.loader.scratch import scratch
 from disagg.models.loader.weights import Weights
 
+_BLOCK_ROWS = 128  # of the usual FP8 blocks
 _MAX_PADDING = 1 / 8  # the share of the inputs that may be added at their end, to allow a larger group
 
 
@@ -52,6 +54,10 @@ def repack(
             gathers = {key: _gathers(stack, each) for key, each in arrangement.items()}
             for index, (each, its_parts) in enumerate(zip(groups, parts, strict=True)):
                 _fill(stack[index], *gathers[id(each)], its_parts)
+        # A shard, or a projection that follows another, may start in the middle of one of the checkpoint's blocks.
+        if scheme.group and (rows := scheme.rows) == _BLOCK_ROWS and outputs % rows == 0:
+            blocks = stack.scales.unflatten(2, (-1, rows))
+            return replace(stack, shared_rows=rows if torch.equal(blocks.amin(3), blocks.amax(3)) else 1)
     return stack
 
 

@@ -1,56 +1,104 @@
 """Paged attention for GQA. A tile's rows are query heads that share a KV head, so each key is read only once."""
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from disagg.kernels.gpu.attention.plan import Plan
+from disagg.kernels.gpu.attention.prefill_work import find_vectors, own_waves, read_work, store_results
 from disagg.kernels.gpu.attention.softmax import (
     LOG2_E,
     MIN_ROW_SUM,
+    Segment,
     dot,
     find_blocks,
     finish_segment,
     init_softmax,
-    merge,
+    merge_all,
     read_segment,
     segment_rows,
     update_softmax,
+    within_block,
 )
-from disagg.kernels.gpu.hardware import pdl_arguments
+from disagg.kernels.gpu.launching import pdl_arguments, prefetch, wait_for_earlier_kernels
 from disagg.kernels.gpu.tiles import Tiling, launch_largest, padded
 from disagg.kernels.interface import AttentionMetadata
 
 
 @triton.jit
 def _load_keys(
-    cache: tl.tensor,
-    table: tl.tensor,
+    rows: tl.tensor,
     keys: tl.tensor,
     end: tl.tensor,
-    block_stride: int,
     HEAD_DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     MASKED: tl.constexpr,
     dtype: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """Load the keys and values at these positions. Slots from `end` on may hold NaN, so they are read as 0."""
+    """Load keys and values from their blocks' `rows`. Slots from `end` on may hold NaN, so they are read as 0."""
     columns = tl.arange(0, PADDED_DIM)[None, :]
     in_bounds = columns < HEAD_DIM
     if MASKED:
         in_bounds = in_bounds & (keys < end)[:, None]
-        blocks = find_blocks(table, keys, end, BLOCK_SIZE)
-    else:
-        blocks = tl.load(table + keys // BLOCK_SIZE)
-    entries = cache + (blocks.to(tl.int64) * block_stride + keys % BLOCK_SIZE * HEAD_DIM)[:, None] + columns
+    entries = (rows + within_block(keys, BLOCK_SIZE) * HEAD_DIM)[:, None] + columns
     if MASKED or HEAD_DIM != PADDED_DIM:
         k, v = tl.load(entries, in_bounds, 0.0), tl.load(entries + BLOCK_SIZE * HEAD_DIM, in_bounds, 0.0)
     else:
         k, v = tl.load(entries), tl.load(entries + BLOCK_SIZE * HEAD_DIM)
     return k, v
+
+
+@triton.jit
+def _decode_tile(
+    queries: tl.tuple,
+    rows: tl.tensor,
+    keys: tl.tensor,
+    end: tl.tensor,
+    visible: tl.tensor,
+    state: tl.tuple,
+    scale: float,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tuple]:
+    """Take one tile of keys into the softmax's state. The queries and the accumulator are tuples of one part."""
+    row_max, row_sum, accs = state
+    query = queries[0]
+    k, v = _load_keys(rows, keys, end, HEAD_DIM, query.shape[1], BLOCK_SIZE, True, query.dtype)
+    scores = tl.where(visible, dot(query, tl.trans(k)), -float("inf"))
+    row_max, row_sum, acc = update_softmax(scores, v, row_max, row_sum, accs[0], scale)
+    return row_max, row_sum, (acc,)
+
+
+class Reader(NamedTuple):
+    """How the portable kernels read a KV format."""
+
+    load_keys: object
+    decode_tile: object
+    parts: int  # with 2, `decode_tile` has the even and the odd channels apart
+
+
+PLAIN = Reader(_load_keys, _decode_tile, 1)
+
+
+@triton.jit
+def _prefetch_start(
+    cache: tl.tensor,
+    tables: tl.tensor,
+    table_stride: int,
+    segment: Segment,
+    block_stride: tl.constexpr,
+    head_stride: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+) -> None:
+    """Bring the first 32 KiB of a segment's KV into the L2 cache, which for a short context is all of it."""
+    offsets = tl.arange(0, 256) * (1024 // cache.dtype.element_ty.primitive_bitwidth)
+    keys = tl.minimum(segment.first_key + offsets // head_stride * BLOCK_SIZE, segment.end_key - 1)
+    blocks = tl.load(tables + segment.request_index * table_stride + keys // BLOCK_SIZE)
+    prefetch(cache + blocks.to(tl.int64) * block_stride + offsets % head_stride, True)
 
 
 @triton.jit
@@ -69,12 +117,13 @@ def _decode(
     table_stride: int,
     block_stride: tl.constexpr,
     head_stride: tl.constexpr,
-    LOAD: tl.constexpr,
     HEADS: tl.constexpr,
     GQA_RATIO: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
+    TILE: tl.constexpr,
+    PARTS: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     QUERIES: tl.constexpr,
@@ -86,9 +135,11 @@ def _decode(
     cache += kv_head * head_stride
     columns = tl.arange(0, PADDED_DIM)[None, :]
     first_segment, end_segment = tl.load(partitions + partition), tl.load(partitions + partition + 1)
-    if USE_PDL:
-        gdc_wait()
-        gdc_launch_dependents()
+    if USE_PDL and first_segment < end_segment:
+        _prefetch_start(
+            cache, tables, table_stride, read_segment(segments, first_segment), block_stride, head_stride, BLOCK_SIZE
+        )
+    wait_for_earlier_kernels(USE_PDL)
     for segment in range(first_segment, end_segment):
         token, request_index, first, end, partial = read_segment(segments, segment)
         heads, valid_heads = segment_rows(query_lens, token, kv_head, HEADS, GQA_RATIO, ROWS, QUERIES)
@@ -98,17 +149,23 @@ def _decode(
         query = tl.load(
             q + (token * HEADS + heads[:, None]) * HEAD_DIM + columns, valid_heads[:, None] & (columns < HEAD_DIM), 0.0
         )
-        row_max, row_sum, acc = init_softmax(ROWS, PADDED_DIM)
-        for start in range(first, end, KEYS):
-            keys = start + tl.arange(0, KEYS)
-            k, v = LOAD(cache, table, keys, end, block_stride, HEAD_DIM, PADDED_DIM, BLOCK_SIZE, True, query.dtype)
+        row_max, row_sum, acc = init_softmax(ROWS, PADDED_DIM // PARTS)
+        queries = (query,) if PARTS == 1 else query.reshape(ROWS, PADDED_DIM // 2, 2).split()
+        state: tl.tuple = row_max, row_sum, (acc,) if PARTS == 1 else (acc, acc)
+        # Blocks are looked up one tile ahead. Otherwise Triton would spend pipeline stages on the look-up.
+        blocks = find_blocks(table, first + tl.arange(0, KEYS), end, BLOCK_SIZE)
+        for step in range(tl.cdiv(end - first, KEYS)):
+            keys = (first + step * KEYS if WINDOW else (first // KEYS + step) * KEYS) + tl.arange(0, KEYS)
+            rows = cache + blocks.to(tl.uint32).to(tl.int64) * block_stride
+            blocks = find_blocks(table, keys + KEYS, end, BLOCK_SIZE)
             visible = keys[None, :] < end
             if QUERIES > 1 and CAUSAL:
                 visible = visible & (keys[None, :] <= query_positions)
             if QUERIES > 1 and WINDOW > 0:
                 visible = visible & (keys[None, :] > query_positions - WINDOW)
-            scores = tl.where(visible, dot(query.to(k.dtype), tl.trans(k)), -float("inf"))
-            row_max, row_sum, acc = update_softmax(scores, v, row_max, row_sum, acc, scale)
+            state = TILE(queries, rows, keys, end, visible, state, scale, HEAD_DIM, BLOCK_SIZE)
+        row_max, row_sum, accs = state
+        acc = accs[0] if PARTS == 1 else tl.join(accs[0], accs[1]).reshape(ROWS, PADDED_DIM)
         if QUERIES > 1:
             row_sum = tl.maximum(row_sum, MIN_ROW_SUM)
         finish_segment(
@@ -120,96 +177,103 @@ def _decode(
 @triton.jit
 def _prefill(
     q: tl.tensor,
-    out: tl.tensor,
+    results: tl.tuple,
     cache: tl.tensor,
     tables: tl.tensor,
     tiles: tl.tensor,
+    queries: tl.tensor,
     scale: float,
     table_stride: int,
     block_stride: tl.constexpr,
     head_stride: tl.constexpr,
-    LOAD: tl.constexpr,
     HEADS: tl.constexpr,
     GQA_RATIO: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
+    LOAD: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     WINDOW: tl.constexpr,
 ) -> None:
-    kv_head, tile = tl.program_id(0), tiles + tl.program_id(1) * 4
-    token, count, position, request_index = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2), tl.load(tile + 3)
-    if count == 0:
-        return
-    cache += kv_head * head_stride
-    table = tables + request_index * table_stride
     rows, columns = tl.arange(0, ROWS)[:, None], tl.arange(0, PADDED_DIM)[None, :]
-    origin = (token.to(tl.int64) * HEADS + kv_head * GQA_RATIO) * HEAD_DIM
-    offsets = (rows // GQA_RATIO * HEADS + rows % GQA_RATIO) * HEAD_DIM + columns
-    in_bounds = (rows // GQA_RATIO < count) & (columns < HEAD_DIM)
-    query = tl.load(q + origin + offsets, in_bounds, 0.0)
-    positions, end = position + rows // GQA_RATIO, position + count
-    row_max, row_sum, acc = init_softmax(ROWS, PADDED_DIM)
+    for wave in range(own_waves(tiles, HEADS // GQA_RATIO)):
+        work = read_work(tiles, wave, HEADS // GQA_RATIO)
+        own, table = cache + work.kv_head * head_stride, tables + work.request_index * table_stride
+        vectors, valid = find_vectors(queries, work, rows, 0, HEADS, GQA_RATIO)
+        query = tl.load(q + vectors.to(tl.int64) * HEAD_DIM + columns, valid & (columns < HEAD_DIM), 0.0)
+        positions, end = work.position + rows // GQA_RATIO, work.end_key
+        row_max, row_sum, acc = init_softmax(ROWS, PADDED_DIM)
 
-    # Keys before the diagonal tiles are seen by every row, and need no mask unless there is a window.
-    # A block before the window may have been freed and hold NaN, so the window's oldest key is read in its place.
-    oldest = tl.maximum(position - WINDOW + 1, 0) if WINDOW else 0
-    first = oldest // KEYS * KEYS if WINDOW else 0
-    diagonal = (position + 1) // KEYS * KEYS
-    for start in range(first, diagonal, KEYS):
-        keys = tl.multiple_of(start, KEYS) + tl.arange(0, KEYS)
-        read = tl.maximum(keys, oldest) if WINDOW else keys
-        k, v = LOAD(cache, table, read, end, block_stride, HEAD_DIM, PADDED_DIM, BLOCK_SIZE, False, query.dtype)
-        scores = dot(query.to(k.dtype), tl.trans(k))
-        if WINDOW:
-            scores = tl.where(keys[None, :] > positions - WINDOW, scores, -float("inf"))
-        row_max, row_sum, acc = update_softmax(scores, v, row_max, row_sum, acc, scale)
-    for start in tl.range(diagonal, end, KEYS, num_stages=1):
-        keys = start + tl.arange(0, KEYS)
-        read = tl.maximum(keys, oldest) if WINDOW else keys
-        k, v = LOAD(cache, table, read, end, block_stride, HEAD_DIM, PADDED_DIM, BLOCK_SIZE, True, query.dtype)
-        visible = keys[None, :] <= positions
-        if WINDOW:
-            visible = visible & (keys[None, :] > positions - WINDOW)
-        scores = tl.where(visible, dot(query.to(k.dtype), tl.trans(k)), -float("inf"))
-        row_max, row_sum, acc = update_softmax(scores, v, row_max, row_sum, acc, scale)
-    tl.store(out + origin + offsets, acc / row_sum[:, None], in_bounds)
+        # Keys before the diagonal tiles are seen by every row, and need no mask unless there is a window.
+        # A block before the window may have been freed and hold NaN, so the window's oldest key is read in its place.
+        oldest = tl.maximum(work.position - WINDOW + 1, 0) if WINDOW else work.first_key
+        first = oldest // KEYS * KEYS
+        diagonal = tl.maximum(tl.minimum(work.position + 1, end) // KEYS * KEYS, first)
+        for start in range(first, diagonal, KEYS):
+            keys = tl.multiple_of(start, KEYS) + tl.arange(0, KEYS)
+            read = tl.maximum(keys, oldest) if WINDOW else keys
+            blocks = tl.load(table + read // BLOCK_SIZE).to(tl.int64)
+            k, v = LOAD(own + blocks * block_stride, read, end, HEAD_DIM, PADDED_DIM, BLOCK_SIZE, False, query.dtype)
+            scores = dot(query.to(k.dtype), tl.trans(k))
+            if WINDOW:
+                scores = tl.where(keys[None, :] > positions - WINDOW, scores, -float("inf"))
+            row_max, row_sum, acc = update_softmax(scores, v, row_max, row_sum, acc, scale)
+        for start in tl.range(diagonal, end, KEYS, num_stages=1):
+            keys = start + tl.arange(0, KEYS)
+            read = tl.maximum(keys, oldest) if WINDOW else keys
+            blocks = find_blocks(table, read, end, BLOCK_SIZE).to(tl.int64)
+            k, v = LOAD(own + blocks * block_stride, read, end, HEAD_DIM, PADDED_DIM, BLOCK_SIZE, True, query.dtype)
+            visible = keys[None, :] <= positions
+            if WINDOW:
+                visible = visible & (keys[None, :] > positions - WINDOW)
+            scores = tl.where(visible, dot(query.to(k.dtype), tl.trans(k)), -float("inf"))
+            row_max, row_sum, acc = update_softmax(scores, v, row_max, row_sum, acc, scale)
+        row_sum = tl.maximum(row_sum, MIN_ROW_SUM)
+        lse = row_max + tl.log2(row_sum)
+        store_results(acc / row_sum[:, None], lse, results, queries, work, HEADS, GQA_RATIO, HEAD_DIM)
 
 
 def attend(
-    q: Tensor, cache: Tensor, metadata: AttentionMetadata, scale: float, window: int = 0, load: object = _load_keys
+    q: Tensor,
+    cache: Tensor,
+    metadata: AttentionMetadata,
+    scale: float,
+    window: int = 0,
+    reader: Reader = PLAIN,
 ) -> Tensor:
-    """Run a step's prefills and decodes. `load` reads a tile of keys and values, and a quantised format has its own."""
+    """Run a step's prefills and decodes."""
     plan: Plan = metadata.plan
     layout, tables = metadata.layout, metadata.block_tables
     _, heads, head_dim = q.shape
     out = torch.empty_like(q)
-    strides, sizes = (tables.stride(0), cache.stride(0)), (heads, heads // cache.shape[1], head_dim)
-    shape = *strides, cache.stride(1), load, *sizes, padded(head_dim), layout.block_size
+    sizes = heads, heads // cache.shape[1], head_dim, max(padded(head_dim), 16 * reader.parts), layout.block_size
+    shape = tables.stride(0), *cache.stride()[:2], *sizes
     variant = q.device, layout, heads, window, plan.queries
 
     def prefill(tiling: Tiling) -> None:
-        assert plan.tiles is not None
-        grid, common = (cache.shape[1], len(plan.tiles)), (q, out, cache, tables, plan.tiles, scale * LOG2_E)
+        assert plan.prefills is not None
         if tiling.specialized:
             from disagg.kernels.gpu.attention import gqa_hopper
 
-            gqa_hopper.prefill[grid](*common, *strides, *sizes, layout.block_size, tiling.columns, tiling.stages)
+            gqa_hopper.prefill(q, out, cache, metadata, plan, scale, tiling)
         else:
-            _prefill[grid](*common, *shape, tiling.rows, tiling.columns, window, **tiling.launch)
+            _prefill[(plan.prefills.programs,)](
+                q, (out, plan.partials, plan.partial_lse), cache, tables, plan.prefills.tiles, plan.prefills.queries,
+                scale * LOG2_E, *shape, reader.load_keys, tiling.rows, tiling.columns, window, **tiling.launch,
+            )  # fmt: skip
 
     def decode(tiling: Tiling) -> None:
         schedule = plan.decodes[window]
         _decode[(cache.shape[1], len(schedule.partitions) - 1)](
             q, out, cache, tables, schedule.partitions, schedule.segments, plan.partials, plan.partial_lse,
-            metadata.positions, plan.query_lens, scale * LOG2_E, *shape, tiling.rows, tiling.columns, plan.queries,
-            window, plan.causal or window > 0, **tiling.launch, **pdl_arguments(q.device),
+            metadata.positions, plan.query_lens, scale * LOG2_E, *shape, reader.decode_tile, reader.parts, tiling.rows,
+            tiling.columns, plan.queries, window, plan.causal or window > 0, **tiling.launch, **pdl_arguments(q.device),
         )  # fmt: skip
-        merge(schedule, plan, out)
 
-    if plan.tiles is not None:
+    if plan.prefills:
         launch_largest(prefill, plan.prefill_tiling, variant)
     if plan.num_decodes:
         launch_largest(decode, plan.decode_tiling, variant)
+    merge_all(plan, window, out)
     return out

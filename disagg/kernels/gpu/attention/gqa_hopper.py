@@ -2,17 +2,33 @@
 
 A consumer issues two matmuls together: the scores of the next tile, and the weighted values of the previous one. The
 tensor cores run them while the other consumer computes its softmax. Plain Triton waits for each matmul in turn, which
-leaves the tensor cores idle.
+leaves the tensor cores idle. With quantised KV, the producer dequantises the tiles, and the consumers are the same.
 """
 
+from importlib import import_module
 from typing import NamedTuple
 
+from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
 
 from disagg.kernels.gpu import hopper
+from disagg.kernels.gpu.attention.plan import Plan
+from disagg.kernels.gpu.attention.prefill_work import Work, find_vectors, own_waves, read_work
+from disagg.kernels.gpu.attention.softmax import LOG2_E, MIN_ROW_SUM
 from disagg.kernels.gpu.hopper import ROWS, Ring
+from disagg.kernels.gpu.launching import pdl_arguments, wait_for_earlier_kernels
+from disagg.kernels.gpu.tiles import Tiling
+from disagg.kernels.interface import AttentionMetadata
+
+
+class Sizes(NamedTuple):
+    heads: int
+    kv_heads: int
+    block_size: int
+    block_stride: int
+    head_stride: int
 
 
 class Shared(NamedTuple):
@@ -23,34 +39,73 @@ class Shared(NamedTuple):
 
 
 @gluon.jit
-def _fetch(
+def _fetch_plain(
     shared: Shared,
+    step: gl.tensor,
+    work: Work,
     cache: gl.tensor,
     table: gl.tensor,
-    end: gl.tensor,
-    block_stride: gl.constexpr,
-    BLOCK_SIZE: gl.constexpr,
+    extra: gl.tuple,
+    SIZES: gl.constexpr,
 ) -> None:
-    """Load the KV tiles from the last to the first, so that the few that need a mask come first."""
+    """Load a work's KV tiles from the last to the first, so that the few that need a mask come first.
+
+    They take the rings' stages from `step` on. Each quantised format has such a function too.
+    """
     KEYS: gl.constexpr = shared.key_tiles.shape[1]
     HEAD_DIM: gl.constexpr = shared.key_tiles.shape[2]
-    steps = gl.cdiv(end, KEYS)
-    for step in range(steps):
-        keys = (steps - 1 - step) * KEYS + gl.arange(0, KEYS, gl.SliceLayout(1, hopper.row_major(64)))
-        blocks = gl.load(table + keys // BLOCK_SIZE, keys < end, 0).to(gl.int64)
-        entries = cache + blocks * block_stride + keys % BLOCK_SIZE * HEAD_DIM
+    for tile in range(gl.cdiv(work.end_key, KEYS) - 1, work.first_key // KEYS - 1, -1):
+        keys = tile * KEYS + gl.arange(0, KEYS, gl.SliceLayout(1, hopper.row_major(64)))
+        valid = keys < work.end_key
+        blocks = gl.load(table + keys // SIZES.block_size, valid, 0).to(gl.int64)
+        entries = cache + blocks * SIZES.block_stride + keys % SIZES.block_size * HEAD_DIM
         stage = hopper.wait_empty(shared.key_ring, step)
-        hopper.fetch_rows(shared.key_tiles.index(stage), entries, keys < end)
+        hopper.fetch_rows(shared.key_tiles.index(stage), entries, valid)
         hopper.mark_full(shared.key_ring, stage)
-        hopper.wait_empty(shared.value_ring, step)
-        hopper.fetch_rows(shared.value_tiles.index(stage), entries + BLOCK_SIZE * HEAD_DIM, keys < end)
+        stage = hopper.wait_empty(shared.value_ring, step)
+        hopper.fetch_rows(shared.value_tiles.index(stage), entries + SIZES.block_size * HEAD_DIM, valid)
         hopper.mark_full(shared.value_ring, stage)
+        step += 1
+
+
+@gluon.jit
+def _produce(
+    shared: Shared,
+    tiles: gl.tensor,
+    cache: gl.tensor,
+    tables: gl.tensor,
+    table_stride: int,
+    extra: gl.tuple,
+    SIZES: gl.constexpr,
+    FETCH: gl.constexpr,
+) -> None:
+    step = 0
+    for wave in range(own_waves(tiles, SIZES.kv_heads)):
+        work = read_work(tiles, wave, SIZES.kv_heads)
+        own, table = cache + work.kv_head * SIZES.head_stride, tables + work.request_index * table_stride
+        FETCH(shared, step, work, own, table, extra, SIZES)
+        step += gl.cdiv(work.end_key - work.first_key, shared.key_tiles.shape[1])
 
 
 @gluon.jit
 def _start_scores(shared: Shared, query: gl.shared_memory_descriptor, step: gl.tensor) -> gl.tensor:
     keys = shared.key_tiles.index(hopper.wait_full(shared.key_ring, step))
     return warpgroup_mma(query, keys.permute((1, 0)), hopper.zeros(keys.shape[0]), use_acc=False, is_async=True)
+
+
+@gluon.jit
+def _pack(weights: gl.tensor, dtype: gl.constexpr) -> gl.tensor:
+    """Round pairs of weights into words. If a loop carried them as 16-bit values, each step would repack them."""
+    even, odd = weights.reshape(ROWS, weights.shape[1] // 2, 2).split()
+    code: gl.constexpr = "cvt.rn.f16x2.f32 $0, $2, $1;" if dtype == gl.float16 else "cvt.rn.bf16x2.f32 $0, $2, $1;"
+    return gl.inline_asm_elementwise(code, "=r,f,f", [even, odd], gl.uint32, True, 1)
+
+
+@gluon.jit
+def _unpack(words: gl.tensor, dtype: gl.constexpr, HEAD_DIM: gl.constexpr) -> gl.tensor:
+    weights = gl.join(words.to(gl.uint16), (words >> 16).to(gl.uint16)).reshape(ROWS, 2 * words.shape[1])
+    operand: gl.constexpr = gl.DotOperandLayout(0, hopper.accumulator(HEAD_DIM), 2)
+    return gl.convert_layout(weights.to(dtype, bitcast=True), operand, assert_trivial=True)
 
 
 @gluon.jit
@@ -62,7 +117,8 @@ def _step(
     last_visible: gl.tensor,
     scale: float,
 ) -> gl.tuple:
-    previous_weights, row_max, row_sum, acc = state
+    packed, row_max, row_sum, acc = state
+    previous_weights = _unpack(packed, query.dtype, query.shape[1])
     scores = _start_scores(shared, query, step)
     values = shared.value_tiles.index(hopper.wait_full(shared.value_ring, step - 1))
     acc = warpgroup_mma(previous_weights, values, acc, is_async=True)
@@ -73,85 +129,142 @@ def _step(
     weights, decay, row_max, row_sum = hopper.softmax(scores, row_max, row_sum, scale)
     acc, previous_weights = warpgroup_mma_wait(0, deps=[acc, previous_weights])
     hopper.mark_empty(shared.value_ring, step - 1)
-    return hopper.as_operand(weights, values), row_max, row_sum, hopper.scale_rows(acc, decay)
+    return _pack(weights, query.dtype), row_max, row_sum, hopper.scale_rows(acc, decay)
 
 
 @gluon.jit
 def _attend(
     shared: Shared,
     query: gl.shared_memory_descriptor,
-    q: gl.tensor,
-    out: gl.tensor,
-    count: gl.tensor,
-    position: gl.tensor,
+    first: gl.tensor,
+    work: Work,
     scale: float,
-    HEADS: gl.constexpr,
-    GQA_RATIO: gl.constexpr,
-    FIRST_ROW: gl.constexpr,
-) -> None:
+    SIZES: gl.constexpr,
+    CONSUMER: gl.constexpr,
+) -> gl.tuple:
+    """Attend over a work's tiles, which take the rings' stages from `first` on. Return the result and its lse."""
     KEYS: gl.constexpr = shared.key_tiles.shape[1]
-    HEAD_DIM: gl.constexpr = shared.key_tiles.shape[2]
-    layout: gl.constexpr = hopper.row_major(HEAD_DIM)
-    rows = FIRST_ROW + gl.arange(0, ROWS, gl.SliceLayout(1, layout))[:, None]
-    offsets = (rows // GQA_RATIO * HEADS + rows % GQA_RATIO) * HEAD_DIM
-    offsets += gl.arange(0, HEAD_DIM, gl.SliceLayout(0, layout))[None, :]
-    query.store(gl.load(q + offsets, rows // GQA_RATIO < count, 0.0))
-    fence_async_shared()
-
-    steps = gl.cdiv(position + count, KEYS)
-    masked_steps = gl.maximum(steps - (position + 1) // KEYS, 1)
-    tokens = (FIRST_ROW + gl.arange(0, ROWS, gl.SliceLayout(1, hopper.accumulator(KEYS))))[:, None] // GQA_RATIO
-    last_visible = position + tokens - (steps - 1) * KEYS  # counted from the last tile's start
-    scores = warpgroup_mma_wait(0, deps=[_start_scores(shared, query, 0)])
-    hopper.mark_empty(shared.key_ring, 0)
+    last_tile = gl.cdiv(work.end_key, KEYS) - 1
+    steps = last_tile + 1 - work.first_key // KEYS
+    masked_steps = gl.minimum(gl.maximum(last_tile + 1 - (work.position + 1) // KEYS, 1), steps)
+    rows = CONSUMER * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, hopper.accumulator(KEYS)))
+    # This is counted from the last tile's start.
+    last_visible = (work.position - last_tile * KEYS + rows // (SIZES.heads // SIZES.kv_heads))[:, None]
+    scores = _start_scores(shared, query, first)
+    scores = warpgroup_mma_wait(0, deps=[scores])
+    hopper.mark_empty(shared.key_ring, first)
     row_max, row_sum = hopper.init_softmax(KEYS)
     weights, _, row_max, row_sum = hopper.softmax(hopper.mask_after(scores, last_visible), row_max, row_sum, scale)
-    state = hopper.as_operand(weights, query), row_max, row_sum, hopper.zeros(HEAD_DIM)
+    state = _pack(weights, query.dtype), row_max, row_sum, hopper.zeros(query.shape[1])
     for step in range(1, masked_steps):
-        state = _step(state, shared, query, step, last_visible + step * KEYS, scale)
-    for step in range(masked_steps, steps):
+        state = _step(state, shared, query, first + step, last_visible + step * KEYS, scale)
+    for step in range(first + masked_steps, first + steps):
         state = _step(state, shared, query, step, None, scale)
-    acc = warpgroup_mma(state[0], shared.value_tiles.index(hopper.wait_full(shared.value_ring, steps - 1)), state[3])
-    # Through shared memory, so that each thread stores a whole vector.
-    query.store(hopper.scale_rows(acc, 1 / state[2]).to(query.dtype))
-    gl.store(out + offsets, query.load(layout), rows // GQA_RATIO < count)
+    packed, row_max, row_sum, acc = state
+    values = shared.value_tiles.index(hopper.wait_full(shared.value_ring, first + steps - 1))
+    acc = warpgroup_mma(_unpack(packed, query.dtype, query.shape[1]), values, acc)
+    hopper.mark_empty(shared.value_ring, first + steps - 1)
+    row_sum = gl.maximum(row_sum, MIN_ROW_SUM)
+    return hopper.scale_rows(acc, 1 / row_sum), row_max + gl.log2(row_sum)
 
 
 @gluon.jit
-def prefill(
+def _consume(
+    shared: Shared,
+    query: gl.shared_memory_descriptor,
+    tiles: gl.tensor,
+    queries: gl.tensor,
     q: gl.tensor,
-    out: gl.tensor,
+    results: gl.tuple,
+    scale: float,
+    SIZES: gl.constexpr,
+    CONSUMER: gl.constexpr,
+) -> None:
+    HEAD_DIM: gl.constexpr = query.shape[1]
+    GQA_RATIO: gl.constexpr = SIZES.heads // SIZES.kv_heads
+    layout: gl.constexpr = hopper.row_major(64)
+    out, partials, partial_lse = results
+    step = 0
+    for wave in range(own_waves(tiles, SIZES.kv_heads)):
+        work = read_work(tiles, wave, SIZES.kv_heads)
+        rows = CONSUMER * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, layout))[:, None]
+        columns = gl.arange(0, HEAD_DIM, gl.SliceLayout(0, layout))[None, :]
+        vectors, valid = find_vectors(queries, work, rows, 0, SIZES.heads, GQA_RATIO)
+        query.store(gl.load(q + vectors.to(gl.int64) * HEAD_DIM + columns, valid, 0.0).to(query.dtype))
+        fence_async_shared()
+        hopper.barrier()
+        result, lse = _attend(shared, query, step, work, scale, SIZES, CONSUMER)
+        step += gl.cdiv(work.end_key - work.first_key, shared.key_tiles.shape[1])
+        if work.split < 0:
+            # Through shared memory, so that each thread stores a whole vector.
+            query.store(result.to(out.dtype.element_ty).to(query.dtype, bitcast=True))
+            vectors, valid = find_vectors(queries, work, rows, 0, SIZES.heads, GQA_RATIO)
+            rounded = query.load(layout).to(out.dtype.element_ty, bitcast=True)
+            gl.store(out + vectors.to(gl.int64) * HEAD_DIM + columns, rounded, valid)
+        else:
+            own_rows = CONSUMER * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, result.type.layout))
+            own_columns = gl.arange(0, HEAD_DIM, gl.SliceLayout(0, result.type.layout))[None, :]
+            parts, has_part = find_vectors(queries, work, own_rows, 1, SIZES.heads, GQA_RATIO)
+            gl.store(partials + parts[:, None] * HEAD_DIM + own_columns, result, has_part[:, None])
+            gl.store(partial_lse + parts, gl.convert_layout(lse, parts.type.layout), has_part)
+
+
+@gluon.jit
+def _prefill(
+    q: gl.tensor,
+    results: gl.tuple,
     cache: gl.tensor,
     tables: gl.tensor,
     tiles: gl.tensor,
+    queries: gl.tensor,
+    extra: gl.tuple,
     scale: float,
     table_stride: int,
-    block_stride: gl.constexpr,
-    HEADS: gl.constexpr,
-    GQA_RATIO: gl.constexpr,
+    SIZES: gl.constexpr,
+    FETCH: gl.constexpr,
     HEAD_DIM: gl.constexpr,
-    BLOCK_SIZE: gl.constexpr,
     KEYS: gl.constexpr,
-    STAGES: gl.constexpr,
+    VALUE_STAGES: gl.constexpr,
+    USE_PDL: gl.constexpr,
 ) -> None:
-    kv_head, tile = gl.program_id(0), tiles + gl.program_id(1) * 4
-    token, count, position, request_index = gl.load(tile), gl.load(tile + 1), gl.load(tile + 2), gl.load(tile + 3)
-    if count == 0:
-        return
-    dtype: gl.constexpr = q.dtype.element_ty
-    keys, values = hopper.make_tiles(dtype, STAGES, KEYS, HEAD_DIM), hopper.make_tiles(dtype, STAGES, KEYS, HEAD_DIM)
+    IS_PLAIN: gl.constexpr = cache.dtype == q.dtype
+    dtype: gl.constexpr = q.dtype.element_ty if IS_PLAIN else gl.float16
+    keys = hopper.make_tiles(dtype, 2, KEYS, HEAD_DIM)
+    # Values are used a step later than their keys. With only two stages, the producer would wait for one of them.
+    values = hopper.make_tiles(dtype, VALUE_STAGES, KEYS, HEAD_DIM)
     upper = hopper.make_tiles(dtype, 1, ROWS, HEAD_DIM).index(0)
     lower = hopper.make_tiles(dtype, 1, ROWS, HEAD_DIM).index(0)
-    shared = Shared(keys, values, hopper.make_ring(STAGES), hopper.make_ring(STAGES))
-    origin = (token.to(gl.int64) * HEADS + kv_head * GQA_RATIO) * HEAD_DIM
-    q, out = q + origin, out + origin
-    cache, table = cache + kv_head * 2 * BLOCK_SIZE * HEAD_DIM, tables + request_index * table_stride
+    shared = Shared(keys, values, hopper.make_ring(2), hopper.make_ring(VALUE_STAGES))
+    wait_for_earlier_kernels(USE_PDL)
     gl.warp_specialize(
         [
-            (_attend, (shared, upper, q, out, count, position, scale, HEADS, GQA_RATIO, gl.constexpr(0))),
-            (_attend, (shared, lower, q, out, count, position, scale, HEADS, GQA_RATIO, ROWS)),
-            (_fetch, (shared, cache, table, position + count, block_stride, BLOCK_SIZE)),
+            (_consume, (shared, upper, tiles, queries, q, results, scale, SIZES, gl.constexpr(0))),
+            (_consume, (shared, lower, tiles, queries, q, results, scale, SIZES, gl.constexpr(1))),
+            (_produce, (shared, tiles, cache, tables, table_stride, extra, SIZES, FETCH)),
         ],
         worker_num_warps=[4, 4],
-        worker_num_regs=[224, 56],
+        worker_num_regs=[224, 56] if IS_PLAIN else [216, 72],
     )
+
+
+def prefill(
+    q: Tensor,
+    out: Tensor,
+    cache: Tensor,
+    metadata: AttentionMetadata,
+    plan: Plan,
+    scale: float,
+    tiling: Tiling,
+    extra: tuple[Tensor, ...] = (),
+) -> None:
+    """A quantised format has a module with its own `fetch`, which is also given `extra`."""
+    assert plan.prefills is not None
+    layout, tables, schedule, (_, heads, head_dim) = metadata.layout, metadata.block_tables, plan.prefills, q.shape
+    is_plain = layout.format == "plain"
+    fetch = _fetch_plain if is_plain else import_module(f"disagg.kernels.gpu.kv_quant.{layout.format}_hopper").fetch
+    sizes = Sizes(heads, cache.shape[1], layout.block_size, cache.stride(0), cache.stride(1))
+    _prefill[(schedule.programs,)](
+        q, (out, plan.partials, plan.partial_lse), cache, tables, schedule.tiles, schedule.queries, extra,
+        scale * LOG2_E, tables.stride(0), sizes, fetch, head_dim, tiling.columns, tiling.stages,
+        **pdl_arguments(q.device),
+    )  # fmt: skip

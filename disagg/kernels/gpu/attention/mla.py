@@ -1,4 +1,4 @@
-"""Paged attention for MLA. Decode absorbs the up-projections, and prefill expands the context chunk by chunk."""
+"""Paged attention for MLA. Decodes and small steps absorb the up-projections, and prefills expand their contexts."""
 
 from collections.abc import Callable
 
@@ -12,13 +12,16 @@ from disagg.kernels.gpu.attention.plan import Plan
 from disagg.kernels.gpu.attention.softmax import (
     LOG2_E,
     LOWEST,
+    MIN_ROW_SUM,
     dot,
     find_blocks,
     finish_segment,
-    merge,
+    merge_all,
+    merge_splits,
     read_segment,
     update_softmax,
 )
+from disagg.kernels.gpu.launching import pdl_arguments, wait_for_earlier_kernels
 from disagg.kernels.gpu.tiles import Tiling, launch_largest, padded
 from disagg.kernels.interface import AttentionMetadata
 from disagg.protocol.layout import KVLayout
@@ -74,6 +77,7 @@ def _decode(
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     LOAD: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     """Decode with everything transposed, so that heads are the columns.
 
@@ -81,6 +85,7 @@ def _decode(
     """
     heads, partition = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.program_id(1)
     valid_heads = heads < HEADS
+    wait_for_earlier_kernels(USE_PDL)
     for segment in range(tl.load(partitions + partition), tl.load(partitions + partition + 1)):
         token, request_index, first, end, partial = read_segment(segments, segment)
         table = tables + request_index * table_stride
@@ -126,6 +131,7 @@ def decode_latent(
     layout, tables, schedule = metadata.layout, metadata.block_tables, plan.decodes[0]
     _, heads, latent = absorbed.shape
     out = torch.empty_like(absorbed)
+    pdl = pdl_arguments(out.device)
     grid = triton.cdiv(heads, plan.decode_tiling.rows), len(schedule.partitions) - 1
     common = (
         absorbed, q_rotary, out, cache, tables, schedule.partitions, schedule.segments, plan.partials, plan.partial_lse,
@@ -136,13 +142,16 @@ def decode_latent(
         if tiling.specialized:
             from disagg.kernels.gpu.attention import mla_hopper
 
-            mla_hopper.decode[grid](*common, layout.block_size)
+            query_lens = plan.query_lens if plan.queries > 1 else None
+            mla_hopper.decode[grid](*common, layout.block_size, query_lens, metadata.positions, **pdl)
         else:
             widths = latent, padded(latent), layout.rope_head_dim, padded(layout.rope_head_dim)
-            _decode[grid](*common, *widths, layout.block_size, tiling.rows, tiling.columns, load, **tiling.launch)
+            _decode[grid](
+                *common, *widths, layout.block_size, tiling.rows, tiling.columns, load, **tiling.launch, **pdl
+            )
 
     launch_largest(decode, plan.decode_tiling, (absorbed.device, layout, heads))
-    merge(schedule, plan, out)
+    merge_all(plan, 0, out)
     return out
 
 
@@ -174,16 +183,17 @@ def _prefill(
     first_row, first, end = tl.load(tile + 3), tl.load(tile + 4), tl.load(tile + 5)
     rows, columns = tl.arange(0, ROWS), tl.arange(0, PADDED_VALUE)[None, :]
     valid, tokens = rows < count, (token + rows).to(tl.int64)
-    vectors = tokens * HEADS + head
     query = _load_rows(q + tokens * q_stride + head * head_stride, valid, KEY, PADDED_KEY)
-    rope_query = _load_rows(q_rotary + vectors * ROTARY, valid, ROTARY, PADDED_ROTARY)
+    rope_query = _load_rows(q_rotary + (tokens * HEADS + head) * ROTARY, valid, ROTARY, PADDED_ROTARY)
 
-    # The previous chunk left its normalised result in `out`. It counts as a single key whose score is `lse`.
-    resumed = rows < tl.where(first > 0, count, 0)
+    # Each split takes its share of every chunk's keys, and has a result of its own. The previous chunk left that
+    # normalised in `out`, where it counts as a single key whose score is `lse`.
+    split, splits, units = tl.program_id(2), tl.num_programs(2), tl.cdiv(end - first, KEYS)
+    resumed, vectors = rows < tl.where(first > 0, count, 0), (tokens * splits + split) * HEADS + head
     row_max, row_sum = tl.load(lse + vectors, resumed, LOWEST), resumed.to(tl.float32)
     acc = _load_rows(out + vectors * VALUE, resumed, VALUE, PADDED_VALUE).to(tl.float32)
-    for start in range(first, end, KEYS):
-        keys = start + tl.arange(0, KEYS)
+    for unit in range(units * split // splits, units * (split + 1) // splits):
+        keys = first + unit * KEYS + tl.arange(0, KEYS)
         source = first_row - first + keys
         kv = expanded + (source * HEADS + head) * (KEY + VALUE)
         key_rotary = _load_rows(entries + source * (LATENT + ROTARY) + LATENT, keys < end, ROTARY, PADDED_ROTARY)
@@ -192,6 +202,7 @@ def _prefill(
         scores = tl.where(keys[None, :] <= tl.minimum(position + rows, end - 1)[:, None], scores, -float("inf"))
         values = _load_rows(kv + KEY, keys < end, VALUE, PADDED_VALUE)
         row_max, row_sum, acc = update_softmax(scores, values, row_max, row_sum, acc, scale)
+    row_sum = tl.maximum(row_sum, MIN_ROW_SUM)
     tl.store(out + vectors[:, None] * VALUE + columns, acc / row_sum[:, None], valid[:, None] & (columns < VALUE))
     tl.store(lse + vectors, row_max + tl.log2(row_sum), valid)
 
@@ -212,25 +223,32 @@ def attend_latent(
     own of each.
     """
     plan: Plan = metadata.plan
-    tokens, heads, key = q.shape
-    latent, rotary, value = metadata.layout.latent_dim, metadata.layout.rope_head_dim, up.shape[1] - key
+    layout, (tokens, heads, key) = metadata.layout, q.shape
+    latent, rotary, value = layout.latent_dim, layout.rope_head_dim, up.shape[1] - key
     out = q.new_empty(tokens, heads, value)
     if count := plan.num_decodes:
         absorbed = q.new_empty(count, heads, latent)
         torch.bmm(q[:count].transpose(0, 1), up[:, :key], out=absorbed.transpose(0, 1))
         latents = decode_latent(absorbed, q_rotary, cache, metadata, scale, load)
         torch.bmm(latents.transpose(0, 1), up[:, key:].mT, out=out[:count].transpose(0, 1))
-    if plan.context_chunks:
-        lse = q.new_empty(tokens, heads, dtype=torch.float32)
+
+    def expand_and_attend(q: Tensor, q_rotary: Tensor, out: Tensor) -> None:
+        splits, merges = plan.context_chunks[0].splits, plan.context_chunks[0].merges
+        lse = q.new_empty(tokens * splits, heads, dtype=torch.float32)
+        results = out if splits == 1 else q.new_empty(tokens * splits, heads, value)
 
         def prefill(tiling: Tiling) -> None:
             for chunk in plan.context_chunks:
-                entries = gather(cache, chunk.blocks, metadata.layout).view(-1, latent + rotary)
-                _prefill[(heads, len(chunk.tiles))](
-                    q, q_rotary, F.linear(entries[:, :latent], up.flatten(0, 1)), entries, out, lse, chunk.tiles,
+                entries = gather(cache, chunk.blocks, layout).view(-1, latent + rotary)
+                _prefill[(heads, len(chunk.tiles), splits)](
+                    q, q_rotary, F.linear(entries[:, :latent], up.flatten(0, 1)), entries, results, lse, chunk.tiles,
                     scale * LOG2_E, q.stride(0), q.stride(1), heads, latent, key, padded(key), rotary, padded(rotary),
                     value, padded(value), tiling.rows, tiling.columns, **tiling.launch,
                 )  # fmt: skip
 
-        launch_largest(prefill, plan.prefill_tiling, (q.device, metadata.layout, up.shape, key))
+        launch_largest(prefill, plan.prefill_tiling, (q.device, layout, up.shape, key))
+        merge_splits(merges, results, lse, out)  # even with nothing to merge, so that the warm-up compiles it
+
+    if plan.context_chunks:  # their number and sizes depend on the contexts
+        metadata.outside_graph(expand_and_attend, q, q_rotary, out)
     return out

@@ -10,10 +10,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from disagg.kernels.gpu.attention.plan import DecodeSchedule, Plan
-from disagg.kernels.gpu.hardware import pdl_arguments
+from disagg.kernels.gpu.attention.plan import Plan
+from disagg.kernels.gpu.launching import pdl_arguments, wait_for_earlier_kernels
 from disagg.kernels.gpu.tiles import padded
 
 LOG2_E = math.log2(math.e)
@@ -21,6 +20,8 @@ LOG2_E = math.log2(math.e)
 LOWEST = tl.constexpr(-1.0e30)
 
 MIN_ROW_SUM = tl.constexpr(1.0e-30)  # likewise, since all of a segment's keys may be masked for one query
+
+_MAX_MERGE_PROGRAMS = 2048
 
 
 class Segment(NamedTuple):
@@ -84,7 +85,13 @@ def segment_rows(
 
 @triton.jit
 def find_blocks(table: tl.tensor, keys: tl.tensor, end: tl.tensor, BLOCK_SIZE: tl.constexpr) -> tl.tensor:
-    return tl.load(table + keys // BLOCK_SIZE, keys < end, 0)
+    return tl.load(table + keys.to(tl.uint32, bitcast=True) // BLOCK_SIZE, keys < end, 0)
+
+
+@triton.jit
+def within_block(keys: tl.tensor, BLOCK_SIZE: tl.constexpr) -> tl.tensor:
+    """Each key's place in its block. Without a sign, the compiler sees that whole tiles always have the same ones."""
+    return keys.to(tl.uint32, bitcast=True) % BLOCK_SIZE
 
 
 @triton.jit
@@ -124,39 +131,48 @@ def _merge(
     QUERIES: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    head, entry = tl.program_id(0), merges + tl.program_id(1) * 3
+    head, columns, num_merges = tl.program_id(0), tl.arange(0, PADDED_DIM), tl.load(merges)
+    entry = merges + 3 * (1 + tl.program_id(1))
     token, first, count = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
-    if USE_PDL:
-        # Even with nothing to merge, since the next kernel takes this one's end to mean that all earlier ones have
-        # ended.
-        gdc_wait()
-        gdc_launch_dependents()
-    if count == 0:
-        return
-    columns = tl.arange(0, PADDED_DIM)
-    row_max, row_sum, acc = tl.full([], LOWEST, tl.float32), 0.0, tl.zeros([PADDED_DIM], tl.float32)
-    for start in range(0, count, AT_ONCE):
-        index = start + tl.arange(0, AT_ONCE)
-        rows = (first + index * QUERIES) * HEADS + head
-        lse = tl.load(partial_lse + rows, index < count, LOWEST)
-        values = tl.load(
-            partials + rows[:, None] * HEAD_DIM + columns, (index < count)[:, None] & (columns < HEAD_DIM), 0.0
+    wait_for_earlier_kernels(USE_PDL)
+    for merged in tl.range(tl.program_id(1), num_merges, tl.num_programs(1), num_stages=1):
+        row_max, row_sum, acc = tl.full([], LOWEST, tl.float32), 0.0, tl.zeros([PADDED_DIM], tl.float32)
+        for start in range(0, count, AT_ONCE):
+            index = start + tl.arange(0, AT_ONCE)
+            rows = (first + index * QUERIES) * HEADS + head
+            lse = tl.load(partial_lse + rows, index < count, LOWEST)
+            values = tl.load(
+                partials + rows[:, None] * HEAD_DIM + columns, (index < count)[:, None] & (columns < HEAD_DIM), 0.0
+            )
+            new_max = tl.maximum(row_max, tl.max(lse))
+            weights, decay = tl.exp2(lse - new_max), tl.exp2(row_max - new_max)
+            acc = acc * decay + tl.sum(values * weights[:, None], 0)
+            row_max, row_sum = new_max, row_sum * decay + tl.sum(weights)
+        tl.store(out + (token * HEADS + head) * HEAD_DIM + columns, acc / row_sum, columns < HEAD_DIM)
+        entry = merges + 3 * tl.minimum(1 + merged + tl.num_programs(1), num_merges)
+        token, first, count = tl.load(entry), tl.load(entry + 1), tl.load(entry + 2)
+
+
+def merge_all(plan: Plan, window: int, out: Tensor) -> None:
+    if plan.num_decodes:
+        schedule = plan.decodes[window]
+        # A large batch has many contexts with a few segments each, and a small batch has a few with many.
+        pad = triton.next_power_of_2
+        at_once = (
+            8 if plan.num_decodes > 4 else min(max(pad(len(schedule.partitions) - 1) // pad(plan.num_decodes), 8), 64)
         )
-        new_max = tl.maximum(row_max, tl.max(lse))
-        weights, decay = tl.exp2(lse - new_max), tl.exp2(row_max - new_max)
-        acc = acc * decay + tl.sum(values * weights[:, None], 0)
-        row_max, row_sum = new_max, row_sum * decay + tl.sum(weights)
-    tl.store(out + (token * HEADS + head) * HEAD_DIM + columns, acc / row_sum, columns < HEAD_DIM)
+        merges = schedule.merges[: 1 + plan.num_decodes]
+        merge_splits(merges, plan.partials, plan.partial_lse, out, at_once, plan.queries)
+    if plan.prefills and not window:
+        merge_splits(plan.prefills.merges[: 1 + len(out)], plan.partials, plan.partial_lse, out)
 
 
-def merge(schedule: DecodeSchedule, plan: Plan, out: Tensor) -> None:
+def merge_splits(
+    merges: Tensor, partials: Tensor, partial_lse: Tensor, out: Tensor, at_once: int = 8, queries: int = 1
+) -> None:
+    """Merge the listed partial results, `at_once` at a time. Those of one token lie `queries` apart."""
     _, heads, head_dim = out.shape
-    # A large batch has many contexts with a few segments each, and a small batch has a few with many.
-    warps, per_warp = (
-        (1, 1024) if plan.num_decodes >= 16 else (4, 1024) if len(schedule.partitions) <= 64 else (8, 2048)
-    )
-    at_once = max(per_warp * warps // padded(head_dim), 1)
-    _merge[(heads, len(schedule.merges))](
-        schedule.merges, plan.partials, plan.partial_lse, out, heads, head_dim, padded(head_dim), at_once, plan.queries,
-        num_warps=warps, **pdl_arguments(out.device),
+    _merge[(heads, min(len(merges) - 1, max(_MAX_MERGE_PROGRAMS // heads, 1)))](
+        merges, partials, partial_lse, out, heads, head_dim, padded(head_dim), at_once, queries,
+        num_warps=min(max(at_once * padded(head_dim) // 2048, 1), 8), **pdl_arguments(out.device),
     )  # fmt: skip

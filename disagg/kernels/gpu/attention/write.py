@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from disagg.kernels.gpu.launching import pdl_arguments, wait_for_earlier_kernels
 from disagg.kernels.interface import AttentionMetadata, Norm, Rotary
 
 _HEADS_PER_PROGRAM = 16
@@ -21,12 +22,17 @@ def _pairs(HALF: tl.constexpr, PADDED_DIM: tl.constexpr, INTERLEAVED: tl.constex
 
 
 @triton.jit
-def _rotate(
-    a: tl.tensor, b: tl.tensor, table: tl.tensor, position: tl.tensor, HALF: tl.constexpr
+def _load_angles(
+    table: tl.tensor, position: tl.tensor, HALF: tl.constexpr, PADDED: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
-    pair = tl.arange(0, a.shape[1])[None, :]
-    cos = tl.load(table + position * 2 * HALF + pair, pair < HALF, 1.0)
-    sin = tl.load(table + position * 2 * HALF + HALF + pair, pair < HALF, 0.0)
+    pair = tl.arange(0, PADDED)[None, :]
+    row = table + position * 2 * HALF
+    return tl.load(row + pair, pair < HALF, 1.0), tl.load(row + HALF + pair, pair < HALF, 0.0)
+
+
+@triton.jit
+def _rotate(a: tl.tensor, b: tl.tensor, angles: tl.tuple) -> tuple[tl.tensor, tl.tensor]:
+    cos, sin = angles
     return a * cos - b * sin, b * cos + a * sin
 
 
@@ -50,6 +56,7 @@ def _write_kv(
     HEADS: tl.constexpr,
     INTERLEAVED: tl.constexpr,
     ROTATED_PAIRS: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     HEAD_DIM: tl.constexpr = 2 * HALF
     ALL_HEADS: tl.constexpr = QUERY_HEADS + 2 * KV_HEADS
@@ -60,15 +67,20 @@ def _write_kv(
     in_bounds = valid & (head < ALL_HEADS)
     slot = tl.load(slots + token).to(tl.int64)
     source = qkv + (token * ALL_HEADS + head) * HEAD_DIM
+    if table is not None:
+        angles = _load_angles(table, tl.load(positions + token), ROTATED_PAIRS, PADDED_DIM)
+    if q_gain is not None:
+        gain_a = tl.where(is_query, tl.load(q_gain + first, valid), tl.load(k_gain + first, valid))
+        gain_b = tl.where(is_query, tl.load(q_gain + second, valid), tl.load(k_gain + second, valid))
+    wait_for_earlier_kernels(USE_PDL)
     raw_a = tl.load(source + first, in_bounds, 0.0).to(tl.float32)
     raw_b = tl.load(source + second, in_bounds, 0.0).to(tl.float32)
     a, b = raw_a, raw_b
     if q_gain is not None:
         inverse_rms = tl.rsqrt(tl.sum(a * a + b * b, 1, keep_dims=True) / HEAD_DIM + eps)
-        a *= inverse_rms * tl.where(is_query, tl.load(q_gain + first, valid), tl.load(k_gain + first, valid))
-        b *= inverse_rms * tl.where(is_query, tl.load(q_gain + second, valid), tl.load(k_gain + second, valid))
+        a, b = a * (inverse_rms * gain_a), b * (inverse_rms * gain_b)
     if table is not None:
-        a, b = _rotate(a, b, table, tl.load(positions + token), ROTATED_PAIRS)
+        a, b = _rotate(a, b, angles)
     a, b = tl.where(is_value, raw_a, a), tl.where(is_value, raw_b, b)
 
     query = q_out + (token * QUERY_HEADS + head) * HEAD_DIM
@@ -98,6 +110,7 @@ def write_kv(
         qkv, q, cache, metadata.positions, metadata.slot_mapping, table, *gains, cache.stride(0),
         query_heads, cache.shape[1], head_dim // 2, triton.next_power_of_2(head_dim // 2), layout.block_size,
         _HEADS_PER_PROGRAM, interleaved, min(rotary.table.shape[1], head_dim) // 2 if rotary else 0,
+        **pdl_arguments(qkv.device),
     )  # fmt: skip
     return q
 
@@ -125,16 +138,18 @@ def _write_latent(
     BLOCK_SIZE: tl.constexpr,
     HEADS: tl.constexpr,
     INTERLEAVED: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     """Write MLA's cache entries. A token's last program writes its entry, and the others rotate its queries."""
     token = tl.program_id(0).to(tl.int64)
-    position = tl.load(positions + token)
+    angles = _load_angles(table, tl.load(positions + token), HALF, PADDED_HALF)
+    wait_for_earlier_kernels(USE_PDL)
     first, second, valid = _pairs(HALF, PADDED_HALF, INTERLEAVED)
     if tl.program_id(1) < tl.num_programs(1) - 1:
         head = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
         in_bounds = valid & (head < QUERY_HEADS)
         query = q + token * q_stride + head * head_stride
-        qa, qb = _rotate(tl.load(query + first, in_bounds), tl.load(query + second, in_bounds), table, position, HALF)
+        qa, qb = _rotate(tl.load(query + first, in_bounds), tl.load(query + second, in_bounds), angles)
         rotated = q_out + (token * QUERY_HEADS + head) * 2 * HALF
         tl.store(rotated + first, qa, in_bounds)
         tl.store(rotated + second, qb, in_bounds)
@@ -146,7 +161,7 @@ def _write_latent(
         latent = tl.load(source + columns, columns < LATENT, 0.0).to(tl.float32)
         latent *= tl.rsqrt(tl.sum(latent * latent) / LATENT + eps) * tl.load(gain + columns, columns < LATENT)
         key = source + LATENT
-        ka, kb = _rotate(tl.load(key + first, valid), tl.load(key + second, valid), table, position, HALF)
+        ka, kb = _rotate(tl.load(key + first, valid), tl.load(key + second, valid), angles)
         if slot >= 0:
             tl.store(entry + columns, latent, columns < LATENT)
             tl.store(entry + LATENT + first, ka, valid)
@@ -164,5 +179,6 @@ def write_latent(
         q_rotary.stride(0), q_rotary.stride(1), kv.stride(0), cache.stride(0),
         heads, layout.latent_dim, triton.next_power_of_2(layout.latent_dim),
         head_dim // 2, triton.next_power_of_2(head_dim // 2), layout.block_size, _HEADS_PER_PROGRAM, rotary.interleaved,
+        **pdl_arguments(kv.device),
     )  # fmt: skip
     return out

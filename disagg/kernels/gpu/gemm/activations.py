@@ -1,21 +1,29 @@
-"""Permutes and quantises activations into the form that a quantised matrix takes."""
+"""Norms, permutes and quantises activations into the form that a quantised matrix takes."""
+
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-from disagg.kernels.gpu.hardware import pdl_arguments
+from disagg.kernels.gpu.launching import pdl_arguments, wait_for_earlier_kernels
+from disagg.kernels.interface import Normed, Rows, as_tensor
 from disagg.kernels.quantized import FP8, FP8_MAX, MIN_SCALE, QuantizedMatrix
 
 _VALUES_PER_PROGRAM = 4096
 TL_FP8_MAX, _MIN_SCALE = tl.constexpr(FP8_MAX), tl.constexpr(MIN_SCALE)
 
 
+@triton.jit
+def quantization_scale(largest: tl.tensor) -> tl.tensor:
+    return tl.maximum(tl.div_rn(largest, TL_FP8_MAX), _MIN_SCALE)
+
+
 @triton.jit(do_not_specialize=["count"])
 def _prepare(
     x: tl.tensor,
+    norm: tl.tuple,
     order: tl.tensor,
     topk_ids: tl.tensor,
     out: tl.tensor,
@@ -28,22 +36,30 @@ def _prepare(
     COPIES: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
+    """`norm` is (residual, gain, epsilon, normed, new residual), and has no gain if there is nothing to norm."""
     # Rows past the end repeat the last row.
     row = tl.minimum(tl.program_id(0) * ROWS + tl.arange(0, ROWS), count - 1).to(tl.int64)[:, None]
     columns = tl.arange(0, PADDED)[None, :]
-    if USE_PDL:
-        gdc_wait()
-        gdc_launch_dependents()
+    wait_for_earlier_kernels(USE_PDL)
     source = x + row // COPIES * INPUTS
     if order is None:
         values = tl.load(source + columns, columns < INPUTS, 0.0)
+        if norm[0] is not None:
+            values += tl.load(norm[0] + row * INPUTS + columns, columns < INPUTS, 0.0)
+            tl.store(norm[4] + row * INPUTS + columns, values, columns < INPUTS)
+        if norm[1] is not None:
+            upcast, gain = values.to(tl.float32), tl.load(norm[1] + columns, columns < INPUTS, 0.0).to(tl.float32)
+            values = (upcast * tl.rsqrt(tl.sum(upcast * upcast, 1, keep_dims=True) / INPUTS + norm[2]) * gain).to(
+                values.dtype
+            )
+            tl.store(norm[3] + row * INPUTS + columns, values, columns < INPUTS)
     else:
-        expert_order = order if topk_ids is None else order + tl.load(topk_ids + row) * WIDTH
+        expert_order = order if topk_ids is None else order + tl.maximum(tl.load(topk_ids + row), 0) * WIDTH
         inputs = tl.load(expert_order + columns, columns < WIDTH, -1)
         values = tl.load(source + inputs, inputs >= 0, 0.0)
     if scales is not None:
         values = values.to(tl.float32)
-        scale = tl.maximum(tl.div_rn(tl.max(tl.abs(values), 1, keep_dims=True), TL_FP8_MAX), _MIN_SCALE)
+        scale = quantization_scale(tl.max(tl.abs(values), 1, keep_dims=True))
         tl.store(scales + row, scale)
         values = (values * tl.div_rn(1.0, scale)).to(tl.float8e4nv)
         if out.dtype.element_ty != tl.float8e4nv:
@@ -51,11 +67,19 @@ def _prepare(
     tl.store(out + row * WIDTH + columns, values.to(out.dtype.element_ty), columns < WIDTH)
 
 
-def prepare(x: Tensor, weight: QuantizedMatrix, topk_ids: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+def take_norm(x: Rows, is_wanted: bool = True) -> tuple[Tensor, tuple[Any, ...]]:
+    """Take over a norm that is still to be computed. Return its input, and the `norm` argument of a kernel."""
+    if is_wanted and isinstance(x, Normed) and x.is_pending:
+        return x.x, (x.residual, *x.norm, *x.make_results())
+    return as_tensor(x), (None,) * 5
+
+
+def prepare(x: Rows, weight: QuantizedMatrix, topk_ids: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
     """Return the rows for a quantised GEMM, and their scales if they were quantised.
 
     If each expert has its own order of inputs, a token gets one row for each of its experts.
     """
+    x, norm = take_norm(x, weight.order is None and weight.quantize_inputs)
     x = x.contiguous()
     if weight.order is None and not weight.quantize_inputs:
         return x, None
@@ -68,7 +92,7 @@ def prepare(x: Tensor, weight: QuantizedMatrix, topk_ids: Tensor | None = None) 
     scales = x.new_empty(count, dtype=torch.float32) if weight.quantize_inputs else None
     rows = max(_VALUES_PER_PROGRAM // padded, 1)
     _prepare[(triton.cdiv(count, rows),)](
-        x, weight.order, topk_ids, out, scales, count, x.shape[1], width, padded, rows, count // len(x),
+        x, norm, weight.order, topk_ids, out, scales, count, x.shape[1], width, padded, rows, count // len(x),
         num_warps=min(rows * padded // 1024, 16), **pdl_arguments(x.device),
     )  # fmt: skip
     return out, scales

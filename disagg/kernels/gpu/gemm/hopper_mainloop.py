@@ -20,7 +20,6 @@ from disagg.kernels.gpu.hopper import ROWS, Ring
 from disagg.kernels.quantized import MIN_SCALE
 
 GROUP_SIZE = gl.constexpr(128)  # inputs that share a scale
-PLAIN = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [0]))
 
 _MAX_GROUPS_IN_PLACE = gl.constexpr(16)
 _SEPARATE_TOKENS = gl.constexpr(128)
@@ -60,7 +59,7 @@ def _weights(
     by_channel: gl.constexpr = gl.SliceLayout(1, acc.type.layout)
     codes = hopper.reinterpret(shared.codes.index(stage), shared.codes.dtype, [BLOCKS, ROWS, BYTES], swizzled)
     codes = codes.index(BLOCK)
-    words = hopper.reinterpret(shared.scales.index(stage), gl.int32, [BLOCKS, ROWS], PLAIN).index(BLOCK)
+    words = hopper.reinterpret(shared.scales.index(stage), gl.int32, [BLOCKS, ROWS], hopper.UNSWIZZLED).index(BLOCK)
     if BYTES == GROUP_SIZE:
         weights, scale = codes, words.load(by_channel).to(gl.float32, bitcast=True)
     else:

@@ -15,6 +15,7 @@ import triton.language as tl
 
 from disagg.kernels.gpu.attention.softmax import dot
 from disagg.kernels.gpu.hardware import hardware
+from disagg.kernels.gpu.launching import prefetch
 from disagg.kernels.quantized import QuantizedMatrix
 
 # Triton would convert one byte at a time, on a slow unit. This PTX converts two or four at once. A code in the low bits
@@ -116,6 +117,23 @@ def load_codes(
 
 
 @triton.jit
+def prefetch_codes(
+    codes: tl.tensor,
+    channels: tl.tensor,
+    first_group: tl.tensor,
+    end_group: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    GROUP_SIZE: tl.constexpr,
+    COUNT: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    """Bring a program's first four groups into the L2 cache."""
+    BYTES: tl.constexpr = GROUP_SIZE // 2 if codes.dtype.element_ty == tl.uint8 else GROUP_SIZE
+    groups = tl.minimum(first_group + tl.arange(0, COUNT), end_group - 1)[:, None]
+    prefetch(codes + (groups * OUTPUTS + channels[None, :]) * BYTES, USE_PDL)
+
+
+@triton.jit
 def load_scales(
     scales: tl.tensor, channels: tl.tensor, group: tl.tensor, OUTPUTS: tl.constexpr, SCALES: tl.constexpr
 ) -> tl.tensor:
@@ -161,6 +179,7 @@ def accumulate(
     OUTPUTS: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
     SCALES: tl.constexpr,
+    SHARED_ROWS: tl.constexpr,
     STEP: tl.constexpr,
     STAGES: tl.constexpr,
     PTX: tl.constexpr,
@@ -172,6 +191,7 @@ def accumulate(
     DTYPE: tl.constexpr = rows.dtype.element_ty
     EVEN: tl.constexpr = INPUTS % GROUP_SIZE == 0
     acc = tl.zeros([channels.shape[0], rows.shape[0]], tl.float32)
+    scaled = channels // SHARED_ROWS * SHARED_ROWS
     tl.assume(first_step < end_step)  # if the loop could be skipped, ptxas would wait for each of its matmuls
     # Triton prefetches the scales only in a loop that sets `num_stages` itself.
     for step in tl.range(first_step, end_step, num_stages=STAGES):
@@ -185,9 +205,9 @@ def accumulate(
                 if SCALES == 1:
                     acc = dot(tile.to(DTYPE), inputs, acc)
                 elif DTYPE.is_fp8() or rows.shape[0] < GROUP_SIZE:
-                    acc += dot(tile.to(DTYPE), inputs) * load_scales(scales, channels, group, OUTPUTS, SCALES)
+                    acc += dot(tile.to(DTYPE), inputs) * load_scales(scales, scaled, group, OUTPUTS, SCALES)
                 else:  # scale the weights, which are no more than the sums: a second accumulator would spill
-                    tile *= load_scales(scales, channels, group, OUTPUTS, SCALES)
+                    tile *= load_scales(scales, scaled, group, OUTPUTS, SCALES)
                     acc = dot(tile.to(DTYPE), inputs, acc)
             else:
                 scale, zero = load_scales_and_zeros(scales, channels, group, OUTPUTS, SCALES)

@@ -1,13 +1,10 @@
 """Dense GEMMs with quantised weights."""
 
-from functools import partial
-
 import torch
 import torch.nn.functional as F
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from disagg.kernels.gpu.gemm.activations import prepare
 from disagg.kernels.gpu.gemm.mainloop import (
@@ -17,14 +14,15 @@ from disagg.kernels.gpu.gemm.mainloop import (
     load_scales,
     load_scales_and_zeros,
     matrix_arguments,
+    prefetch_codes,
     unpack_int4,
     upcast_fp8,
     variant_of,
 )
 from disagg.kernels.gpu.gemm.tiles import MANY_TOKENS, hopper_tiling, locate, num_splits, quantized_tiling, size_class
-from disagg.kernels.gpu.hardware import pdl_arguments
+from disagg.kernels.gpu.launching import pdl_arguments, wait_for_earlier_kernels
 from disagg.kernels.gpu.tiles import Tiling, launch_largest
-from disagg.kernels.interface import Layer
+from disagg.kernels.interface import Rows, as_tensor
 from disagg.kernels.quantized import QuantizedMatrix
 
 
@@ -42,6 +40,7 @@ def _quantized_gemm(
     GROUPS: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
     SCALES: tl.constexpr,
+    SHARED_ROWS: tl.constexpr,
     STEP: tl.constexpr,
     STAGES: tl.constexpr,
     PTX: tl.constexpr,
@@ -54,12 +53,22 @@ def _quantized_gemm(
     rows, columns = (tile * ROWS + tl.arange(0, ROWS)).to(tl.int64), column * COLUMNS + tl.arange(0, COLUMNS)
     valid, channels = rows < tokens, columns if OUTPUTS % COLUMNS == 0 else columns % OUTPUTS
     split, parts = tl.program_id(1), tl.num_programs(1)
-    if USE_PDL:
-        gdc_wait()
-        gdc_launch_dependents()
+    first_step, end_step = GROUPS // STEP * split // parts, GROUPS // STEP * (split + 1) // parts
+    if ROWS <= 64:  # such a step is bound by reading the weights
+        prefetch_codes(
+            codes,
+            channels,
+            first_step * STEP,
+            end_step * STEP,
+            OUTPUTS,
+            GROUP_SIZE,
+            4 if COLUMNS >= 64 else 16,
+            USE_PDL,
+        )
+    wait_for_earlier_kernels(USE_PDL)
     acc = accumulate(
-        x + rows * INPUTS, valid, codes, scales, channels, GROUPS // STEP * split // parts,
-        GROUPS // STEP * (split + 1) // parts, INPUTS, OUTPUTS, GROUP_SIZE, SCALES, STEP, STAGES, PTX,
+        x + rows * INPUTS, valid, codes, scales, channels, first_step, end_step, INPUTS, OUTPUTS, GROUP_SIZE, SCALES,
+        SHARED_ROWS, STEP, STAGES, PTX,
     )  # fmt: skip
     if x_scales is not None:
         acc *= tl.load(x_scales + rows, valid, 0.0)[None, :]
@@ -82,9 +91,7 @@ def _sum_splits(
     """Add up the splits in a fixed order, which atomic additions would not keep."""
     entries = tl.program_id(0) * TILE + tl.arange(0, TILE)
     in_bounds, acc = entries < tokens * OUTPUTS, tl.zeros([TILE], tl.float32)
-    if USE_PDL:
-        gdc_wait()
-        gdc_launch_dependents()
+    wait_for_earlier_kernels(USE_PDL)
     for split in tl.static_range(SPLITS):
         acc += tl.load(partials + split * tokens * OUTPUTS + entries, in_bounds, 0.0)
     tl.store(out + entries, acc, in_bounds)
@@ -117,12 +124,8 @@ def _dequantize(
         tl.store(destination + GROUP_SIZE // 2, high * scale, valid & (inputs + GROUP_SIZE // 2 < INPUTS))
 
 
-def quantized_linear(weight: QuantizedMatrix, bias: Tensor | None = None) -> Layer:
-    return partial(_linear, weight=weight, bias=bias)
-
-
-def _linear(x: Tensor, weight: QuantizedMatrix, bias: Tensor | None) -> Tensor:
-    rows, scales = prepare(x, weight)
+def quantized_gemm(inputs_or_norm: Rows, weight: QuantizedMatrix, bias: Tensor | None) -> Tensor:
+    (rows, scales), x = prepare(inputs_or_norm, weight), as_tensor(inputs_or_norm)
     (tokens, inputs), outputs, size = rows.shape, weight.outputs, size_class(len(x))
     if for_hopper := hopper_tiling(weight, x, size):
         from disagg.kernels.gpu.gemm.quantized_hopper import hopper_gemm
@@ -142,8 +145,8 @@ def _linear(x: Tensor, weight: QuantizedMatrix, bias: Tensor | None) -> Tensor:
     def launch(tiling: Tiling) -> None:
         _quantized_gemm[(triton.cdiv(tokens, tiling.rows) * triton.cdiv(outputs, tiling.columns), parts)](
             rows, scales, bias, partials, tokens, **matrix_arguments(weight), INPUTS=inputs,
-            STEP=groups_per_step(weight, rows.dtype), STAGES=tiling.stages, ROWS=tiling.rows, COLUMNS=tiling.columns,
-            **tiling.launch, **pdl_arguments(x.device),
+            SHARED_ROWS=weight.shared_rows, STEP=groups_per_step(weight, rows.dtype), STAGES=tiling.stages,
+            ROWS=tiling.rows, COLUMNS=tiling.columns, **tiling.launch, **pdl_arguments(x.device),
         )  # fmt: skip
 
     launch_largest(launch, best, (variant_of(weight), rows.dtype, partials.dtype, bias is None), "rows")

@@ -13,10 +13,11 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from disagg.kernels.gpu import hopper
-from disagg.kernels.gpu.gemm.hopper_mainloop import GROUP_SIZE, PLAIN, Shared, Sizes, accumulate
+from disagg.kernels.gpu.gemm.hopper_mainloop import GROUP_SIZE, Shared, Sizes, accumulate
 from disagg.kernels.gpu.gemm.tiles import locate
 from disagg.kernels.gpu.hardware import hardware
 from disagg.kernels.gpu.hopper import ROWS
+from disagg.kernels.gpu.launching import pdl_arguments, wait_for_earlier_kernels
 from disagg.kernels.gpu.tiles import Tiling
 from disagg.kernels.quantized import QuantizedMatrix
 
@@ -153,9 +154,9 @@ def _hopper_gemm(
     SIZES: gl.constexpr,
     TOKENS: gl.constexpr,
     STAGES: gl.constexpr,
+    USE_PDL: gl.constexpr,
 ) -> None:
     """Compute the `count` rows of `out`. For experts, each of the `used_tiles` has its rows and its expert listed."""
-    tiles = gl.cdiv(count, TOKENS) if tile_rows is None else gl.load(used_tiles)
     WARPS: gl.constexpr = 1 if tile_rows is None else 4  # the producer's
     inputs = hopper.make_tiles(x.dtype if tile_rows is None else x.dtype.element_ty, STAGES, TOKENS, GROUP_SIZE)
     ring = hopper.make_ring(STAGES, 1 if tile_rows is None else 32 * WARPS + 1)  # one thread expects the TMA's bytes
@@ -163,10 +164,12 @@ def _hopper_gemm(
     # writes the barrier's state there.
     token_scale_ring = ring if x_scales is None else hopper.make_ring(2, 32 * WARPS)
     fence_async_shared()
-    token_scales = gl.allocate_shared_memory(gl.float32, [2, TOKENS], PLAIN)
+    token_scales = gl.allocate_shared_memory(gl.float32, [2, TOKENS], hopper.UNSWIZZLED)
     staging = hopper.make_tiles(out.dtype.element_ty, 2, 8 if tile_rows is None else TOKENS, ROWS)
     stages = _make_stages(codes, STAGES), _make_stages(scales, STAGES)
     shared = Shared(inputs, *stages, ring, token_scales, token_scale_ring, staging)
+    wait_for_earlier_kernels(USE_PDL)
+    tiles = gl.cdiv(count, TOKENS) if tile_rows is None else gl.load(used_tiles)
     gl.warp_specialize(
         [
             (_compute, (shared, out, bias, tile_rows, count, tiles, SIZES, gl.constexpr(0))),
@@ -204,6 +207,7 @@ def hopper_gemm(
     columns = -(-weight.outputs // tiling.columns)
     sizes = Sizes(width, columns, weight.groups, weight.scales.shape[-3], count // len(x), x_scales is not None)
     _hopper_gemm[(hardware(x.device).multiprocessors,)](
-        inputs, x_scales, codes, scales, bias, out, count, *expert_tiles, sizes, tiling.rows, tiling.stages
-    )
+        inputs, x_scales, codes, scales, bias, out, count, *expert_tiles, sizes, tiling.rows, tiling.stages,
+        **pdl_arguments(x.device),
+    )  # fmt: skip
     return out

@@ -1,4 +1,4 @@
-"""FP8 KV, in the layout of `reference.fp8`. The plain attention kernels dequantise each tile as they load it."""
+"""FP8 KV, in the layout of `reference.fp8`. The plain attention kernels read it through the functions here."""
 
 from functools import partial
 
@@ -7,7 +7,8 @@ import triton.language as tl
 from torch import Tensor
 
 from disagg.kernels.gpu.attention import gqa, mla, write
-from disagg.kernels.gpu.attention.softmax import find_blocks
+from disagg.kernels.gpu.attention.softmax import dot, within_block
+from disagg.kernels.gpu.launching import pdl_arguments, wait_for_earlier_kernels
 from disagg.kernels.interface import AttentionMetadata, Norm, Rotary
 from disagg.kernels.reference import fp8 as reference
 from disagg.kernels.unpaged import unpaged
@@ -15,9 +16,19 @@ from disagg.protocol.layout import KVLayout
 
 FP8_MAX, MIN_SCALE, MAX_SCALE = map(tl.constexpr, (reference.FP8_MAX, reference.MIN_SCALE, reference.MAX_SCALE))
 
+_HAS_PTX = tl.constexpr(not triton.knobs.runtime.interpret)
+_CONVERT = """{
+.reg .b32 bytes;
+.reg .b16 even, odd;
+prmt.b32 bytes, $1, 0, 0x3120;
+mov.b32 {even, odd}, bytes;
+cvt.rn.f16x2.e4m3x2 $0, WHICH;
+}"""
+_BYTES = tl.constexpr(tuple(_CONVERT.replace("WHICH", which) for which in ("even", "odd")))
+
 
 @triton.jit
-def _scale_pairs(rows: tl.tensor, tokens: tl.tensor, WIDTH: tl.constexpr, BLOCK_SIZE: tl.constexpr) -> tl.tensor:
+def scale_pairs(rows: tl.tensor, tokens: tl.tensor, WIDTH: tl.constexpr, BLOCK_SIZE: tl.constexpr) -> tl.tensor:
     """Point to each token's two scales as one word, since a smaller load cannot be prefetched."""
     ROW_BYTES: tl.constexpr = (BLOCK_SIZE * (WIDTH + 4) + 15) // 16 * 16
     return (rows + (ROW_BYTES - 4 * BLOCK_SIZE)).to(tl.pointer_type(tl.int32)) + tokens
@@ -45,23 +56,26 @@ def _store(
     SECOND: tl.constexpr,
     PADDED_SECOND: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     token, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     slot = tl.load(slots + token).to(tl.int64)
+    wait_for_earlier_kernels(USE_PDL)
     if slot >= 0:
         source = entries + (token * tl.num_programs(1) + head) * (FIRST + SECOND)
         row = cache + slot // BLOCK_SIZE * block_stride + head * head_stride
         destination = row + slot % BLOCK_SIZE * (FIRST + SECOND)
         first = _store_half(source, destination, FIRST, PADDED_FIRST)
         second = _store_half(source + FIRST, destination + FIRST, SECOND, PADDED_SECOND)
-        tl.store(_scale_pairs(row, slot % BLOCK_SIZE, FIRST + SECOND, BLOCK_SIZE), first | second << 16)
+        tl.store(scale_pairs(row, slot % BLOCK_SIZE, FIRST + SECOND, BLOCK_SIZE), first | second << 16)
 
 
 def store(entries: Tensor, cache: Tensor, metadata: AttentionMetadata) -> None:
     widths = [size for half in metadata.layout.halves for size in (half, triton.next_power_of_2(half))]
     _store[entries.shape[:2]](
-        entries, cache, metadata.slot_mapping, *cache.stride()[:2], *widths, metadata.layout.block_size, num_warps=1
-    )
+        entries, cache, metadata.slot_mapping, *cache.stride()[:2], *widths, metadata.layout.block_size, num_warps=1,
+        **pdl_arguments(cache.device),
+    )  # fmt: skip
 
 
 def write_kv(
@@ -117,32 +131,78 @@ def _load_entries(
     BLOCK_SIZE: tl.constexpr,
     dtype: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    entries, valid = rows + keys % BLOCK_SIZE * (FIRST + SECOND), keys < end
-    scales = tl.load(_scale_pairs(rows, keys % BLOCK_SIZE, FIRST + SECOND, BLOCK_SIZE), valid, 0)
+    entries, valid = rows + within_block(keys, BLOCK_SIZE) * (FIRST + SECOND), keys < end
+    scales = tl.load(scale_pairs(rows, within_block(keys, BLOCK_SIZE), FIRST + SECOND, BLOCK_SIZE), valid, 0)
     first = _load_half(entries, scales, valid, FIRST, PADDED_FIRST, dtype)
     return first, _load_half(entries + FIRST, scales >> 16, valid, SECOND, PADDED_SECOND, dtype)
 
 
 @triton.jit
 def _load_keys(
-    cache: tl.tensor,
-    table: tl.tensor,
+    rows: tl.tensor,
     keys: tl.tensor,
     end: tl.tensor,
-    block_stride: int,
     WIDTH: tl.constexpr,
     PADDED: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     MASKED: tl.constexpr,
     dtype: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    rows = cache + find_blocks(table, keys, end, BLOCK_SIZE).to(tl.int64) * block_stride
     return _load_entries(rows, keys, end, WIDTH, PADDED, WIDTH, PADDED, BLOCK_SIZE, dtype)
+
+
+@triton.jit
+def _codes(words: tl.tensor, ODD: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
+    """Convert one byte of each word. PTX does so for two words at once."""
+    if _HAS_PTX:
+        halves = tl.inline_asm_elementwise(_BYTES[ODD], "=r,r", [words], tl.float16, True, 2)
+    else:
+        halves = (words >> 8 * ODD).to(tl.uint8).to(tl.float8e4nv, bitcast=True).to(tl.float16)
+    return halves.to(dtype)
+
+
+@triton.jit
+def _log2(x: tl.tensor) -> tl.tensor:
+    """The logarithm of a positive number to within 0.09, from its bits."""
+    return (x.to(tl.int32, bitcast=True) & 0x7FFFFFFF).to(tl.float32) * 2.0**-23 - 127
+
+
+@triton.jit
+def _decode_tile(
+    queries: tl.tuple,
+    rows: tl.tensor,
+    keys: tl.tensor,
+    end: tl.tensor,
+    visible: tl.tensor,
+    state: tl.tuple,
+    scale: float,
+    HEAD_DIM: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tuple]:
+    """Codes are read as 16-bit words, which the hardware can lay out for a matmul, and are multiplied unscaled."""
+    dtype: tl.constexpr = tl.float32 if queries[0].dtype == tl.float32 else tl.float16
+    row_max, row_sum, accs = state
+    pairs, tokens = tl.arange(0, queries[0].shape[1])[None, :], within_block(keys, BLOCK_SIZE)
+    words = (rows.to(tl.pointer_type(tl.uint16)) + tokens * HEAD_DIM)[:, None] + pairs
+    in_bounds = (keys < end)[:, None] & (pairs < HEAD_DIM // 2)
+    k, v = tl.trans(tl.load(words, in_bounds, 0)), tl.load(words + HEAD_DIM // 2, in_bounds, 0)
+    scales = tl.load(scale_pairs(rows, tokens, 2 * HEAD_DIM, BLOCK_SIZE), keys < end, 0)[None, :]
+    key_scales = scales.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
+    value_scales = (scales >> 16).to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32)
+    scores = dot(queries[1].to(dtype), _codes(k, 1, dtype), dot(queries[0].to(dtype), _codes(k, 0, dtype)))
+    scores = tl.where(visible, scores * (key_scales * scale), -float("inf"))
+    # The values' scales count in the row's maximum, so that a weight times its scale suits float16.
+    new_max = tl.maximum(row_max, tl.max(scores + _log2(value_scales), 1))
+    weights, decay = tl.exp2(scores - new_max[:, None]), tl.exp2(row_max - new_max)
+    scaled = (weights * value_scales).to(dtype)
+    even = dot(scaled, _codes(v, 0, dtype), accs[0] * decay[:, None])
+    odd = dot(scaled, _codes(v, 1, dtype), accs[1] * decay[:, None])
+    return new_max, row_sum * decay + tl.sum(weights, 1), (even, odd)
 
 
 def _gather(cache: Tensor, blocks: Tensor, layout: KVLayout) -> Tensor:
     return reference.dequantize(*reference.views(cache.index_select(0, blocks), layout), layout)
 
 
-attend = partial(gqa.attend, load=_load_keys)
+attend = partial(gqa.attend, reader=gqa.Reader(_load_keys, _decode_tile, 2))
 attend_latent = partial(mla.attend_latent, load=_load_entries, gather=_gather)

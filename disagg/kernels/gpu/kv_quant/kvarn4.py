@@ -6,15 +6,22 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 from disagg.kernels import kvarn
 from disagg.kernels.gpu.attention import plan as planning
 from disagg.kernels.gpu.attention import write
-from disagg.kernels.gpu.attention.softmax import LOG2_E, MIN_ROW_SUM, finish_segment, merge, read_segment, segment_rows
-from disagg.kernels.gpu.hardware import pdl_arguments
+from disagg.kernels.gpu.attention.prefill_work import find_vectors, own_waves, read_work, store_results
+from disagg.kernels.gpu.attention.softmax import (
+    LOG2_E,
+    MIN_ROW_SUM,
+    finish_segment,
+    merge_all,
+    read_segment,
+    segment_rows,
+)
 from disagg.kernels.gpu.kv_quant.kvarn4_mainloop import LoopOptions, attend_keys
 from disagg.kernels.gpu.kv_quant.kvarn4_write import quantize_finished, store_unfinished
+from disagg.kernels.gpu.launching import pdl_arguments, wait_for_earlier_kernels
 from disagg.kernels.gpu.tiles import Tiling, launch_largest
 from disagg.kernels.interface import AttentionMetadata, AttentionShape, Spans
 
@@ -25,7 +32,7 @@ class planner:
     def __init__(self, shape: AttentionShape, max_seqs: int, max_tokens: int, device: torch.device) -> None:
         self._attention = planning.Planner(shape, max_seqs, max_tokens, device)
         self._writes = kvarn.WritePlanner(shape, max_seqs, max_tokens, device)
-        self.graph_tokens = self._attention.graph_tokens
+        self.find_shared_prefixes = self._attention.find_shared_prefixes
 
     def plan(self, spans: Spans, graph_tokens: int | None = None) -> kvarn.Plan:
         return self._writes.plan(spans, graph_tokens, self._attention.plan(spans, graph_tokens))
@@ -59,9 +66,7 @@ def _decode(
 ) -> None:
     kv_head, partition = tl.program_id(0), tl.program_id(1)
     first_segment, end_segment = tl.load(partitions + partition), tl.load(partitions + partition + 1)
-    if USE_PDL:
-        gdc_wait()
-        gdc_launch_dependents()
+    wait_for_earlier_kernels(USE_PDL)
     for segment in range(first_segment, end_segment):
         token, request_index, first, end, partial = read_segment(segments, segment)
         heads, valid_heads = segment_rows(query_lens, token, kv_head, HEADS, GQA_RATIO, ROWS, QUERIES)
@@ -100,26 +105,27 @@ def _prefill(
     GQA_RATIO: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     tiles: tl.tensor,
+    queries: tl.tensor,
+    partials: tl.tensor,
+    partial_lse: tl.tensor,
     ROWS: tl.constexpr,
     WINDOW: tl.constexpr,
     LOOP: tl.constexpr,
 ) -> None:
-    kv_head, tile = tl.program_id(0), tiles + tl.program_id(1) * 4
-    token, count, position, request_index = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2), tl.load(tile + 3)
-    if count == 0:
-        return
     rows = tl.arange(0, ROWS)[:, None]
-    origin = (token.to(tl.int64) * HEADS + kv_head * GQA_RATIO) * HEAD_DIM
-    offsets = (rows // GQA_RATIO * HEADS + rows % GQA_RATIO) * HEAD_DIM + tl.arange(0, HEAD_DIM)
-    valid = rows // GQA_RATIO < count
-    first = tl.maximum(position - WINDOW + 1, 0) if WINDOW else 0 * position
-    _, row_sum, acc = attend_keys(
-        q + origin + offsets, valid, position + rows // GQA_RATIO, first, position + count, position,
-        position + count - 1, cache + kv_head * head_stride, tables + request_index * table_stride,
-        step_kv + kv_head * 2 * HEAD_DIM, spans + 2 * request_index, scale, block_stride,
-        HEADS // GQA_RATIO * 2 * HEAD_DIM, WINDOW, LOOP,
-    )  # fmt: skip
-    tl.store(out + origin + offsets, acc / row_sum[:, None], valid)
+    for wave in range(own_waves(tiles, HEADS // GQA_RATIO)):
+        work = read_work(tiles, wave, HEADS // GQA_RATIO)
+        vectors, valid = find_vectors(queries, work, rows, 0, HEADS, GQA_RATIO)
+        first = tl.maximum(work.position - WINDOW + 1, 0) if WINDOW else work.first_key
+        row_max, row_sum, acc = attend_keys(
+            q + vectors.to(tl.int64) * HEAD_DIM + tl.arange(0, HEAD_DIM), valid, work.position + rows // GQA_RATIO,
+            first, work.end_key, work.position, work.position + work.queries - 1, cache + work.kv_head * head_stride,
+            tables + work.request_index * table_stride, step_kv + work.kv_head * 2 * HEAD_DIM,
+            spans + 2 * work.request_index, scale, block_stride, HEADS // GQA_RATIO * 2 * HEAD_DIM, WINDOW, LOOP,
+        )  # fmt: skip
+        row_sum = tl.maximum(row_sum, MIN_ROW_SUM)
+        results, lse = (out, partials, partial_lse), row_max + tl.log2(row_sum)
+        store_results(acc / row_sum[:, None], lse, results, queries, work, HEADS, GQA_RATIO, HEAD_DIM)
 
 
 def _loop_options(tiling: Tiling) -> LoopOptions:
@@ -137,10 +143,16 @@ def attend(q: Tensor, cache: Tensor, metadata: AttentionMetadata, scale: float, 
     variant = q.device, metadata.layout, heads, window, plan.queries
 
     def prefill(tiling: Tiling) -> None:
-        assert plan.tiles is not None
-        _prefill[(kv_heads, len(plan.tiles))](
-            *common, plan.tiles, tiling.rows, window, _loop_options(tiling), **tiling.launch
-        )
+        assert plan.prefills is not None
+        if tiling.specialized:
+            from disagg.kernels.gpu.attention import gqa_hopper
+
+            gqa_hopper.prefill(q, out, cache, metadata, plan, scale, tiling, (writes.step_kv.half(), writes.spans))
+        else:
+            _prefill[(plan.prefills.programs,)](
+                *common, plan.prefills.tiles, plan.prefills.queries, plan.partials, plan.partial_lse, tiling.rows,
+                window, _loop_options(tiling), **tiling.launch,
+            )  # fmt: skip
 
     def decode(tiling: Tiling) -> None:
         schedule = plan.decodes[window]
@@ -148,12 +160,12 @@ def attend(q: Tensor, cache: Tensor, metadata: AttentionMetadata, scale: float, 
             *common, schedule.partitions, schedule.segments, plan.partials, plan.partial_lse, plan.query_lens,
             tiling.rows, plan.queries, window, _loop_options(tiling), **tiling.launch, **pdl_arguments(q.device),
         )  # fmt: skip
-        merge(schedule, plan, out)
 
     quantize_finished(cache, tables, writes)
-    if plan.tiles is not None:
+    if plan.prefills:
         launch_largest(prefill, plan.prefill_tiling, variant, "depth")
     if plan.num_decodes:
         launch_largest(decode, plan.decode_tiling, variant, "depth")
+    merge_all(plan, window, out)
     store_unfinished(cache, writes)
     return out @ kvarn.rotations(head_dim, q.dtype, q.device)[1]

@@ -6,11 +6,14 @@ import triton
 import triton.language as tl
 
 from disagg.kernels.gpu.attention.softmax import dot, init_softmax, update_softmax
-from disagg.kernels.gpu.kv_quant.kvarn4_write import RESIDUAL_TOKENS, TILE, in_residual, tile_row
+from disagg.kernels.gpu.kv_quant.kvarn4_write import RESIDUAL_TOKENS, TILE, in_residual, tile_block, tile_row
 
 _HALF = tl.constexpr(TILE.value // 2)
-_SHIFTS = "shl.b32 $0, $1, 4", "mov.b32 $0, $1", "shr.u32 $0, $1, 4", "shr.u32 $0, $1, 8"
-_NIBBLES = tl.constexpr(tuple(f"{shift}; lop3.b32 $0, $0, 0x00F000F0, 0x54005400, 0xEA;" for shift in _SHIFTS))
+_MASKS = "and.b32 $0, $1, 0x000F000F;", "and.b32 $0, $1, 0x00F000F0;"
+_NIBBLES = tl.constexpr((*_MASKS, *(f"shr.u32 $0, $1, 8; {mask.replace('$1', '$0')}" for mask in _MASKS)))
+# Left where they lie in a float16, codes need no conversion. They are subnormal numbers, with these units.
+_EARLY_UNIT, _LATE_UNIT = tl.constexpr(2.0**-24), tl.constexpr(2.0**-20)
+_WEIGHT_RANGE = tl.constexpr(2.0**14)  # weights are scaled up to this, so that small ones keep their precision
 
 
 class LoopOptions(NamedTuple):
@@ -20,16 +23,15 @@ class LoopOptions(NamedTuple):
 
 
 @triton.jit
-def _code(words: tl.tensor, INDEX: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
-    """Extract one code from each word, as a float16.
-
-    Placed in the middle bits of float16's 64, a code needs no conversion, and PTX moves two of them at once.
-    """
+def _codes(
+    words: tl.tensor, ODD: tl.constexpr, LATE: tl.constexpr, dtype: tl.constexpr, PTX: tl.constexpr
+) -> tl.tensor:
+    """Extract one code from each word, times its unit. PTX does so for two words at once."""
     if PTX:
-        bits = tl.inline_asm_elementwise(_NIBBLES[INDEX], "=r,r", [words], tl.uint16, True, 2)
+        bits = tl.inline_asm_elementwise(_NIBBLES[2 * ODD + LATE], "=r,r", [words], tl.uint16, True, 2)
     else:
-        bits = ((words >> 4 * INDEX & 15) << 4 | 0x5400).to(tl.uint16)
-    return bits.to(tl.float16, bitcast=True) - 64
+        bits = (words >> 8 * ODD & 15 << 4 * LATE).to(tl.uint16)
+    return bits.to(tl.float16, bitcast=True).to(dtype)
 
 
 @triton.jit
@@ -40,35 +42,52 @@ def _load_factor(factors: tl.tensor, pairs: tl.tensor, odd: tl.tensor, dtype: tl
 
 
 @triton.jit
-def _scores(
-    queries: tl.tuple, words: tl.tensor, factors: tl.tuple, mask: tl.tensor, LATE: tl.constexpr, PTX: tl.constexpr
-) -> tl.tensor:
-    """The scores of a tile's early or late tokens, from `[channel pair, token]` words. `mask` is 0 or -infinity."""
+def _token_factor(factors: tl.tuple, INDEX: tl.constexpr, LATE: tl.constexpr) -> tl.tensor:
+    _, by_token, tokens = factors
+    return _load_factor(by_token + INDEX * TILE + LATE * _HALF, tokens // 2, tokens % 2, tl.float32)[None, :]
+
+
+@triton.jit
+def _scores(queries: tl.tuple, words: tl.tensor, factors: tl.tuple, PTX: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The scores of a tile's early and late tokens, from `[channel pair, token]` words.
+
+    Each channel's step is applied to the queries, which are fewer than the codes.
+    """
     HEAD_DIM: tl.constexpr = 2 * words.shape[0]
     dtype: tl.constexpr = queries[0].dtype
-    by_channel, by_token, tokens = factors
-    pairs, sums = tl.arange(0, HEAD_DIM // 2), mask
+    pairs = tl.arange(0, HEAD_DIM // 2)
+    offsets = tl.zeros([queries[0].shape[0], words.shape[1]], tl.float32)
     for odd in tl.static_range(2):
-        step = _load_factor(by_channel, pairs, odd, dtype)
-        offset = _load_factor(by_channel + HEAD_DIM, pairs, odd, dtype)
-        sums = dot(queries[odd], _code(words, 2 * odd + LATE, PTX) * step[:, None] + offset[:, None], sums)
-    return sums * _load_factor(by_token + 2 * TILE + LATE * _HALF, tokens // 2, tokens % 2, tl.float32)[None, :]
+        offset = _load_factor(factors[0] + HEAD_DIM, pairs, odd, dtype)[:, None]
+        offsets = dot(queries[odd], offset.broadcast_to(words.shape), offsets)
+    early, late = offsets * _EARLY_UNIT, offsets * _LATE_UNIT
+    for odd in tl.static_range(2):
+        scaled = queries[odd] * _load_factor(factors[0], pairs, odd, dtype)[None, :]
+        early = dot(scaled, _codes(words, odd, 0, dtype, PTX), early)
+        late = dot(scaled, _codes(words, odd, 1, dtype, PTX), late)
+    return early * (_token_factor(factors, 2, 0) / _EARLY_UNIT), late * (_token_factor(factors, 2, 1) / _LATE_UNIT)
 
 
 @triton.jit
 def _weigh_values(
-    weights: tl.tuple, words: tl.tensor, factors: tl.tuple, acc: tl.tensor, ODD: tl.constexpr, PTX: tl.constexpr
-) -> tl.tensor:
-    """Add the weighted values' even or odd channels to `acc`, from `[token, channel pair]` words."""
+    early: tl.tensor, late: tl.tensor, words: tl.tensor, factors: tl.tuple, dtype: tl.constexpr, PTX: tl.constexpr
+) -> tl.tuple:
+    """The weighted sums of a tile's even and odd channels, from `[token, channel pair]` words.
+
+    Each token's step is applied to its weights, which are fewer than the codes.
+    """
     HEAD_DIM: tl.constexpr = 2 * words.shape[1]
-    dtype: tl.constexpr = weights[0].dtype
-    by_channel, by_token, tokens = factors
-    scale = _load_factor(by_channel + 2 * HEAD_DIM, tl.arange(0, HEAD_DIM // 2), ODD, dtype)[None, :]
-    for late in tl.static_range(2):
-        step = _load_factor(by_token + late * _HALF, tokens // 2, tokens % 2, dtype)[:, None]
-        offset = _load_factor(by_token + TILE + late * _HALF, tokens // 2, tokens % 2, dtype)[:, None]
-        acc = dot(weights[late], (_code(words, 2 * ODD + late, PTX) * step + offset) * scale, acc)
-    return acc
+    early_step, late_step = _token_factor(factors, 0, 0), _token_factor(factors, 0, 1)
+    gain = _WEIGHT_RANGE / tl.max(tl.maximum(tl.abs(early_step), tl.abs(late_step)), 1, keep_dims=True)
+    offsets = tl.sum(early * _token_factor(factors, 1, 0) + late * _token_factor(factors, 1, 1), 1, keep_dims=True)
+    early = (early * (early_step * gain)).to(dtype)
+    late = (late * (late_step * (gain * (_EARLY_UNIT / _LATE_UNIT)))).to(dtype)
+    sums: tl.tuple = ()
+    for odd in tl.static_range(2):
+        part = dot(late, _codes(words, odd, 1, dtype, PTX), dot(early, _codes(words, odd, 0, dtype, PTX)))
+        scale = _load_factor(factors[0] + 2 * HEAD_DIM, tl.arange(0, HEAD_DIM // 2), odd, tl.float32)[None, :]
+        sums += ((part * (1 / _EARLY_UNIT / gain) + offsets) * scale,)
+    return sums
 
 
 @triton.jit
@@ -93,12 +112,14 @@ def _attend_quantized(
     HEAD_DIM: tl.constexpr = query.shape[1]
     STEP: tl.constexpr = LOOP.keys // 2
     PTX: tl.constexpr = LOOP.ptx
-    queries, zeros = query.reshape(ROWS, HEAD_DIM // 2, 2).split(), tl.zeros([ROWS, STEP], tl.float32)
+    queries = query.reshape(ROWS, HEAD_DIM // 2, 2).split()
     row_max, row_sum, even = init_softmax(ROWS, HEAD_DIM // 2)
-    odd = even
+    # Blocks are looked up one step ahead. Otherwise Triton would spend pipeline stages on the look-up.
+    odd, block = even, tile_block(table, tl.minimum(first_tile, end_tile - 1))
     for step in tl.range(first_tile * (_HALF // STEP), end_tile * (_HALF // STEP), num_stages=LOOP.stages):
         tile = step // (_HALF // STEP)
-        row, by_channel, by_token = tile_row(cache, table, tile, block_stride, HEAD_DIM)
+        row, by_channel, by_token = tile_row(cache, block, block_stride, HEAD_DIM)
+        block = tile_block(table, tl.minimum((step + 1) // (_HALF // STEP), end_tile - 1))
         tokens = step * STEP - tile * _HALF + tl.arange(0, STEP)
         words = row.to(tl.pointer_type(tl.uint16)) + tokens[:, None] * (HEAD_DIM // 2) + tl.arange(0, HEAD_DIM // 2)
         k, v, factors = tl.trans(tl.load(words)), tl.load(words + _HALF * HEAD_DIM // 2), (by_channel, by_token, tokens)
@@ -107,14 +128,13 @@ def _attend_quantized(
         else:
             keys = (tile * TILE + tokens)[None, :]
             visible = (keys >= oldest) & (keys < edge), (keys + _HALF >= oldest) & (keys + _HALF < edge)
-        early = _scores(queries, k, factors, tl.where(visible[0], zeros, -float("inf")), 0, PTX)
-        late = _scores(queries, k, factors, tl.where(visible[1], zeros, -float("inf")), 1, PTX)
+        early, late = _scores(queries, k, factors, PTX)
+        early, late = tl.where(visible[0], early, -float("inf")), tl.where(visible[1], late, -float("inf"))
         new_max = tl.maximum(row_max, tl.max(tl.maximum(early, late), 1) * scale)
         early, late = tl.exp2(early * scale - new_max[:, None]), tl.exp2(late * scale - new_max[:, None])
-        decay, weights = tl.exp2(row_max - new_max), (early.to(query.dtype), late.to(query.dtype))
+        decay, sums = tl.exp2(row_max - new_max), _weigh_values(early, late, v, factors, query.dtype, PTX)
         row_max, row_sum = new_max, row_sum * decay + tl.sum(early + late, 1)
-        even = _weigh_values(weights, v, factors, even * decay[:, None], 0, PTX)
-        odd = _weigh_values(weights, v, factors, odd * decay[:, None], 1, PTX)
+        even, odd = even * decay[:, None] + sums[0], odd * decay[:, None] + sums[1]
     return row_max, row_sum, tl.join(even, odd).reshape(query.shape)
 
 

@@ -15,11 +15,16 @@ _QUANTIZERS = 16  # programs for each head's keys, and for its values. It is fix
 
 
 @triton.jit
+def tile_block(table: tl.tensor, tile: tl.tensor) -> tl.tensor:
+    return tl.load(table + TILE_TABLE_OFFSET + tile)
+
+
+@triton.jit
 def tile_row(
-    cache: tl.tensor, table: tl.tensor, tile: tl.tensor, block_stride: tl.constexpr, HEAD_DIM: tl.constexpr
+    cache: tl.tensor, block: tl.tensor, block_stride: tl.constexpr, HEAD_DIM: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Pointers to a tile's codes, to its factors for each channel, and to its factors for each token."""
-    row = cache + tl.load(table + TILE_TABLE_OFFSET + tile).to(tl.int64) * block_stride
+    row = cache + block.to(tl.int64) * block_stride
     by_channel = row.to(tl.pointer_type(tl.float16)) + TILE * HEAD_DIM // 2
     return row, by_channel, by_channel + 3 * HEAD_DIM
 
@@ -120,7 +125,7 @@ def _quantize_tiles(
             cache, table, step_kv + head * 2 * HEAD_DIM, spans + 2 * request_index, positions, (tile + 1) * TILE, part,
             block_stride, step_stride, HEAD_DIM,
         ).to(tl.float32)  # fmt: skip
-        row, by_channel, by_token = tile_row(cache, table, tile, block_stride, HEAD_DIM)
+        row, by_channel, by_token = tile_row(cache, tile_block(table, tile), block_stride, HEAD_DIM)
         if part == 0:
             _quantize(x, row, by_channel, by_token + 2 * TILE, 0)
         else:

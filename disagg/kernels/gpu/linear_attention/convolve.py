@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from disagg.kernels import recurrence
+from disagg.kernels.gpu.launching import pdl_arguments, prefetch, wait_for_earlier_kernels
 from disagg.kernels.interface import Norm
 from disagg.kernels.recurrence import DeltaRule, RecurrentSpans
 
@@ -72,6 +73,7 @@ def _convolve(
     HISTORY: tl.constexpr,
     PADDED_HISTORY: tl.constexpr,
     TILE: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     """Convolve one query, key or value in each program.
 
@@ -86,7 +88,14 @@ def _convolve(
         + columns
     )
     ends = history + head * head_stride + HISTORY * ROW + tl.where(part < 2, part * KEY, 2 * KEY + value) + columns
-    for tile in range(tl.program_id(0), tl.load(counts + 1), tl.num_programs(0)):
+    num_tiles = tl.load(counts + 1)
+    if USE_PDL and tl.program_id(0) < num_tiles:
+        state = tl.maximum(read_span(spans, tl.load(tiles + 2 * tl.program_id(0))).read, 0)
+        earlier = tl.minimum(tl.arange(0, PADDED_HISTORY), HISTORY - 1)[:, None] - HISTORY
+        prefetch(tl.where(in_bounds, ends + state * state_stride + earlier * ROW, history), USE_PDL)
+        prefetch(taps + tl.where(in_bounds, channels, 0) * (HISTORY + 1), USE_PDL)
+    wait_for_earlier_kernels(USE_PDL)
+    for tile in range(tl.program_id(0), num_tiles, tl.num_programs(0)):
         first, count, kept, read, write = read_span(spans, tl.load(tiles + 2 * tile))
         before, oldest = tl.load(tiles + 2 * tile + 1), tl.where(read < 0, 0, -HISTORY)
         offsets = before + tl.arange(0, TILE)[:, None].to(tl.int64)
@@ -118,6 +127,7 @@ def convolve(x: Tensor, rule: DeltaRule, history: Tensor, batch: RecurrentSpans)
         x, rule.taps, history, out, batch.spans, batch.tiles, batch.counts, x.stride(0), *history.stride()[:2],
         shape.heads, shape.value_heads_per_key, shape.key_dim, shape.value_dim, padded, history_len,
         triton.next_power_of_2(history_len), batch.tile, num_warps=max(batch.tile // 8, 1), num_stages=1,
+        **pdl_arguments(x.device),
     )  # fmt: skip
     return out
 
@@ -134,13 +144,16 @@ def _gated_norm(
     HEAD_DIM: tl.constexpr,
     PADDED: tl.constexpr,
     HEADS: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     token, columns = tl.program_id(0).to(tl.int64), tl.arange(0, PADDED)[None, :]
     head = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
     in_bounds, offsets = (head < ALL_HEADS) & (columns < HEAD_DIM), head * HEAD_DIM + columns
+    gains = tl.load(gain + columns, columns < HEAD_DIM)
+    wait_for_earlier_kernels(USE_PDL)
     y = tl.load(x + token * ALL_HEADS * HEAD_DIM + offsets, in_bounds, 0.0).to(tl.float32)
     z = tl.load(gate + token * gate_stride + offsets, in_bounds, 0.0).to(tl.float32)
-    y *= tl.rsqrt(tl.sum(y * y, 1, keep_dims=True) / HEAD_DIM + eps) * tl.load(gain + columns, columns < HEAD_DIM)
+    y *= tl.rsqrt(tl.sum(y * y, 1, keep_dims=True) / HEAD_DIM + eps) * gains
     tl.store(out + token * ALL_HEADS * HEAD_DIM + offsets, y * z * tl.sigmoid(z), in_bounds)
 
 
@@ -149,6 +162,6 @@ def gated_norm(x: Tensor, gate: Tensor, norm: Norm) -> Tensor:
     out = x.new_empty(tokens, heads * head_dim)
     _gated_norm[(tokens, triton.cdiv(heads, _HEADS_PER_PROGRAM))](
         x, gate, norm.weight, out, gate.stride(0), norm.eps, heads, head_dim, triton.next_power_of_2(head_dim),
-        _HEADS_PER_PROGRAM,
+        _HEADS_PER_PROGRAM, **pdl_arguments(x.device),
     )  # fmt: skip
     return out

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from disagg.kernels import recurrence
 from disagg.kernels.gpu.attention.softmax import dot
+from disagg.kernels.gpu.launching import pdl_arguments, prefetch, wait_for_earlier_kernels
 from disagg.kernels.gpu.linear_attention.convolve import MAX_PROGRAMS, convolve, read_span
 from disagg.kernels.gpu.tiles import padded
 from disagg.kernels.recurrence import DeltaRule, RecurrentSpans
@@ -81,9 +82,17 @@ def _step(
     SIZES: tl.constexpr,
     PADDED: tl.constexpr,
     COLUMNS: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     own, in_bounds, channels, columns = _own_state(matrices, head_stride, SIZES, PADDED, COLUMNS)
-    for span in range(tl.program_id(0), tl.load(counts), tl.num_programs(0)):
+    num_spans = tl.load(counts)
+    if USE_PDL and tl.program_id(0) < num_spans:
+        head, first_read = tl.program_id(1), tl.maximum(read_span(spans, tl.program_id(0)).read, 0)
+        rows = head % SIZES[1] * SIZES[2] + tl.minimum(channels, SIZES[2] - 1)
+        lines = matrices + head // SIZES[1] * head_stride + rows * SIZES[3] + tl.program_id(2) * COLUMNS
+        prefetch(lines + first_read * state_stride, USE_PDL)
+    wait_for_earlier_kernels(USE_PDL)
+    for span in range(tl.program_id(0), num_spans, tl.num_programs(0)):
         first, count, kept, read, write = read_span(spans, span)
         state = tl.load(own + read * state_stride, tl.where(in_bounds, read, -1) >= 0, 0.0)
         for offset in range(count):
@@ -190,7 +199,7 @@ def recur(x: Tensor, gates: Tensor, rule: DeltaRule, cache: Tensor, batch: Recur
     state = matrices, out, *matrices.stride()[:2]
     grid = min(batch.host_counts[0], MAX_PROGRAMS // 4), heads, triton.cdiv(shape.value_dim, _COLUMNS)
     if batch.tile < recurrence.TILE:
-        _step[grid](*inputs, *state, *sizes, _COLUMNS, num_stages=1)
+        _step[grid](*inputs, *state, *sizes, _COLUMNS, num_stages=1, **pdl_arguments(x.device))
     else:
         solved = x.new_empty(len(x), heads, 2 * recurrence.TILE)
         _prepare[(min(batch.host_counts[1], MAX_PROGRAMS), heads)](*inputs, batch.tiles, solved, *sizes, num_stages=1)

@@ -1,16 +1,18 @@
 """The experts' grouped GEMMs, and their weighted sum. Nothing waits for the host, so all of it runs in a graph."""
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from disagg.kernels.gpu.attention.softmax import dot
+from disagg.kernels.gpu.gemm import gemv
 from disagg.kernels.gpu.gemm.activations import TL_FP8_MAX, prepare
 from disagg.kernels.gpu.gemm.mainloop import accumulate, groups_per_step, matrix_arguments, variant_of
 from disagg.kernels.gpu.gemm.tiles import hopper_tiling, quantized_tiling, size_class
+from disagg.kernels.gpu.launching import pdl_arguments, wait_for_earlier_kernels
 from disagg.kernels.gpu.moe.sorting import SortedTokens, find_expert, find_rows
 from disagg.kernels.gpu.tiles import Tiling, expert_tiling, launch_largest
+from disagg.kernels.interface import Rows, as_tensor
 from disagg.kernels.quantized import Matrix, QuantizedMatrix
 
 
@@ -31,8 +33,10 @@ def _grouped_gemm(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     """Compute `out[row_id] = x[row_id // OUTPUTS_PER_ROW] @ matrices[its expert].T`, and if `GATED` the activation."""
+    wait_for_earlier_kernels(USE_PDL)
     expert, expert_tiles = find_expert(counts, EXPERTS, PADDED_EXPERTS, ROWS)
     if expert >= EXPERTS:
         return
@@ -73,13 +77,16 @@ def _grouped_quantized_gemm(
     GROUPS: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
     SCALES: tl.constexpr,
+    SHARED_ROWS: tl.constexpr,
     STEP: tl.constexpr,
     STAGES: tl.constexpr,
     PTX: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     """The grouped GEMM for quantised matrices. If `GATED`, a tile is half gate and half up projection."""
+    wait_for_earlier_kernels(USE_PDL)
     expert, expert_tiles = find_expert(counts, EXPERTS, PADDED_EXPERTS, ROWS)
     if expert >= EXPERTS:
         return
@@ -96,7 +103,7 @@ def _grouped_quantized_gemm(
     scales += before * (SCALES * PER_BYTE)
     acc = accumulate(
         x + row_id // OUTPUTS_PER_ROW * INPUTS, valid, codes, scales, channels, 0, GROUPS // STEP,
-        INPUTS, OUTPUTS, GROUP_SIZE, SCALES, STEP, STAGES, PTX,
+        INPUTS, OUTPUTS, GROUP_SIZE, SCALES, SHARED_ROWS, STEP, STAGES, PTX,
     )  # fmt: skip
     if x_scales is not None:
         acc *= tl.load(x_scales + row_id // OUTPUTS_PER_ROW)[None, :]
@@ -113,14 +120,20 @@ def _weighted_sum(
     scales: tl.tensor,
     topk_weights: tl.tensor,
     base: tl.tensor,
+    base_gate: tl.tensor,
     out: tl.tensor,
     WIDTH: tl.constexpr,
     TOP_K: tl.constexpr,
     TILE: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * TILE + tl.arange(0, TILE)
-    acc = tl.load(base + token * WIDTH + columns, columns < WIDTH).to(tl.float32)
+    acc = tl.zeros([TILE], tl.float32)
+    wait_for_earlier_kernels(USE_PDL)
+    if base is not None:
+        gain = 1.0 if base_gate is None else tl.sigmoid(tl.load(base_gate + token).to(tl.float32))
+        acc += gain * tl.load(base + token * WIDTH + columns, columns < WIDTH)
     for rank in tl.static_range(TOP_K):
         row_id = token * TOP_K + rank
         weight = tl.load(topk_weights + row_id)
@@ -130,12 +143,27 @@ def _weighted_sum(
     tl.store(out + token * WIDTH + columns, acc, columns < WIDTH)
 
 
-def experts(x: Tensor, gate_up: Matrix, down: Matrix, topk_weights: Tensor, topk_ids: Tensor, base: Tensor) -> Tensor:
-    (tokens, top_k), width = topk_ids.shape, x.shape[1]
-    sorted_tokens = SortedTokens(topk_ids, len(down.codes if isinstance(down, QuantizedMatrix) else down))
-    results, scales = grouped_gemms(x, gate_up, down, sorted_tokens)
-    out = torch.empty_like(base)
-    _weighted_sum[(tokens, triton.cdiv(width, 1024))](results, scales, topk_weights, base, out, width, top_k, 1024)
+def experts(
+    x: Rows,
+    gate_up: Matrix,
+    down: Matrix,
+    topk_weights: Tensor,
+    topk_ids: Tensor,
+    base: Tensor | None = None,
+    base_gate: Tensor | None = None,
+) -> Tensor:
+    x, (tokens, top_k) = as_tensor(x), topk_ids.shape
+    count, width = len(down.codes if isinstance(down, QuantizedMatrix) else down), x.shape[1]
+    # While few tokens have an expert in common, grouping them would save little reading.
+    is_sparse = triton.next_power_of_2(tokens) * top_k <= max(count * gemv.TUNE.get("share", 0.5), top_k)
+    if is_sparse and gemv.takes(gate_up) and gemv.takes(down) and not gemv.TUNE.get("off"):
+        inner = gemv.gemv(x, gate_up, gated=True, topk_ids=topk_ids)
+        return gemv.gemv(inner, down, topk_ids=topk_ids, combine=(topk_weights, base, base_gate))
+    results, scales = grouped_gemms(x, gate_up, down, SortedTokens(topk_ids, count))
+    out = x.new_empty(tokens, width)
+    _weighted_sum[(tokens, triton.cdiv(width, 1024))](
+        results, scales, topk_weights, base, base_gate, out, width, top_k, 1024, **pdl_arguments(x.device)
+    )
     return out
 
 
@@ -162,7 +190,7 @@ def _run_plain(x: Tensor, matrices: Tensor, gated: bool, sorted_tokens: SortedTo
         columns = tiling.columns if gated else 2 * tiling.columns
         _grouped_gemm[(triton.cdiv(outputs, columns), sorted_tokens.max_tiles(tiling.rows))](
             x, matrices, results, *sorted_tokens.arguments, x.shape[1], outputs, sorted_tokens.total // len(x), gated,
-            tiling.rows, columns, tiling.depth, **tiling.launch,
+            tiling.rows, columns, tiling.depth, **tiling.launch, **pdl_arguments(x.device),
         )  # fmt: skip
 
     best = expert_tiling(sorted_tokens.total / sorted_tokens.experts, x.element_size())
@@ -188,7 +216,8 @@ def _run_quantized(
         _grouped_quantized_gemm[(triton.cdiv(matrices.outputs, tiling.columns), sorted_tokens.max_tiles(tiling.rows))](
             rows, scales, results, *sorted_tokens.arguments, rows.shape[1], sorted_tokens.total // len(rows), gated,
             **matrix_arguments(matrices), STEP=groups_per_step(matrices, rows.dtype), STAGES=tiling.stages,
-            ROWS=tiling.rows, COLUMNS=tiling.columns, **tiling.launch,
+            SHARED_ROWS=matrices.shared_rows, ROWS=tiling.rows, COLUMNS=tiling.columns, **tiling.launch,
+            **pdl_arguments(x.device),
         )  # fmt: skip
 
     launch_largest(launch, quantized_tiling(matrices, size, x.dtype), (variant_of(matrices), rows.dtype, gated), "rows")

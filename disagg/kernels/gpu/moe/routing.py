@@ -5,13 +5,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from disagg.kernels.interface import Routing
+from disagg.kernels.gpu.gemm.gemv import gemv
+from disagg.kernels.gpu.gemm.linear import suits_gemv
+from disagg.kernels.gpu.launching import pdl_arguments, wait_for_earlier_kernels
+from disagg.kernels.interface import Routing, Rows, as_tensor
 
 
 @triton.jit
 def _route(
     logits: tl.tensor,
     bias: tl.tensor,
+    slot_mapping: tl.tensor,
     weights: tl.tensor,
     topk_ids: tl.tensor,
     scale: float,
@@ -20,18 +24,20 @@ def _route(
     MEMBERS: tl.constexpr,
     PADDED_MEMBERS: tl.constexpr,
     TOP_K: tl.constexpr,
-    PADDED_K: tl.constexpr,
     TOP_GROUPS: tl.constexpr,
     GROUP_BEST: tl.constexpr,
     SIGMOID: tl.constexpr,
     NORMALIZE: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     token = tl.program_id(0)
     group, member = tl.arange(0, PADDED_GROUPS), tl.arange(0, PADDED_MEMBERS)[None, :]
     expert = group[:, None] * MEMBERS + member
     valid = (group[:, None] < GROUPS) & (member < MEMBERS)
+    is_padding = False if slot_mapping is None else tl.load(slot_mapping + token) < 0
+    wait_for_earlier_kernels(USE_PDL)
     x = tl.load(logits + token * GROUPS * MEMBERS + expert, valid, 0.0)
-    # A graph's padding rows hold anything, and must still pick distinct experts that exist.
+    # A row that is not finite must still pick distinct experts that exist.
     x = tl.where(valid, tl.where(tl.abs(x) < float("inf"), x, 0.0), -float("inf"))
     if SIGMOID:
         scores = tl.sigmoid(x)
@@ -49,30 +55,37 @@ def _route(
             is_open |= group == tl.argmax(tl.where(is_open, -float("inf"), group_score), 0)
         biased = tl.where(is_open[:, None], biased, -float("inf"))
 
-    ranks = tl.arange(0, PADDED_K)
-    ids, id_scores = tl.zeros([PADDED_K], tl.int32), tl.zeros([PADDED_K], tl.float32)
+    # As integers the scores keep their order, and a warp finds their maximum with one instruction.
+    bits = biased.to(tl.int32, bitcast=True)
+    keys, ranks = tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits), tl.full(expert.shape, TOP_K, tl.int32)
     for rank in tl.static_range(TOP_K):
-        winner = tl.min(tl.where(valid & (biased == tl.max(biased)), expert, GROUPS * MEMBERS - 1))
-        won = valid & (expert == winner)
-        ids = tl.where(ranks == rank, winner, ids)
-        id_scores = tl.where(ranks == rank, tl.sum(tl.where(won, scores, 0.0)), id_scores)
-        biased = tl.where(won, -float("inf"), biased)
+        won = valid & (expert == tl.min(tl.where(valid & (keys == tl.max(keys)), expert, GROUPS * MEMBERS)))
+        keys, ranks = tl.where(won, -(2**31), keys), tl.where(won, rank, ranks)
     if NORMALIZE:
-        id_scores /= tl.sum(id_scores) + 1e-20
-    tl.store(topk_ids + token * TOP_K + ranks, ids, ranks < TOP_K)
-    tl.store(weights + token * TOP_K + ranks, id_scores * scale, ranks < TOP_K)
+        scores /= tl.sum(tl.where(ranks < TOP_K, scores, 0.0)) + 1e-20
+    tl.store(topk_ids + token * TOP_K + ranks, tl.where(is_padding, -1, expert), ranks < TOP_K)
+    tl.store(weights + token * TOP_K + ranks, scores * scale, ranks < TOP_K)
 
 
-def route(x: Tensor, gate: Tensor, bias: Tensor | None, routing: Routing) -> tuple[Tensor, Tensor]:
-    # Rounding the logits to 16 bits would change which experts win.
+def _logits(x: Rows, gate: Tensor) -> Tensor:
+    """They are float32, since rounding them to 16 bits would change which experts win."""
+    if suits_gemv(len(x), gate):
+        return gemv(x, gate, out_dtype=torch.float32)
+    x = as_tensor(x)
     needs_float32 = x.is_cuda and x.dtype != torch.float32
-    logits = torch.mm(x, gate.T, out_dtype=torch.float32) if needs_float32 else torch.mm(x.float(), gate.float().T)
+    return torch.mm(x, gate.T, out_dtype=torch.float32) if needs_float32 else torch.mm(x.float(), gate.float().T)
+
+
+def route(
+    x: Rows, gate: Tensor, bias: Tensor | None, routing: Routing, slot_mapping: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    logits = _logits(x, gate)
     weights = logits.new_empty(len(x), routing.top_k)
     topk_ids = torch.empty_like(weights, dtype=torch.int32)
     members, pad = len(gate) // routing.groups, triton.next_power_of_2
     _route[(len(x),)](
-        logits, bias, weights, topk_ids, routing.scale, routing.groups, pad(routing.groups), members, pad(members),
-        routing.top_k, pad(routing.top_k), routing.top_groups, routing.group_best, routing.sigmoid, routing.normalize,
-        num_warps=1,
+        logits, bias, slot_mapping, weights, topk_ids, routing.scale, routing.groups, pad(routing.groups), members,
+        pad(members), routing.top_k, routing.top_groups, routing.group_best, routing.sigmoid, routing.normalize,
+        num_warps=1, **pdl_arguments(logits.device),
     )  # fmt: skip
     return weights, topk_ids

@@ -4,6 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from disagg.kernels.gpu.launching import pdl_arguments, wait_for_earlier_kernels
+
 
 @triton.jit(do_not_specialize=["tokens"])
 def _sort_by_expert(
@@ -14,10 +16,12 @@ def _sort_by_expert(
     TOP_K: tl.constexpr,
     PADDED_K: tl.constexpr,
     TILE: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     """List each expert's row ids, in order. An expert has at most one for each token."""
     expert, ranks = tl.program_id(0), tl.arange(0, PADDED_K)[None, :]
     count = 0
+    wait_for_earlier_kernels(USE_PDL)
     for start in range(0, tokens, TILE):
         token = start + tl.arange(0, TILE)[:, None]
         theirs = tl.load(topk_ids + token * TOP_K + ranks, (token < tokens) & (ranks < TOP_K), -1)
@@ -59,8 +63,10 @@ def _list_tiles(
     EXPERTS: tl.constexpr,
     PADDED_EXPERTS: tl.constexpr,
     ROWS: tl.constexpr,
+    USE_PDL: tl.constexpr,
 ) -> None:
     """Write each tile's row ids, padded with -1, and its expert."""
+    wait_for_earlier_kernels(USE_PDL)
     expert, expert_tiles = find_expert(counts, EXPERTS, PADDED_EXPERTS, ROWS)
     if tl.program_id(1) == 0:
         tl.store(used, tl.sum(expert_tiles[2]))
@@ -80,9 +86,11 @@ class SortedTokens:
         (self.tokens, top_k), self.experts, self.total = topk_ids.shape, experts, topk_ids.numel()
         self.topk_ids, self._tile_rows = topk_ids, dict[int, tuple[Tensor, ...]]()
         self._lists, self._counts = topk_ids.new_empty(experts, self.tokens), topk_ids.new_empty(experts)
+        tile, warps = (128, 4) if self.tokens <= 128 else (1024, 8)
         _sort_by_expert[(experts,)](
-            topk_ids, self._lists, self._counts, self.tokens, top_k, triton.next_power_of_2(top_k), 1024, num_warps=8
-        )
+            topk_ids, self._lists, self._counts, self.tokens, top_k, triton.next_power_of_2(top_k), tile,
+            num_warps=warps, **pdl_arguments(topk_ids.device),
+        )  # fmt: skip
 
     @property
     def arguments(self) -> tuple[Tensor, Tensor, int, int, int]:
@@ -97,5 +105,7 @@ class SortedTokens:
         if rows not in self._tile_rows:
             tiles, new = self.max_tiles(rows), self.topk_ids.new_empty
             self._tile_rows[rows] = new(tiles, rows), new(tiles), new(1)
-            _list_tiles[(1, tiles)](*self._tile_rows[rows], *self.arguments, rows)
+            _list_tiles[(1, tiles)](
+                *self._tile_rows[rows], *self.arguments, rows, **pdl_arguments(self.topk_ids.device)
+            )
         return self._tile_rows[rows]
