@@ -173,13 +173,27 @@ def test_a_priority_ranks_above_what_is_cached():
     assert order_of(bench) == ["new", "cached"]
 
 
-def test_among_cached_conversations_a_long_late_prompt_is_computed_in_the_background_for_a_bounded_time():
+def among_conversations():
     bench = cluster(worker("d", 19))
     for index in range(50):
         bench.submit(str(index), **PROMPT)
         bench.finish(f"{index}/1")
     bench.scrape("d")
-    bench.submit("long", length=4000, card=LONG)
+    return bench
+
+
+@pytest.mark.parametrize(("priority", "starts_at"), [(-1, [0]), (0, range(60, 2 * YIELDS_FOR))])
+def test_a_long_late_prompt_waits_for_a_quiet_worker_unless_it_is_more_urgent(priority, starts_at):
+    (bench := among_conversations()).scrape("d", running=1, free=400)
+    bench.submit("long", length=4000, card=LONG, group=ChoiceGroup(priority=priority))
+    while "long/1" not in bench.attempts:
+        bench.now += 1
+        bench.dispatcher.on_tick(bench.now)
+    assert bench.now in starts_at
+
+
+def test_among_cached_conversations_a_long_late_prompt_is_computed_in_the_background_for_a_bounded_time():
+    (bench := among_conversations()).submit("long", length=4000, card=LONG)
     bench.submit("turn", **PROMPT)
     (_, _, long), (_, _, turn) = bench.starts[-2:]
     assert turn.attempt == "turn/1" and turn.job.rank < long.job.rank

@@ -34,7 +34,6 @@ logger = logging.getLogger(__name__)
 
 MAX_FRUITLESS_ATTEMPTS = 3
 QUEUE_IS_FULL = Failure(429, "the queue is full: try again shortly")
-_DEFERRED_A_TICK = 2
 _CLAIMS_A_TICK = 16  # waiting requests for which preemption is considered
 
 
@@ -176,13 +175,8 @@ class Dispatcher:
         self._fail([*self._live.values(), *self.queue], failure)
 
     def on_tick(self, now: float) -> None:
-        self._now, timeout_s, hopeless = now, self._settings.no_worker_timeout, []
-        for request in self.queue:
-            if self._is_servable(request):
-                request.servable_at = now
-            elif now - request.servable_at > timeout_s:
-                hopeless.append(request)
-        self._fail(hopeless, Failure(503, f"no decode worker has been ready for {timeout_s:.0f} s"))
+        self._now = now
+        self._fail_unservable()
         self._traffic.on_tick()
         if self.targets:
             self.scaling.on_tick(self.workers.values(), len(self._live), self._cluster_state())
@@ -195,7 +189,7 @@ class Dispatcher:
             self._move_streams()
             for worker in stopping:
                 self._moves.offer_idle(worker, self.workers.values())
-        self._dispatch(_DEFERRED_A_TICK)
+        self._dispatch(most_deferred=math.inf)
         self._make_room(self.queue.fronts()[:_CLAIMS_A_TICK])
 
     def _derive_targets(self) -> None:
@@ -214,9 +208,20 @@ class Dispatcher:
             self._now, traffic.short_output_tokens, max(len(self.workers), 1), traffic.cached_share > 0.5,
         )  # fmt: skip
 
-    def _is_servable(self, request: RoutedRequest) -> bool:
-        features = self._features(request)
-        return any(can_decode(worker, features) for worker in self.workers.values())
+    def _fail_unservable(self) -> None:
+        """Fail the requests that no worker could have taken for too long, however busy."""
+        timeout_s, hopeless, is_servable = self._settings.no_worker_timeout, [], dict[object, bool]()
+        for request in self.queue:
+            if (
+                kind := (len(request.job.prompt) + (request.job.params.max_tokens or 0), request.weights_id)
+            ) not in is_servable:
+                features = self._features(request)
+                is_servable[kind] = any(can_decode(worker, features) for worker in self.workers.values())
+            if is_servable[kind]:
+                request.servable_at = self._now
+            elif self._now - request.servable_at > timeout_s:
+                hopeless.append(request)
+        self._fail(hopeless, Failure(503, f"no decode worker has been ready for {timeout_s:.0f} s"))
 
     def _has_yielded_enough(self, request: RoutedRequest) -> bool:
         is_yielding = not request.output and request.placement and request.placement.in_background
@@ -245,12 +250,12 @@ class Dispatcher:
             elif placement.source is origin:
                 self._moves.begin(request.attempt, _job_so_far(request, features.rank), origin, placement, self._now)
 
-    def _dispatch(self, deferred: int = 0) -> None:
+    def _dispatch(self, most_deferred: float = 0) -> None:
         """Start every queued request that can be placed, in the queue's order.
 
         A request that will be late anyway lets others pass that can still be on time. Once it is overdue, or has been
-        refused, the worker with the most free KV is kept for it.
-        Only `deferred` of the requests that are deferred are tried.
+        refused, the worker with the most free KV is kept for it. A deferred request is tried only if it has fewer
+        tokens than `most_deferred`, so those are tried once a tick, and after one has failed only much shorter ones.
         """
         if not self.queue or not self.workers:
             return
@@ -259,9 +264,11 @@ class Dispatcher:
         for request in self.queue.in_order():
             if self._barrier or claims.kept >= decoders:
                 return
-            if is_deferred(request, state):
-                if (deferred := deferred - 1) >= 0:
-                    self._try(request, self._features(request, claims.kept), state)
+            if is_deferred(request, state) and not self._ranks.outranks(self._rank(request), self._now):
+                if request.num_tokens < most_deferred and not self._try(
+                    request, self._features(request, claims.kept), state
+                ):
+                    most_deferred = request.num_tokens / 2
                 continue
             is_owed = request.was_refused or self._now - request.arrived_at > PATIENCE * state.targets.ttft_s
             if (all_busy and request.was_passed and not is_owed) or (barred := claims.barred(request)) >= decoders:
@@ -295,10 +302,13 @@ class Dispatcher:
                 if victims:
                     self._dispatch()
 
+    def _rank(self, request: RoutedRequest) -> Rank:
+        group = request.group
+        return Rank(group.priority, self._shares.is_over_share(group.tenant), self.queue.is_held_back(request))
+
     def _features(self, request: RoutedRequest, barred: Container[WorkerView] = ()) -> RequestFeatures:
         prompt, done, most = len(request.job.prompt), len(request.output), request.job.params.max_tokens or 0
-        group = request.group
-        rank = Rank(group.priority, self._shares.is_over_share(group.tenant), self.queue.is_held_back(request))
+        rank = self._rank(request)
         return RequestFeatures(
             known_tokens=prompt + done,
             max_total_tokens=prompt + most,
@@ -313,6 +323,7 @@ class Dispatcher:
             rank=rank,
             passes=self._ranks.share_behind(rank),
             is_outranked=self._ranks.is_outranked(rank, self._now),
+            outranks=self._ranks.outranks(rank, self._now),
         )
 
     def _start(

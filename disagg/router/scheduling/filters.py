@@ -106,7 +106,7 @@ def _is_quiet(worker: WorkerView, request: RequestFeatures, state: ClusterState)
 def goes_to_background(estimate: Estimate, request: RequestFeatures, state: ClusterState) -> bool:
     """Whether a long prompt that will be late anyway should let cached conversations go first on its worker."""
     ttft_s = state.targets.ttft_s
-    may_yield = state.is_conversational and request.waited_s < YIELDS_FOR * ttft_s
+    may_yield = state.is_conversational and not request.outranks and request.waited_s < YIELDS_FOR * ttft_s
     return may_yield and estimate.prefill_s > LONG * ttft_s and is_late(estimate, request, state)
 
 

@@ -28,6 +28,7 @@ class RequestFeatures:
     rank: Rank = ORDINARY_RANK
     passes: float = 0.0  # the share of the workers' queued prompts that its rank lets it go ahead of
     is_outranked: bool = False  # requests of a better rank are about, and it must not slow them past their target
+    outranks: bool = False  # requests of a worse priority or share are about, so it yields to no cached conversation
 
 
 @dataclass(frozen=True, slots=True)

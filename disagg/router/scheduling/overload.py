@@ -39,10 +39,9 @@ class Claims:
         self.kept: set[WorkerView] = set()  # for requests that are ahead in the queue
         self._longest: dict[tuple[object, int], dict[WorkerView, float]] = {}  # waits, by line and by home
         self._now, late_at = now, now - targets.ttft_s
-        for request in waiting:
-            if request.arrived_at < late_at and request.home and not request.output:
-                waits = self._longest.setdefault(_line(request), {})
-                waits[request.home] = max(waits.get(request.home, 0.0), now - request.arrived_at)
+        late = [(each, each.home) for each in waiting if each.home and each.arrived_at < late_at and not each.output]
+        for request, home in reversed(late):  # so the oldest is the last to be written
+            self._longest.setdefault(_line(request), {})[home] = now - request.arrived_at
 
     def barred(self, request: RoutedRequest) -> set[WorkerView]:
         """Only requests of the same tenant and priority have a claim, since those rank above what is cached."""

@@ -12,6 +12,7 @@ class Ranks:
         self._prefilling: dict[str, tuple[Rank, float]] = {}  # by attempt: its rank, and the seconds of its prefill
         self._by_rank: dict[Rank, tuple[int, float]] = {}  # how many of those there are, and the sum of their seconds
         self._best, self._best_at = Rank(), float("-inf")  # the best rank that was started recently
+        self._worst, self._worst_at = Rank(), float("-inf")
 
     def on_started(self, attempt: str, rank: Rank, prefill_s: float, now: float) -> None:
         self._prefilling[attempt] = rank, prefill_s
@@ -19,6 +20,8 @@ class Ranks:
         self._by_rank[rank] = count + 1, seconds + prefill_s
         if not self.is_outranked(rank, now):
             self._best, self._best_at = rank, now
+        if not self.outranks(rank, now):
+            self._worst, self._worst_at = rank, now
 
     def on_prefilled(self, attempt: str) -> None:
         """The attempt has its first token or has ended. This may be called for both."""
@@ -35,3 +38,7 @@ class Ranks:
 
     def is_outranked(self, rank: Rank, now: float) -> bool:
         return rank > self._best and now - self._best_at < _RECENT_S
+
+    def outranks(self, rank: Rank, now: float) -> bool:
+        """Whether a request of a less urgent priority, or of a tenant with less of a claim, was started recently."""
+        return rank[:2] < self._worst[:2] and now - self._worst_at < _RECENT_S
