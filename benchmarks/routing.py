@@ -1,6 +1,7 @@
 """Policies on 8 simulated H100s: `python -m benchmarks.routing TABLE MOONCAKE.jsonl AZURE.csv`."""
 
 import argparse
+import random
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -8,7 +9,7 @@ from statistics import fmean
 
 from benchmarks.measure import print_header, print_row
 from disagg.bench.load.traces import read_trace
-from disagg.bench.load.workload import Workload
+from disagg.bench.load.workload import Arrival, Workload
 from disagg.bench.sim.plan import Found, Search
 from disagg.bench.sim.policies import POLICIES
 from disagg.bench.sim.profile import Profile
@@ -16,7 +17,17 @@ from disagg.bench.sim.simulation import Setting, simulate
 from disagg.router.scheduling.targets import Targets
 
 GPUS, PROFILE = 8, Profile.load("h100-llama-8b")
-TTFT_S = {"Mooncake": 2.0, "Azure": 0.5}
+TTFT_S = {"Mooncake": 2.0, "Azure": 0.5, "Bursts": 1.0}
+
+
+def bursts(count: int) -> Workload:
+    """Bursts of 5 to 40 prompts of about 2,000 tokens, with replies of about a dozen."""
+    rng, arrivals, at_s = random.Random(0), [], 0.0
+    while len(arrivals) < count:
+        at_s += rng.expovariate(1)
+        for _ in range(rng.randint(5, 40)):
+            arrivals.append(Arrival(at_s + rng.random() / 10, rng.randint(1000, 3000), rng.randint(6, 18)))
+    return Workload.select(arrivals, count, None)
 
 
 def search(workload: Workload, targets: Targets, policy: str, prefill: int | None = None) -> Found:
@@ -67,8 +78,9 @@ def main() -> None:
     parser.add_argument("traces", nargs=2, type=Path)
     arguments = parser.parse_args()
     limits = (1500, {"shift": 5000, "uncut": None}.get(arguments.table, 1500))
-    traces = zip(TTFT_S, arguments.traces, limits, strict=True)
-    tables[arguments.table]({name: Workload.select(read_trace(path), limit, 32768) for name, path, limit in traces})
+    traces = zip(("Mooncake", "Azure"), arguments.traces, limits, strict=True)
+    read = {name: Workload.select(read_trace(path), limit, 32768) for name, path, limit in traces}
+    tables[arguments.table](read | {"Bursts": bursts(1500)})
 
 
 if __name__ == "__main__":

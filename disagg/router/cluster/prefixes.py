@@ -118,7 +118,7 @@ class PrefixIndex:
         if self._ends_only:
             total = _last_among(hints, len(hints), places)
             return Held(total, total, 0 if total and places[hints[total - 1]] != _POOL else total)
-        count = bisect_right(hints, _DISK, key=places.__getitem__)
+        count = bisect_right(hints, _DISK, key=places.__getitem__) if hints and hints[0] in places else 0
         if self._needs_checkpoint:
             total = _last_among(
                 chain.hints, blocks[count] if count < len(hints) else len(chain.hints), self._checkpoints

@@ -162,6 +162,10 @@ class WorkerView:
         self.load_rates = {"host": self.load_rates["host"]} | load.load_rates
         for attempt in [name for name, at in self._prefilled_at.items() if now - at > _INDEX_LAG_S]:
             del self._arriving[attempt], self._prefilled_at[attempt]
+        if self.role == "prefill":  # its figures count the prompts that it computes for others, which do not decode
+            seen = [own for name, own in self._in_flight.items() if name in included or name not in self._unscraped]
+            self.num_requests = sum([own.num_requests for own in seen])
+            self.context_tokens = sum([own.context_tokens for own in seen])
         for attempt in included:
             self._unscraped.pop(attempt, None)
         for unscraped in self._unscraped.values():

@@ -19,7 +19,7 @@ _LATER_ARRIVALS = 3  # requests that are assumed to queue behind a prompt, and s
 _DELAY_RISK, _PACE_RISK = 0.05, 0.3
 _PREFIX_DISCOUNT = 0.25  # for a decode worker that holds the whole prompt
 _FETCH_COST = 8  # for each first-token target for which a fetch keeps two links busy, and room in a pool idle
-_BORROWING_COST = 0.3  # for decoding on a prefill worker, whose chunks must then be small
+_BORROWING_COST = 0.3  # for a long reply on a prefill worker, whose chunks must then be small
 _EVICTION_RISK = 3  # for each first-token target that a prompt takes to compute, in a cache that is full
 _CROWDING_COST = 0.5  # for a decode worker that has far more requests than the mean
 _HEADROOM_COST = 3  # for each first-token target by which a prefill worker is behind
@@ -103,7 +103,8 @@ def decode_cost(decode: WorkerView, held: int, crowd: float, request: RequestFea
     ):  # its steps will carry chunks for long, and the least may cost a miss
         work = StepWork(int(decodes) + 1, int(context) + request.known_tokens)
         cost += step.seconds(*work.with_chunk(state.long_prompt_tokens // 2, LEAST_CHUNK)) > allowed_s
-    cost += _BORROWING_COST if decode.role == "prefill" else 0
+    if decode.role == "prefill":
+        cost += _BORROWING_COST * min(max(request.output_tokens * state.targets.itl_s / state.targets.ttft_s, 1 / 3), 1)
     return cost - _PREFIX_DISCOUNT * held / request.known_tokens + (_CROWDING_COST if decodes > crowd else 0)
 
 
@@ -126,10 +127,19 @@ def step_target_s(request: RequestFeatures, state: ClusterState) -> float:
 
 
 def joining_cost(decode: WorkerView, request: RequestFeatures, state: ClusterState) -> float:
-    """One miss if the wait to join the batch after a hand-off would carry a short reply over the inter-token target."""
-    itl_s, gaps = state.targets.itl_s, request.output_tokens - 1
+    """The chance that the wait to join the batch after a hand-off carries a short reply over the inter-token target.
+
+    Replies are taken to be evenly spread around their usual length, from that of a short one upwards.
+    """
+    itl_s, usual_gaps = state.targets.itl_s, request.output_tokens - 1
     step_s = decode.step_time.seconds(decode.num_requests + 1, decode.context_tokens + request.known_tokens)
-    step_s /= decode.speedup
-    if decode.busy_until > state.now:
-        step_s = max(step_s, AIM * step_target_s(request, state))
-    return 1 if gaps > 0 and step_s <= itl_s < step_s * (1 + _STEPS_AHEAD / gaps) else 0
+    ahead_s = step_s = step_s / decode.speedup
+    if decode.busy_until > state.now or state.busy_share > 0.5:  # in a burst it will have prompts by then
+        ahead_s, step_s = max(step_s, AIM * itl_s), max(step_s, AIM * step_target_s(request, state))
+    if usual_gaps <= 0 or step_s >= itl_s:
+        return 0.0
+    needed_gaps, fewest_gaps = (
+        _MOST_STEPS_AHEAD * ahead_s / (itl_s - step_s),
+        min(state.short_output_tokens - 1, usual_gaps),
+    )
+    return min(max(needed_gaps - fewest_gaps, 0) / (2 * (usual_gaps - fewest_gaps) + 1), 1)

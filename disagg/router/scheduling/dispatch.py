@@ -177,7 +177,7 @@ class Dispatcher:
     def on_tick(self, now: float) -> None:
         self._now = now
         self._fail_unservable()
-        self._traffic.on_tick()
+        self._traffic.on_tick(len(self._live))
         if self.targets:
             self.scaling.on_tick(self.workers.values(), len(self._live), self._cluster_state())
         for request in list(self._live.values()):
@@ -205,7 +205,7 @@ class Dispatcher:
         traffic = self._traffic
         return ClusterState(
             self._settings.remote_prefill, self.targets, traffic.usual_output_tokens, traffic.long_prompt_tokens,
-            self._now, traffic.short_output_tokens, max(len(self.workers), 1), traffic.cached_share > 0.5,
+            self._now, traffic.short_output_tokens, traffic.busy_share, max(len(self.workers), 1), traffic.cached_share > 0.5,
         )  # fmt: skip
 
     def _fail_unservable(self) -> None:
@@ -331,6 +331,7 @@ class Dispatcher:
     ) -> None:
         self.queue.take(request)
         if not request.attempts:
+            self._traffic.on_placed(placement.decode.busy_until > self._now)
             self.scaling.on_placed(features, placement)
             self._shares.charge(request.group.tenant, placement.estimate.compute_s)
         request.attempts += 1

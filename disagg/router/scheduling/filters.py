@@ -41,7 +41,8 @@ def may_decode(worker: WorkerView, request: RequestFeatures, state: ClusterState
         return _is_able(worker, request)
     if state.remote_prefill != "auto" or not worker.info.fetches or not _is_able(worker, request):
         return False
-    return worker.prefill_share(state.now) * request.output_tokens * state.targets.itl_s < state.targets.ttft_s
+    share = 1.0 if worker.queue_s(state.now) else worker.prefill_share(state.now)
+    return share * request.output_tokens * state.targets.itl_s < state.targets.ttft_s
 
 
 def needed_tokens(decode: WorkerView, request: RequestFeatures) -> float:

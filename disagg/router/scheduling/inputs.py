@@ -39,5 +39,6 @@ class ClusterState:
     long_prompt_tokens: int  # nine in ten recent prompts are no longer than this
     now: float
     short_output_tokens: float = math.inf  # nineteen in twenty recent replies are no shorter than this
+    busy_share: float = 0.0  # of recent requests, those whose decode worker had prompts to compute
     num_workers: int = 1
     is_conversational: bool = False  # for most recent requests, some worker held over half of the prompt

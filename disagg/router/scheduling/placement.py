@@ -15,6 +15,7 @@ _SPARE = 4  # prefill workers that are considered for decoding
 # Margins for what predictions get wrong.
 _UNSURE_S = 0.01  # a prediction that is better by less than this is no better
 _CLEARLY_SOONER = 2  # a local prefill must be this many times quicker to be preferred to a free prefill worker
+_UNLIKELY = 0.1  # the chance of a miss that a free prefill worker is worth
 _HALF_A_MISS = 0.5  # when two costs differ by more than this, the cheaper one probably spares a missed target
 
 
@@ -164,12 +165,12 @@ def _pick_local_or_remote(
     if partner is None or (here.prefix.is_awaited and here.prefix.source is None and state.remote_prefill != "always"):
         return local, None
     estimate = costs.with_transfer(partner.estimate, partner.worker, decode, request.known_tokens - held)
-    remote = _option(partner.worker, estimate, request, state, costs.joining_cost(decode, request, state))
+    remote = _option(partner.worker, estimate, request, state, joining := costs.joining_cost(decode, request, state))
     if state.remote_prefill == "always":
         return remote, None
     if (behind_s := partner.worker.behind_s(state.now, request.passes)) < 0:
         # A free prefill worker gets the prompt unless the local way is clearly better.
-        spares_a_miss = remote.rank() > local.rank(_HALF_A_MISS)
+        spares_a_miss = remote.rank() > local.rank(_HALF_A_MISS) or joining > _UNLIKELY
         sooner = estimate.first_token_s > _CLEARLY_SOONER * local.estimate.first_token_s + _UNSURE_S
         is_nearer = held > estimate.prefix.own_tokens or estimate.prefix.source is not None
         if remote.may_start and not (spares_a_miss or sooner or is_nearer):
