@@ -2,7 +2,6 @@
 
 import argparse
 import random
-from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
@@ -18,6 +17,12 @@ from disagg.router.scheduling.targets import Targets
 
 GPUS, PROFILE = 8, Profile.load("h100-llama-8b")
 TTFT_S = {"Mooncake": 2.0, "Azure": 0.5, "Bursts": 1.0}
+# By trace and inter-token target: the prefill workers of `auto` and of `static`. `disagg plan` searches for these.
+SPLITS = {
+    ("Azure", 0.015): (3, 4), ("Azure", 0.025): (3, 5), ("Azure", 0.05): (2, 5),
+    ("Bursts", 0.015): (1, 6), ("Bursts", 0.025): (1, 6), ("Bursts", 0.05): (1, 6),
+    ("Mooncake", 0.015): (1, 4), ("Mooncake", 0.025): (2, 4), ("Mooncake", 0.05): (1, 4),
+}  # fmt: skip
 
 
 def bursts(count: int) -> Workload:
@@ -35,18 +40,16 @@ def search(workload: Workload, targets: Targets, policy: str, prefill: int | Non
 
 
 def goodput(traces: dict[str, Workload]) -> None:
-    cases = [(name, itl_s) for itl_s in (0.025, 0.015, 0.05) for name in traces]
-    print_header("Trace", "Between tokens", *POLICIES, "auto over the better", "auto's remote share")
-    with ProcessPoolExecutor() as pool:
-        rows = [
-            [pool.submit(search, traces[name], Targets(TTFT_S[name], itl_s), policy) for policy in POLICIES]
-            for name, itl_s in cases
-        ]
-        for (name, itl_s), row in zip(cases, rows, strict=True):
-            auto, static, colocated, _ = found = [future.result() for future in row]
-            cells = [f"{each.rate:.1f} ({each.prefill})" for each in found]
-            ratio = auto.rate / max(static.rate, colocated.rate)
-            print_row(name, f"{itl_s * 1e3:.0f} ms", *cells, f"{ratio:.2f}", f"{auto.report['remote_share']:.0%}")
+    print_header(
+        "Trace", "Between tokens", "auto", "static", "colocated", "auto over the better", "auto's remote share"
+    )
+    for (name, itl_s), splits in SPLITS.items():
+        policies = zip(("auto", "static", "colocated"), (*splits, 0), strict=True)
+        found = [search(traces[name], Targets(TTFT_S[name], itl_s), *policy) for policy in policies]
+        rates = [each.rate if each else 0.0 for each in found]
+        cells = [f"{rate:.1f} ({prefill})" for rate, prefill in zip(rates, (*splits, 0), strict=True)]
+        ratio, remote = rates[0] / max(rates[1:]), found[0].report["remote_share"]
+        print_row(name, f"{itl_s * 1e3:.0f} ms", *cells, f"{ratio:.2f}", f"{remote:.0%}")
 
 
 def uncut(traces: dict[str, Workload]) -> None:

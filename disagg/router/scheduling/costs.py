@@ -13,7 +13,9 @@ from disagg.router.scheduling.sources import Prefix
 HANDOFF_S = 0.003  # for a hand-off's messages and its last blocks
 LONG = 0.5  # a prompt that takes this share of the first-token target makes those behind it late
 _STEPS_AHEAD = 1.5  # a new prompt waits for the rest of the running step, and for the one that is already scheduled
-_MOST_STEPS_AHEAD, _FEWEST_GAPS = 2.25, 7  # the first includes a margin for noise
+_MOST_STEPS_AHEAD = 2.25  # with a margin for noise
+_FEWEST_GAPS, _SHORT_GAPS = 7, 16  # steps are shortened for replies between these lengths. More would cost too much
+_SHORT_REPLY = 24  # tokens
 _LATER_ARRIVALS = 3  # requests that are assumed to queue behind a prompt, and so to wait while it is computed
 # Chunks are sized to keep decodes within their target, so delaying or slowing a decode seldom ends in a miss.
 _DELAY_RISK, _PACE_RISK = 0.05, 0.3
@@ -120,10 +122,12 @@ def step_target_s(request: RequestFeatures, state: ClusterState) -> float:
     """The inter-token target that a worker is given with a hand-off.
 
     The second token waits for up to two steps that were scheduled without it. A short reply makes up for that only if
-    its other steps are quicker.
+    its other steps are quicker. That costs throughput, so it is for short replies and for requests that outrank others.
     """
     gaps = max(min(request.output_tokens, state.short_output_tokens) - 1, _FEWEST_GAPS)
-    return state.targets.itl_s * min(gaps / (gaps + _MOST_STEPS_AHEAD) / AIM, 1)
+    if gaps >= _SHORT_GAPS or not (request.outranks or request.output_tokens < _SHORT_REPLY):
+        return state.targets.itl_s
+    return state.targets.itl_s * gaps / (gaps + _MOST_STEPS_AHEAD) / AIM
 
 
 def joining_cost(decode: WorkerView, request: RequestFeatures, state: ClusterState) -> float:
@@ -138,8 +142,8 @@ def joining_cost(decode: WorkerView, request: RequestFeatures, state: ClusterSta
         ahead_s, step_s = max(step_s, AIM * itl_s), max(step_s, AIM * step_target_s(request, state))
     if usual_gaps <= 0 or step_s >= itl_s:
         return 0.0
-    needed_gaps, fewest_gaps = (
-        _MOST_STEPS_AHEAD * ahead_s / (itl_s - step_s),
-        min(state.short_output_tokens - 1, usual_gaps),
-    )
+    fewest_gaps = min(max(state.short_output_tokens - 1, _FEWEST_GAPS / 2), usual_gaps)
+    # Where replies are short, the risk is taken at its worst, since a hand-off gains them little.
+    steps_ahead = 2 * _STEPS_AHEAD if request.output_tokens < _SHORT_REPLY else _STEPS_AHEAD
+    needed_gaps = steps_ahead * ahead_s / (itl_s - step_s)
     return min(max(needed_gaps - fewest_gaps, 0) / (2 * (usual_gaps - fewest_gaps) + 1), 1)

@@ -177,7 +177,7 @@ class Dispatcher:
     def on_tick(self, now: float) -> None:
         self._now = now
         self._fail_unservable()
-        self._traffic.on_tick(len(self._live))
+        self._traffic.on_tick()
         if self.targets:
             self.scaling.on_tick(self.workers.values(), len(self._live), self._cluster_state())
         for request in list(self._live.values()):
@@ -385,7 +385,7 @@ class Dispatcher:
         request.output.append(token.sample.token)
         if token.finish_reason:
             self._end_attempt(request, release=False)
-            self._traffic.on_ended(request)
+            self._traffic.on_ended(request, len(self._live))
         request.deliver(token)
 
     def _resume(self, request: RoutedRequest, reason: str) -> None:
@@ -410,7 +410,7 @@ class Dispatcher:
     def _forget(self, request: RoutedRequest) -> bool:
         if request.placement is not None:
             self._end_attempt(request, release=True)
-            self._traffic.on_ended(request)
+            self._traffic.on_ended(request, len(self._live))
         elif request in self.queue:
             self.queue.take(request)
             self.queue.on_ended(request)

@@ -1,6 +1,7 @@
 """What recent requests were like. Placement knows neither the length of a reply nor the requests that will come."""
 
 import math
+from bisect import bisect_left, insort
 from collections import deque
 
 from disagg.router.scheduling.routed import RoutedRequest
@@ -16,6 +17,7 @@ class Traffic:
         self.long_prompt_tokens, self.cached_share, self.busy_share = 0, 0.0, 0.0
         self._prompts: deque[int] = deque(maxlen=_REMEMBERED)
         self._outputs: deque[int] = deque(maxlen=_REMEMBERED)
+        self._by_length: list[int] = []  # the same, in order
         self._is_new = False
 
     def on_arrival(self, request: RoutedRequest) -> None:
@@ -26,17 +28,19 @@ class Traffic:
     def on_placed(self, is_behind_prompts: bool) -> None:
         self.busy_share += (is_behind_prompts - self.busy_share) / _BURST_MEMORY
 
-    def on_ended(self, request: RoutedRequest) -> None:
-        if request.output:
-            self._outputs.append(length := len(request.output))
-            self.usual_output_tokens += (length - self.usual_output_tokens) / min(len(self._outputs) + 1, _REMEMBERED)
-            self._is_new = True
+    def on_ended(self, request: RoutedRequest, num_running: int) -> None:
+        if not request.output:
+            return
+        outputs, length = self._outputs, len(request.output)
+        if len(outputs) == _REMEMBERED:
+            del self._by_length[bisect_left(self._by_length, outputs[0])]
+        outputs.append(length)
+        insort(self._by_length, length)
+        self.usual_output_tokens += (length - self.usual_output_tokens) / min(len(outputs) + 1, _REMEMBERED)
+        # The first replies to end are the shortest, so at first those that still run count as longer ones.
+        index = min(len(outputs) + num_running, _REMEMBERED) // 20
+        self.short_output_tokens = self._by_length[index] if index < len(outputs) else math.inf
 
-    def on_tick(self, num_running: int) -> None:
-        if self._is_new and self._prompts:
-            self.long_prompt_tokens = sorted(self._prompts)[len(self._prompts) * 9 // 10]
-        if self._is_new and self._outputs:
-            # The first replies to end are the shortest, so at first those that still run count as longer ones.
-            count = min(len(self._outputs) + num_running, _REMEMBERED)
-            self.short_output_tokens = sorted(self._outputs)[min(count // 20, len(self._outputs) - 1)]
-        self._is_new = False
+    def on_tick(self) -> None:
+        if self._is_new:
+            self.long_prompt_tokens, self._is_new = sorted(self._prompts)[len(self._prompts) * 9 // 10], False
