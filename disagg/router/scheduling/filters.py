@@ -41,7 +41,8 @@ def may_decode(worker: WorkerView, request: RequestFeatures, state: ClusterState
         return _is_able(worker, request)
     if state.remote_prefill != "auto" or not worker.info.fetches or not _is_able(worker, request):
         return False
-    return worker.prefill_share(state.now) * request.output_tokens * state.targets.itl_s < state.targets.ttft_s
+    share = 1.0 if worker.queue_s(state.now) else worker.prefill_share(state.now)
+    return share * request.output_tokens * state.targets.itl_s < state.targets.ttft_s
 
 
 def needed_tokens(decode: WorkerView, request: RequestFeatures) -> float:
@@ -106,7 +107,7 @@ def _is_quiet(worker: WorkerView, request: RequestFeatures, state: ClusterState)
 def goes_to_background(estimate: Estimate, request: RequestFeatures, state: ClusterState) -> bool:
     """Whether a long prompt that will be late anyway should let cached conversations go first on its worker."""
     ttft_s = state.targets.ttft_s
-    may_yield = state.is_conversational and request.waited_s < YIELDS_FOR * ttft_s
+    may_yield = state.is_conversational and not request.outranks and request.waited_s < YIELDS_FOR * ttft_s
     return may_yield and estimate.prefill_s > LONG * ttft_s and is_late(estimate, request, state)
 
 

@@ -28,6 +28,7 @@ class RequestFeatures:
     rank: Rank = ORDINARY_RANK
     passes: float = 0.0  # the share of the workers' queued prompts that its rank lets it go ahead of
     is_outranked: bool = False  # requests of a better rank are about, and it must not slow them past their target
+    outranks: bool = False  # requests of a worse priority or share are about, so it yields to no cached conversation
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,5 +39,6 @@ class ClusterState:
     long_prompt_tokens: int  # nine in ten recent prompts are no longer than this
     now: float
     short_output_tokens: float = math.inf  # nineteen in twenty recent replies are no shorter than this
+    busy_share: float = 0.0  # of recent requests, those whose decode worker had prompts to compute
     num_workers: int = 1
     is_conversational: bool = False  # for most recent requests, some worker held over half of the prompt
