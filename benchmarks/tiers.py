@@ -20,19 +20,12 @@ from pathlib import Path
 import torch
 
 from benchmarks.measure import print_header, print_row
-from benchmarks.shapes import SHAPES, save_shape
+from benchmarks.shapes import FP8_BLOCKS, SHAPES, save_shape
 from tests.support.cluster import Endpoint, Process, wait_for
-from tests.support.published import PUBLISHED
 from tests.support.workers_live import Worker
 
 ROUNDS, NEW_TOKENS, STREAM_TOKENS = 3, 200, 2000
-SHAPE = "qwen3.5-35b-a3b-fp8"
-CONFIG = PUBLISHED[SHAPE] | {
-    "num_hidden_layers": 40,
-    "layer_types": None,
-    "num_experts": 64,
-    "max_position_embeddings": 262144,
-}
+SHAPE, FEWER_EXPERTS = "qwen3.5-35b-a3b", {"num_experts": 64}
 
 
 def tokens(worker: Worker, count: int) -> list[int]:
@@ -120,7 +113,7 @@ def drain(workers: list[Worker], length: int) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", nargs="?", help=f"one of {', '.join(SHAPES)}, or any model. Unset: {SHAPE}")
+    parser.add_argument("model", nargs="?", help=f"one of {', '.join(SHAPES)}, or any model. Unset: {SHAPE} in FP8")
     parser.add_argument("--tokens", type=int, default=100_000)
     parser.add_argument("--host-bytes", type=int, default=10**10, help="it must hold three conversations")
     parser.add_argument("--disk", help="a folder on the disk to measure. Unset: that of temporary files")
@@ -128,8 +121,8 @@ def main() -> None:
     arguments = parser.parse_args()
     model, length = arguments.model, arguments.tokens // 16 * 16
     if model is None:
-        model = save_shape("qwen3.6-27b", True)  # for its tokenizer, since the two have one vocabulary
-        Path(model, "config.json").write_text(json.dumps(CONFIG))
+        config = Path(model := save_shape(SHAPE, True, FP8_BLOCKS), "config.json")
+        config.write_text(json.dumps(json.loads(config.read_text()) | FEWER_EXPERTS))
     elif model in SHAPES:
         model = save_shape(model, True)
     longest = length + (STREAM_TOKENS if arguments.drain else NEW_TOKENS) + 16

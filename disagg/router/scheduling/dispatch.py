@@ -204,9 +204,16 @@ class Dispatcher:
         assert self.targets is not None
         traffic = self._traffic
         return ClusterState(
-            self._settings.remote_prefill, self.targets, traffic.usual_output_tokens, traffic.long_prompt_tokens,
-            self._now, traffic.short_output_tokens, traffic.busy_share, max(len(self.workers), 1), traffic.cached_share > 0.5,
-        )  # fmt: skip
+            remote_prefill=self._settings.remote_prefill,
+            targets=self.targets,
+            usual_output_tokens=traffic.usual_output_tokens,
+            long_prompt_tokens=traffic.long_prompt_tokens,
+            now=self._now,
+            short_output_tokens=traffic.short_output_tokens,
+            busy_share=traffic.busy_share,
+            num_workers=max(len(self.workers), 1),
+            is_conversational=traffic.cached_share > 0.5,
+        )
 
     def _fail_unservable(self) -> None:
         """Fail the requests that no worker could have taken for too long, however busy."""
