@@ -1,5 +1,6 @@
 """Which workers may take a request now. A request that no worker may take waits in the router."""
 
+from collections.abc import Collection
 from heapq import nsmallest
 from operator import attrgetter
 
@@ -31,18 +32,24 @@ def can_prefill(worker: WorkerView, decode: WorkerView, request: RequestFeatures
     return is_peer and not worker.draining and request.known_tokens < worker.info.card.max_model_len
 
 
-def may_decode(worker: WorkerView, request: RequestFeatures, state: ClusterState) -> bool:
-    """Whether a worker may generate the reply.
+def may_help_decode(
+    worker: WorkerView, decoders: list[WorkerView], request: RequestFeatures, state: ClusterState
+) -> bool:
+    """Whether a prefill worker may generate the reply in place of these decode workers.
 
-    While a prefill worker decodes, its chunks are small and its prompts slow. So it may do so only if it would spend
-    less than a first-token target on other workers' prompts before the reply ends.
+    While it decodes, its chunks are small and its prompts slow. So it may do so only if it would spend less than a
+    first-token target on other workers' prompts before the reply ends. If it has prompts now, more are taken to follow,
+    unless no decode worker could keep the inter-token target.
     """
-    if worker.role == "decode":
-        return _is_able(worker, request)
-    if state.remote_prefill != "auto" or not worker.info.fetches or not _is_able(worker, request):
+    if worker.role != "prefill" or state.remote_prefill != "auto" or not worker.info.fetches:
         return False
-    share = 1.0 if worker.queue_s(state.now) else worker.prefill_share(state.now)
-    return share * request.output_tokens * state.targets.itl_s < state.targets.ttft_s
+    (ttft_s, itl_s), queue_s = state.targets, worker.queue_s(state.now)
+    reply_s = request.output_tokens * itl_s
+    if not _is_able(worker, request) or min(worker.prefill_share(state.now), 1) * reply_s >= ttft_s:
+        return False
+    if not queue_s or reply_s < ttft_s:
+        return True
+    return bool(decoders) and all(_step_s(each, request.known_tokens) > AIM * itl_s for each in decoders)
 
 
 def needed_tokens(decode: WorkerView, request: RequestFeatures) -> float:
@@ -95,6 +102,15 @@ def may_start_late(worker: WorkerView, estimate: Estimate, request: RequestFeatu
     return is_free or (request.waited_s > PATIENCE * ttft_s and estimate.queue_s < ttft_s)
 
 
+def must_wait(workers: Collection[WorkerView], request: RequestFeatures, state: ClusterState) -> bool:
+    """Whether the workers' queues alone make a request late, and none is free. Then it need not be costed."""
+    now, passes, ttft_s = state.now, request.passes, state.targets.ttft_s
+    if request.waited_s > PATIENCE * ttft_s:
+        return False
+    left_s = _ON_TIME * ttft_s - request.waited_s
+    return all(worker.short_queue_s(now, passes) > left_s and worker.behind_s(now, passes) >= 0 for worker in workers)
+
+
 def _is_quiet(worker: WorkerView, request: RequestFeatures, state: ClusterState) -> bool:
     """A long prompt's chunks slow a worker's replies, which then hold their KV for longer. The pool must have room.
 
@@ -122,5 +138,5 @@ def shortlist(workers: list[WorkerView], request: RequestFeatures, sources: Sour
     return list(dict.fromkeys(by_step + holders + by_queue))
 
 
-def _step_s(worker: WorkerView) -> float:
-    return worker.step_time.seconds(worker.num_requests + 1, worker.context_tokens) / worker.speedup
+def _step_s(worker: WorkerView, more_context: int = 0) -> float:
+    return worker.step_time.seconds(worker.num_requests + 1, worker.context_tokens + more_context) / worker.speedup

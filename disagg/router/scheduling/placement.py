@@ -73,14 +73,13 @@ class _Option(NamedTuple):
 
 def place(workers: Collection[WorkerView], request: RequestFeatures, state: ClusterState) -> Placement | None:
     """Pick a worker to decode, and perhaps a prefill worker and a source. Return None if the request should wait."""
-    able = [
-        worker
-        for worker in workers
-        if filters.may_decode(worker, request, state) and not (worker.full or worker in request.barred)
-    ]
-    if request.beside and (placement := _beside_first_choice(able, request, state)):
+    open_workers = [worker for worker in workers if not (worker.full or worker in request.barred)]
+    decoders = [worker for worker in open_workers if filters.can_decode(worker, request)]
+    spare = [worker for worker in open_workers if filters.may_help_decode(worker, decoders, request, state)]
+    if request.beside and (placement := _beside_first_choice(decoders + spare, request, state)):
         return placement
-    decoders, spare = ([worker for worker in able if worker.role == role] for role in ("decode", "prefill"))
+    if filters.must_wait(workers, request, state):
+        return None
     crowd = 1.25 * sum([worker.num_requests for worker in decoders]) / max(len(decoders), 1) + 1
     sources, partners = Sources(workers, request, state), dict[bytes, _Option | None]()
     if len(spare) > _SPARE:
