@@ -35,7 +35,7 @@ SWEEP = (1, 3, 5, 9, 17, 33, 65, 129, 257, 513, 641, 720, 1025, 1537, 2049, 3073
 
 
 def made_up(engine: Engine, decodes: int, context: int, count: int, cached: int) -> Step:
-    return tuple(made_up_step(engine.executor, 256, decodes, context, count, cached).chunks)
+    return tuple(made_up_step(engine.executor, engine.scheduler.max_num_seqs, decodes, context, count, cached).chunks)
 
 
 def first_token_seconds(engine: Engine, prompt: Sequence) -> float:
@@ -74,7 +74,7 @@ def short_steps(engine: Engine, profile: bool) -> None:
 
 def long_contexts(engine: Engine, profile: bool) -> None:
     """Each step is also predicted, by the step-time model that a worker fits at start."""
-    model = fit(calibrate(engine.executor, 256))
+    model = fit(calibrate(engine.executor, engine.scheduler.max_num_seqs))
     for storage in engine.runner.storages:
         storage.scramble()
     shapes = {f"{count} new tokens over 100k": (0, 0, count, LONG) for count in (16, 256, 720, 2048)}

@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Iterable, KeysView, Sequence
-from itertools import islice
+from itertools import islice, repeat, takewhile
 from typing import NamedTuple
 
 
@@ -46,20 +46,16 @@ class BlockPool:
         return self.num_blocks - self.num_free - self.num_cached
 
     def longest_prefix(self, hashes: Iterable[bytes]) -> list[int]:
-        found = []
-        for block_hash in hashes:
-            if (block := self._block_of.get(block_hash)) is None:
-                break
-            found.append(block)
-        return found
+        blocks = map(self._block_of.get, hashes, repeat(-1))
+        return list(takewhile((-1).__ne__, blocks))  # with no loop in Python, since a turn has thousands of blocks
 
     def num_available(self, shared: Iterable[int] = ()) -> int:
         """How many new blocks could be taken beside the `shared` ones."""
-        return self.num_free + self.num_cached - sum(1 for block in shared if block in self._cached)
+        return self.num_free + self.num_cached - len(self._cached.keys() & shared)
 
     def take(self, count: int, shared: Sequence[int] = ()) -> list[int] | None:
         """Hold the `shared` blocks and `count` new ones after them: all of that, or nothing."""
-        if count > self.num_available(shared):
+        if count and count > self.num_available(shared):
             return None
         for block in shared:
             self._cached.pop(block, None)

@@ -1,6 +1,7 @@
 """Full attention, for GQA and MLA: every block is kept, and a sequence can resume at the edge of any of them."""
 
 from collections.abc import Container
+from itertools import filterfalse
 
 from disagg.kvcache.groups.policy import Policy
 from disagg.kvcache.sequence import SequenceKV
@@ -12,11 +13,9 @@ class FullAttention(Policy):
         return block
 
     def longest_hit(self, kv: SequenceKV, limit: int, elsewhere: Container[bytes]) -> int:
-        cached, suffix = self.pool.hashes, self._suffix
-        for index, block_hash in enumerate(kv.hashes[:limit]):
-            if (key := block_hash + suffix) not in cached and key not in elsewhere:
-                return index
-        return limit
+        keys = Policy.keys(self, kv, 0, limit)  # exactly one for each block, whatever a subclass adds
+        lacking = filterfalse(elsewhere.__contains__, filterfalse(self.pool.hashes.__contains__, keys))
+        return limit if (first := next(lacking, None)) is None else keys.index(first)
 
     def blocks_to_reserve(self, kv: SequenceKV, hit: int) -> int:
         reused = self.table_index(hit) - self.table_index(0)
