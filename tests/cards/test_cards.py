@@ -50,7 +50,7 @@ def test_a_published_model_compiles_for_a_card_and_fits_its_shared_memory(card, 
 
 def test_an_h100_gets_the_hopper_kernels_and_the_tiles_that_were_measured():
     results = [compiled("H100", name) for name in ("qwen3-30b-a3b-fp8", "youtu-2b")]
-    hopper = {"gqa_hopper.prefill", "quantized_hopper._hopper_gemm", "mla_hopper.decode"}
+    hopper = {"gqa_hopper._prefill", "quantized_hopper._hopper_gemm", "mla_hopper.decode"}
     assert hopper <= names(results[0]) | names(results[1])
     assert all(tile["given"] == tile["asked"] for result in results for tile in result["tiles"])
 

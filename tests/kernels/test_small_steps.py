@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from disagg.distributed.sharding import Shard
 from disagg.kernels import reference
 from disagg.kernels.interface import Norm, Normed, Routing
 from disagg.models.loader.repacking import repack
@@ -86,9 +87,8 @@ def test_a_blocks_scale_is_read_once_only_if_the_shard_starts_at_a_block(gpu, ou
     groups, x = torch.arange(256) // 128, random(tokens, 256)
     codes, _ = random_codes(True, outputs, groups, 1 / 16)
     codes = codes._replace(scales=codes.scales[(torch.arange(outputs) + first_row) // 128])
-    matrix = repack(
-        DummyWeights(x.dtype, DEVICE), Scheme("fp8", 128, rows=128), outputs, [groups], [[on_device(codes)]]
-    )
+    shard, scheme = Shard(1024, range(first_row, first_row + outputs)), Scheme("fp8", 128, rows=128)
+    matrix = repack(DummyWeights(x.dtype, DEVICE), scheme, [shard], [groups], [[on_device(codes)]])
     assert matrix.shared_rows == shared_rows
     actual, expected = (kernels.quantized_linear(matrix[0], None, True)(x) for kernels in (gpu, reference))
     assert_near(actual, expected)

@@ -42,7 +42,7 @@ def random_stack(name, count, outputs, inputs, dtype, narrow):
     order = torch.randperm if scheme.act_order else torch.arange
     groups = [order(inputs) // (scheme.group or inputs) for _ in range(count)]
     drawn = [random_codes(scheme.format == "fp8", outputs, each, inputs**-0.5) for each in groups]
-    stack = repack(weights, scheme, outputs, groups, [[on_device(codes)] for codes, _ in drawn])
+    stack = repack(weights, scheme, [outputs], groups, [[on_device(codes)] for codes, _ in drawn])
     return stack, [plain.to(DEVICE) for _, plain in drawn]
 
 
@@ -59,5 +59,5 @@ def every_code(dtype, narrow):
     weights.activations = "always" if narrow else "never"
     values, zeros = ((channels + torch.arange(128)) % 16).to(torch.uint8), (channels // 16).float()
     codes, groups = Codes(values, torch.ones_like(zeros), zeros), torch.zeros(128, dtype=torch.long)
-    stack = repack(weights, SCHEMES["int4"], len(channels), [groups], [[on_device(codes)]])
+    stack = repack(weights, SCHEMES["int4"], [len(channels)], [groups], [[on_device(codes)]])
     return stack[0], (values - zeros).T.to(DEVICE, dtype)

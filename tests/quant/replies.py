@@ -11,6 +11,7 @@ from disagg.distributed.collectives import TensorParallelGroup
 from disagg.distributed.sharding import local_size
 from disagg.kernels import reference as reference_kernels
 from disagg.kernels.quantized import QuantizedMatrix
+from disagg.kernels.reference.rows import as_linear
 from disagg.models.families import FAMILIES
 from disagg.models.layers.builder import Builder
 from disagg.models.layers.experts import Experts
@@ -52,9 +53,9 @@ def assert_matches_through_the_hand_off(folder):
     assert_greedy_matches(str(folder / "reference"), prompt, ids(tokens), logprobs)
 
 
-def _exact_linear(weight, bias=None):
+def _exact_linear(weight, bias=None, gated=False):
     """The CPU's own may keep a matrix in 16 bits, if that loses next to nothing."""
-    return partial(torch.nn.functional.linear, weight=weight, bias=bias)
+    return as_linear(partial(torch.nn.functional.linear, weight=weight, bias=bias), gated)
 
 
 def held(folder, rank=0, ranks=1, **settings):
@@ -66,7 +67,7 @@ def held(folder, rank=0, ranks=1, **settings):
 
     class Watching(Builder):
         def _merged_linear(self, inputs, *arguments):
-            product = super()._merged_linear(inputs, *arguments)
+            product = super()._merged_linear(inputs, *arguments[:3])  # with no activation
             matrices.append(product(torch.eye(local_size(inputs))))
             return product
 

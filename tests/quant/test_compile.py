@@ -20,10 +20,13 @@ def test_the_kernels_build_for_an_h100_within_its_registers_and_shared_memory(wh
 def test_the_warm_ups_sizes_compile_what_any_step_needs(monkeypatch, name, narrow, experts, top_k):
     gpu, budget, launched = triton_kernels(), 1500, set()
 
+    def signature(value):
+        return tuple(map(signature, value)) if isinstance(value, tuple) else getattr(value, "dtype", value)
+
     def record(kernel, *arguments, grid, warmup, **options):
         named = dict(zip(kernel.arg_names, arguments, strict=False)) | options
         named |= dict.fromkeys(kernel.kwargs["do_not_specialize"] or ())
-        launched.add((kernel.fn, *(getattr(value, "dtype", value) for value in named.values())))
+        launched.add((kernel.fn, *map(signature, named.values())))
 
     monkeypatch.setattr("triton.runtime.interpreter.InterpretedFunction.run", record)
     dense = gpu.quantized_linear(random_stack(name, 1, 64, 2048, torch.float16, narrow)[0][0])

@@ -25,9 +25,9 @@ def load_merged(weights: Weights, parts: Projections, inputs: Dimension, transpo
     orders = {name: each.numpy().tobytes() for name, each in groups.items()}
     for (scheme, _), names in groupby(parts, lambda name: (schemes[name], orders.get(name))):
         alike = {name: parts[name] for name in names}
-        outputs = sum(map(local_size, alike.values()))
+        outputs = list(alike.values())
         if scheme is None:
-            _fill(weights, matrix := weights.empty(outputs, inputs), alike, inputs, transposed)
+            _fill(weights, matrix := weights.empty(sum(map(local_size, outputs)), inputs), alike, inputs, transposed)
             yield matrix
         else:
             codes = _codes(weights, scheme, alike, inputs)
@@ -50,11 +50,11 @@ def load_dequantized(weights: Weights, name: str, outputs: Dimension, inputs: Di
 def load_stacked(weights: Weights, experts: list[Projections], inputs: Dimension) -> Matrix:
     """Load a matrix for each expert. One kernel serves them all, so they must be quantised alike."""
     first, *others = (name for parts in experts for name in parts)
-    scheme, outputs = weights.scheme(first), sum(map(local_size, experts[0].values()))
+    scheme, outputs = weights.scheme(first), list(experts[0].values())
     if odd := next((name for name in others if weights.scheme(name) != scheme), None):
         raise DisaggError(f"{first} and {odd} are not quantised alike: use a checkpoint in which a layer's experts are")
     if scheme is None:
-        stack = weights.empty(len(experts), outputs, inputs)
+        stack = weights.empty(len(experts), sum(map(local_size, outputs)), inputs)
         for matrix, parts in zip(stack, experts, strict=True):
             _fill(weights, matrix, parts, inputs)
         return stack
@@ -72,7 +72,7 @@ def load_fused(weights: Weights, name: str, count: int, outputs: Dimension, inpu
     if (scheme := weights.scheme(name)) is None:
         return weights.take(name, count, outputs, inputs)
     expert, groups = weights.fused_codes(name, scheme, count, outputs, inputs), weights.groups(name, scheme, inputs)
-    return repack(weights, scheme, local_size(outputs), [groups] * count, map(expert, range(count)))
+    return repack(weights, scheme, [outputs], [groups] * count, map(expert, range(count)))
 
 
 def _codes(weights: Weights, scheme: Scheme, parts: Projections, inputs: Dimension) -> Iterator[Codes]:

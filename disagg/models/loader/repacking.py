@@ -6,13 +6,13 @@ inputs are sorted by group and each group is padded. Activations are then gather
 """
 
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from disagg.distributed.sharding import Dimension, local_ranges, local_size
 from disagg.kernels.quantized import FP8, GROUP_SIZES, QuantizedMatrix
 from disagg.models.loader.formats import Codes
 from disagg.models.loader.schemes import Scheme
@@ -30,13 +30,14 @@ class _Arrangement(NamedTuple):
 
 
 def repack(
-    weights: Weights, scheme: Scheme, outputs: int, groups: list[Tensor], parts: Iterable[Iterable[Codes]]
+    weights: Weights, scheme: Scheme, projections: list[Dimension], groups: list[Tensor], parts: Iterable[Iterable[Codes]]
 ) -> QuantizedMatrix:
     """Build a stack of quantised matrices. Each has its inputs' `groups`, and `parts` that follow along its outputs.
 
-    The groups are on the host, and the parts on the weights' device. The parts should be produced lazily.
+    `projections` has the outputs of each saved matrix that goes into one of the stack's. The groups are on the host,
+    and the parts on the weights' device. The parts should be produced lazily.
     """
-    fp8 = scheme.format == "fp8"
+    fp8, outputs = scheme.format == "fp8", sum(map(local_size, projections))
     distinct = {id(each): each for each in groups}  # experts mostly share one
     size = min(map(_group_size, distinct.values()))
     arrangement = {key: _arrange(each, size) for key, each in distinct.items()}
@@ -48,17 +49,21 @@ def repack(
         scales=weights.empty(*scales_shape, dtype=torch.float32 if fp8 else None),
         order=None if in_order else weights.empty(count, length * size, dtype=torch.int32),
         quantize_inputs=weights.quantizes_inputs(scheme),
+        shared_rows=_shared_rows(scheme, projections),
     )
     if weights.has_values:
         with scratch(weights.device):
             gathers = {key: _gathers(stack, each) for key, each in arrangement.items()}
             for index, (each, its_parts) in enumerate(zip(groups, parts, strict=True)):
                 _fill(stack[index], *gathers[id(each)], its_parts)
-        # A shard, or a projection that follows another, may start in the middle of one of the checkpoint's blocks.
-        if scheme.group and (rows := scheme.rows) == _BLOCK_ROWS and outputs % rows == 0:
-            blocks = stack.scales.unflatten(2, (-1, rows))
-            return replace(stack, shared_rows=rows if torch.equal(blocks.amin(3), blocks.amax(3)) else 1)
     return stack
+
+
+def _shared_rows(scheme: Scheme, projections: list[Dimension]) -> int:
+    """A shard, or a projection that follows another, may start in the middle of one of the checkpoint's blocks."""
+    edges = [edge for each in projections for rows in local_ranges(each) for edge in (rows.start, rows.stop)]
+    has_blocks = scheme.group and scheme.rows == _BLOCK_ROWS
+    return _BLOCK_ROWS if has_blocks and not any(edge % _BLOCK_ROWS for edge in edges) else 1
 
 
 def _group_size(groups: Tensor) -> int:
