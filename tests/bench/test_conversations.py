@@ -12,6 +12,7 @@ import pytest
 
 from disagg.bench.load.agents import holds_conversations, read_conversations
 from disagg.bench.load.conversations import Agent, Conversations, Replay, all_turns
+from disagg.bench.load.outcomes import STILL_WAITING
 from disagg.bench.load.prompts import make_turn_prompt
 from disagg.bench.load.segments import UnboundedCache
 from disagg.bench.load.workload import Arrival
@@ -167,6 +168,16 @@ def test_a_simulated_conversation_moves_by_fetching_where_a_baseline_would_recom
     ours, theirs = (measure(long_trace, 24, policy, host_bytes=200 * 10**9) for policy in (POLICIES["auto"], restless))
     assert ours["cached_share_by_tier"]["peer"] > 0 and ours["computed_over_ideal"] < 1.1
     assert "peer" not in theirs["cached_share_by_tier"] and theirs["computed_over_ideal"] > 1.3
+
+
+def test_a_cluster_with_twice_the_conversations_that_it_holds_does_not_thrash(tmp_path):
+    shape = LONG | {"turns": 100, "first": 60_000, "growth": 100}
+    trace = Conversations.select(read_conversations(save_conversations(tmp_path / "traces", 4, **shape)), None, 30)
+    setting = Setting(H100, Targets(1, 0.04), host_bytes=200 * 10**9)  # which holds about 26 of them
+    loops = [ClosedLoop(setting, POLICIES["auto"], (0, 1), trace, count, warm_up_s=200) for count in (20, 48)]
+    full, overloaded = (loop.measure(200) for loop in loops)
+    assert full["good_share"] > 0.9 and overloaded["turns_per_s"] > 0.85 * full["turns_per_s"]
+    assert overloaded["errors"][STILL_WAITING] > 10 and overloaded["waiting"] > 10
 
 
 @pytest.mark.parametrize("link_gbps", [200, 2])

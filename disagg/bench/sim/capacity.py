@@ -81,8 +81,10 @@ class CapacitySearch:
         return ClosedLoop(self._setting, policy, split, self._trace, count).measure(seconds, may_give_up)
 
     def _serves(self, count: int, variant: Variant) -> Capacity | None:
-        report = self.run(count, variant, may_give_up=True)
-        return Capacity(count, variant, report) if report and report["good_share"] >= GOOD_SHARE else None
+        if not (report := self.run(count, variant, may_give_up=True)) or report["good_share"] < GOOD_SHARE:
+            return None
+        # A conversation that waits misses only one turn, however long that is, but it is not going on.
+        return Capacity(count, variant, report) if report["waiting"] <= math.ceil((1 - GOOD_SHARE) * count) else None
 
     def _beats(self, best: Capacity, variants: Iterator[Variant]) -> Capacity | None:
         count = math.ceil(best.conversations * _RESOLUTION)

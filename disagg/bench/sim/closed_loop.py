@@ -12,6 +12,7 @@ from disagg.bench.sim.simulation import Setting, Simulation
 
 _LEAST_WARM_UP_S = 60.0
 _CHECKS = 10  # of whether the run is lost already
+_UNLUCKY = 40  # misses that one bad moment may cause
 
 
 class ClosedLoop(Simulation):
@@ -45,18 +46,19 @@ class ClosedLoop(Simulation):
             self.on_cache_changed(worker)
 
     def measure(self, seconds: float, may_give_up: bool = False) -> dict[str, Any] | None:
-        """Report on the turns that are due in so many seconds after the warm-up.
+        """Report on the turns that are due in so many seconds after the warm-up, or that wait through all of them.
 
         With `may_give_up`, return None as soon as far too many of them miss their targets.
         """
         start_s, end_s, targets = self.warm_up_s, self.warm_up_s + seconds, self._setting.targets
         for check in range(1, _CHECKS + 1):
             self._run_until(end_s * check / _CHECKS)
-            due = [outcome for outcome in self.outcomes if outcome.due_s < self.clock.now - targets.ttft_s]
-            late = sum(not outcome.first_s or bool(outcome.last_s and not outcome.meets(targets)) for outcome in due)
-            if may_give_up and late > 20 + 3 * (1 - GOOD_SHARE) * len(due):
+            if may_give_up and (self._misses_far_more(0.0, 3) or self._misses_far_more(start_s, 1.5)):
                 return None
-        measured = [outcome for outcome in self.outcomes if start_s <= outcome.due_s < end_s]
+        measured = [
+            each for each in self.outcomes if each.due_s < end_s and (each.due_s >= start_s or not each.first_s)
+        ]
+        waiting = sum(not outcome.first_s and outcome.due_s < end_s - targets.ttft_s for outcome in measured)
         finished = sum(start_s <= outcome.last_s < end_s for outcome in self.outcomes)
         # The load goes on until each of them has ended, or has surely missed.
         self._run_until(end_s + targets.ttft_s)
@@ -67,7 +69,15 @@ class ClosedLoop(Simulation):
         ideal = [self._ideal.get(id(outcome), 0) for outcome in measured]
         placed = max(self.reasons.total(), 1)
         shares = {"remote_share": self.remote_prefills / placed, "fetch_share": self.fetches / placed}
-        return summarise_turns(measured, ideal, seconds, targets) | shares | {"turns_per_s": finished / seconds}
+        counts = {"turns_per_s": finished / seconds, "waiting": waiting}
+        return summarise_turns(measured, ideal, seconds, targets) | shares | counts
+
+    def _misses_far_more(self, since_s: float, times: float) -> bool:
+        """Whether the turns since then miss their targets so many times as often as they may."""
+        targets = self._setting.targets
+        due = [outcome for outcome in self.outcomes if since_s <= outcome.due_s < self.clock.now - targets.ttft_s]
+        late = sum(not outcome.first_s or bool(outcome.last_s and not outcome.meets(targets)) for outcome in due)
+        return late > _UNLUCKY + times * (1 - GOOD_SHARE) * len(due)
 
     def _run_until(self, time: float) -> None:
         clock = self.clock

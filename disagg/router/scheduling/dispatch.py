@@ -16,10 +16,10 @@ from disagg.protocol.sampling import Job, Rank
 from disagg.router.cluster.footprints import Footprints
 from disagg.router.cluster.views import WorkerView
 from disagg.router.scheduling.costs import step_target_s
-from disagg.router.scheduling.filters import can_decode, has_room
-from disagg.router.scheduling.inputs import PATIENCE, YIELDS_FOR, ClusterState, RequestFeatures
+from disagg.router.scheduling.filters import can_decode, has_room, patience_used
+from disagg.router.scheduling.inputs import PATIENCE, ClusterState, RequestFeatures
 from disagg.router.scheduling.moves import Moves
-from disagg.router.scheduling.overload import Claims, find_home, is_deferred
+from disagg.router.scheduling.overload import Claims, find_home, has_lost_home, is_deferred, yielding_s
 from disagg.router.scheduling.placement import Placement, Policy, place
 from disagg.router.scheduling.preemption import pick_victims
 from disagg.router.scheduling.queue import FairQueue
@@ -91,9 +91,8 @@ class Dispatcher:
             if request.first_choice:
                 request.was_accepted = True
             else:
-                request.home = find_home(request, self.workers.values())
+                self._look_up(request)
                 self._traffic.on_arrival(request)
-                request.yields_s = 0.0 if request.home or not self.targets else YIELDS_FOR * self.targets.ttft_s
             request.servable_at = now
             self.queue.add(request)
         self._dispatch()
@@ -178,6 +177,9 @@ class Dispatcher:
         self._now = now
         self._fail_unservable()
         self._traffic.on_tick()
+        for request in filter(has_lost_home, self.queue):
+            self._look_up(request)
+            self.queue.postpone(request)
         if self.targets:
             self.scaling.on_tick(self.workers.values(), len(self._live), self._cluster_state())
         for request in list(self._live.values()):
@@ -215,6 +217,11 @@ class Dispatcher:
             is_conversational=traffic.cached_share > 0.5,
         )
 
+    def _look_up(self, request: RoutedRequest) -> None:
+        request.home = find_home(request, self.workers.values())
+        if self.targets and not request.home:
+            request.yields_s = yielding_s(request, self.queue, self.workers.values(), self._cluster_state())
+
     def _fail_unservable(self) -> None:
         """Fail the requests that no worker could have taken for too long, however busy."""
         timeout_s, hopeless, is_servable = self._settings.no_worker_timeout, [], dict[object, bool]()
@@ -231,8 +238,9 @@ class Dispatcher:
         self._fail(hopeless, Failure(503, f"no decode worker has been ready for {timeout_s:.0f} s"))
 
     def _has_yielded_enough(self, request: RoutedRequest) -> bool:
-        is_yielding = not request.output and request.placement and request.placement.in_background
-        return bool(is_yielding and self.targets and self._now - request.arrived_at > YIELDS_FOR * self.targets.ttft_s)
+        if request.output or not (request.placement and request.placement.in_background):
+            return False
+        return patience_used(self._features(request), self._cluster_state()) > 1
 
     def _move_streams(self) -> None:
         """Copy each stream on a stopping worker to another, and then switch. One that has nowhere to go stays."""
@@ -322,6 +330,7 @@ class Dispatcher:
             output_tokens=min(most - done, self._traffic.usual_output_tokens),
             chains=request.chains,
             waited_s=math.inf if done else self._now - request.arrived_at,  # a reply that has begun yields to nothing
+            yields_s=request.yields_s,
             weights_id=request.weights_id,
             failed_on=request.failed_on,
             beside=request.first_choice.decode_worker if request.first_choice and not request.attempts else None,

@@ -116,14 +116,19 @@ def _is_quiet(worker: WorkerView, request: RequestFeatures, state: ClusterState)
 
     Few workers are seldom quiet, so they get more leeway, and so does a prompt that has nearly waited its longest.
     """
-    most_used = _QUIET * (1 + 1 / state.num_workers) + (request.waited_s / (YIELDS_FOR * state.targets.ttft_s)) ** 4
+    most_used = _QUIET * (1 + 1 / state.num_workers) + patience_used(request, state) ** 4
     return worker.free_tokens >= (1 - most_used) * worker.info.capacity_tokens
+
+
+def patience_used(request: RequestFeatures, state: ClusterState) -> float:
+    """The share that has passed of the time for which a long prompt may be kept in the background."""
+    return request.waited_s / max(request.yields_s, YIELDS_FOR * state.targets.ttft_s)
 
 
 def goes_to_background(estimate: Estimate, request: RequestFeatures, state: ClusterState) -> bool:
     """Whether a long prompt that will be late anyway should let cached conversations go first on its worker."""
     ttft_s = state.targets.ttft_s
-    may_yield = state.is_conversational and not request.outranks and request.waited_s < YIELDS_FOR * ttft_s
+    may_yield = state.is_conversational and not request.outranks and patience_used(request, state) < 1
     return may_yield and estimate.prefill_s > LONG * ttft_s and is_late(estimate, request, state)
 
 

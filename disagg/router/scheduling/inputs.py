@@ -20,6 +20,7 @@ class RequestFeatures:
     output_tokens: float  # a guess at how many are still to come
     chains: HashChains
     waited_s: float = 0.0
+    yields_s: float = 0.0  # for how long it lets cached conversations go ahead
     weights_id: str | None = None  # a reply that has begun must stay on the same weights
     failed_on: frozenset[str] = frozenset()  # workers to try last
     beside: str | None = None  # the decode worker that has just prefilled the same prompt for the first choice

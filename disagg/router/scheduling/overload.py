@@ -8,10 +8,11 @@ waiting. So each worker takes its own first.
 from collections.abc import Collection, Iterable
 
 from disagg.router.cluster.views import WorkerView
-from disagg.router.scheduling.inputs import ClusterState
+from disagg.router.scheduling.inputs import YIELDS_FOR, ClusterState
 from disagg.router.scheduling.routed import RoutedRequest
 from disagg.router.scheduling.targets import Targets
 
+_NEWCOMERS_SHARE = 0.05  # of the workers' time, which is all that prompts that are not cached may take from others
 _MUCH_LONGER = 2  # a request moves to a worker whose own requests wait once it has waited this many times as long
 
 
@@ -24,6 +25,28 @@ def find_home(request: RoutedRequest, workers: Collection[WorkerView]) -> Worker
         if may_hold_more and (held := worker.held(request.chains, known).total) > most:
             home, most = worker, held
     return home
+
+
+def has_lost_home(request: RoutedRequest) -> bool:
+    """Whether a prompt has been evicted while it waited. If it kept its place, it would evict the next in turn."""
+    return request.home is not None and not request.attempts and find_home(request, [request.home]) is None
+
+
+def yielding_s(
+    request: RoutedRequest, waiting: Iterable[RoutedRequest], workers: Collection[WorkerView], state: ClusterState
+) -> float:
+    """For how long a prompt that is not cached lets those that are go ahead.
+
+    With a fixed time, enough such prompts would come due to take all of the workers' time, and evict every cached
+    conversation. So it is as long as those that wait would take in a small share of that time.
+    """
+    least_s = YIELDS_FOR * state.targets.ttft_s
+    if not (state.is_conversational and workers):
+        return least_s
+    step = next(iter(workers)).step_time
+    ahead = [each for each in waiting if each.yields_s and each.group.priority == request.group.priority]
+    work_s = sum([step.compute_seconds(0, each.num_tokens) for each in ahead])
+    return max(work_s / (_NEWCOMERS_SHARE * len(workers)), least_s)
 
 
 def is_deferred(request: RoutedRequest, state: ClusterState) -> bool:

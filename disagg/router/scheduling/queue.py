@@ -76,6 +76,14 @@ class FairQueue:
         self._num_choices[group.tenant.name] += request.num_choices
         self._refill(group)
 
+    def postpone(self, request: RoutedRequest) -> None:
+        """Move a request that did not yield at first back in its line, by as long as it now does."""
+        if place := request.place_in_line:
+            request.place_in_line = place[0] + request.yields_s, place[1]
+            self._lines[request.group.tenant.name, request.group.priority].requests.sort(
+                key=attrgetter("place_in_line")
+            )
+
     def take(self, request: RoutedRequest) -> None:
         """Remove a request from the queue. It counts as active until `on_ended`."""
         group = request.group

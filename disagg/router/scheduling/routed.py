@@ -50,7 +50,7 @@ class RoutedRequest:
     group: ChoiceGroup = field(default_factory=ChoiceGroup)
     num_choices: int = 1  # it stands for so many in the queue's limit, since the others follow its first token
     place_in_line: tuple[float, int] | None = None
-    home: WorkerView | None = None  # the worker that held most of its prompt when it arrived
+    home: WorkerView | None = None  # the worker that holds most of its prompt
     yields_s: float = 0.0  # requests that do not yield go ahead of it if they arrive within this time
     output: list[int] = field(default_factory=list)
     attempts: int = 0
