@@ -30,7 +30,11 @@ class _Arrangement(NamedTuple):
 
 
 def repack(
-    weights: Weights, scheme: Scheme, projections: list[Dimension], groups: list[Tensor], parts: Iterable[Iterable[Codes]]
+    weights: Weights,
+    scheme: Scheme,
+    projections: list[Dimension],
+    groups: list[Tensor],
+    parts: Iterable[Iterable[Codes]],
 ) -> QuantizedMatrix:
     """Build a stack of quantised matrices. Each has its inputs' `groups`, and `parts` that follow along its outputs.
 
