@@ -3,8 +3,9 @@
 import secrets
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import cache
 from numbers import Integral
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 
@@ -12,7 +13,11 @@ from disagg.config.errors import ContextOverflow, InvalidRequest
 from disagg.protocol.sampling import Job, SamplingParams
 
 NEUTRAL_SAMPLING = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
-_Natural = Annotated[int, msgspec.Meta(ge=0)]
+
+
+@cache
+def _token_list(vocab_size: int) -> Any:
+    return list[Annotated[int, msgspec.Meta(ge=0, lt=vocab_size)]]
 
 
 class ModelCard(msgspec.Struct, frozen=True, kw_only=True):
@@ -55,7 +60,7 @@ class ModelCard(msgspec.Struct, frozen=True, kw_only=True):
         if not (job.prompt and settled and (params.seed or 0) >= 0 and len(job.output) < (params.max_tokens or 0)):
             raise InvalidRequest("the job is not settled")
         for ids in filter(None, (job.prompt, job.output, params.stop_token_ids, params.logit_bias)):
-            self._check_ids((min(ids), max(ids)), "the job")
+            self._check_ids(ids, "the job")
 
     def _max_tokens(self, prompt_len: int, params: SamplingParams) -> int:
         room = self.max_model_len - prompt_len
@@ -73,8 +78,8 @@ class ModelCard(msgspec.Struct, frozen=True, kw_only=True):
 
     def _check_ids(self, ids: Iterable[int], param: str) -> None:
         with suppress(msgspec.ValidationError):  # for a long prompt, this is far quicker than the loop below
-            if max(msgspec.convert(ids, list[_Natural]), default=0) < self.vocab_size:
-                return
+            msgspec.convert(ids, _token_list(self.vocab_size))
+            return
         for token in ids:
             if not ((type(token) is int or isinstance(token, Integral)) and 0 <= token < self.vocab_size):
                 raise InvalidRequest(f"{param} holds {token!r}, but token ids are 0 to {self.vocab_size - 1}", param)
