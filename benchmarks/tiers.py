@@ -62,8 +62,8 @@ def first_tokens(first: Worker, second: Worker, length: int) -> None:
         prompt, peer = conversations[index] + tokens(worker, NEW_TOKENS), source and source.peer
         (token,) = worker.generate(prompt, None, "salt", source=peer, checkpoints=(length,), max_tokens=1)
         found = token.origin.cached_by_tier
-        assert not tier or found.get(tier, 0) > 0.9 * length, f"{row}: {found}\n{worker.log}"
-        times[row].append(worker.first_token_s)
+        is_as_meant = not tier or found.get(tier, 0) > 0.9 * length
+        times[row if is_as_meant else f"Not as meant ({row}), but {found}"].append(worker.first_token_s)
 
     for index in (0, 1):
         turn("Recomputed", first, index, None)

@@ -94,6 +94,13 @@ def test_a_prefill_worker_decodes_only_when_the_decode_workers_are_clearly_worse
         assert [name for name, _, _ in bench.starts] == expected
 
 
+@pytest.mark.parametrize(("choices", "decoders"), [(1, {"p"}), (20, set())])
+def test_a_batch_does_not_spill_from_full_decode_workers_to_a_prefill_worker(choices, decoders):
+    bench = cluster(worker("d", places=1, running=1), worker("p"))
+    bench.offer("r", choices)
+    assert {name for name, _, _ in bench.starts} == decoders
+
+
 def stopping_cluster(*others):
     bench = cluster(old := worker("old"))
     bench.submit("r", **PROMPT)

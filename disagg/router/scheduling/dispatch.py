@@ -77,6 +77,7 @@ class Dispatcher:
             self.scaling.on_offered()
             return False
         self._fail(shed, QUEUE_IS_FULL)
+        group.size = num_choices
         return True
 
     def submit(self, request: RoutedRequest, now: float) -> None:
@@ -334,6 +335,7 @@ class Dispatcher:
             weights_id=request.weights_id,
             failed_on=request.failed_on,
             beside=request.first_choice.decode_worker if request.first_choice and not request.attempts else None,
+            has_siblings=request.group.size > 1,
             ran_on=request.ran_on,
             barred=barred,
             rank=rank,

@@ -43,11 +43,13 @@ def may_help_decode(
     """
     if worker.role != "prefill" or state.remote_prefill != "auto" or not worker.info.fetches:
         return False
-    (ttft_s, itl_s), queue_s = state.targets, worker.queue_s(state.now)
+    if request.has_siblings or request.is_outranked:
+        return False  # nothing is preempted there, so it would keep the worker from others' prompts
+    ttft_s, itl_s = state.targets
     reply_s = request.output_tokens * itl_s
     if not _is_able(worker, request) or min(worker.prefill_share(state.now), 1) * reply_s >= ttft_s:
         return False
-    if not queue_s or reply_s < ttft_s:
+    if not worker.queue_s(state.now) or reply_s < ttft_s:
         return True
     return bool(decoders) and all(_step_s(each, request.known_tokens) > AIM * itl_s for each in decoders)
 

@@ -24,6 +24,7 @@ class RequestFeatures:
     weights_id: str | None = None  # a reply that has begun must stay on the same weights
     failed_on: frozenset[str] = frozenset()  # workers to try last
     beside: str | None = None  # the decode worker that has just prefilled the same prompt for the first choice
+    has_siblings: bool = False  # its client's request has other choices or prompts
     ran_on: str | None = None  # the worker of its last attempt, which has the KV of its output too
     barred: Container[WorkerView] = ()  # workers that are kept for other requests
     rank: Rank = ORDINARY_RANK

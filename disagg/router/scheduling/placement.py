@@ -75,11 +75,11 @@ def place(workers: Collection[WorkerView], request: RequestFeatures, state: Clus
     """Pick a worker to decode, and perhaps a prefill worker and a source. Return None if the request should wait."""
     open_workers = [worker for worker in workers if not (worker.full or worker in request.barred)]
     decoders = [worker for worker in open_workers if filters.can_decode(worker, request)]
-    spare = [worker for worker in open_workers if filters.may_help_decode(worker, decoders, request, state)]
-    if request.beside and (placement := _beside_first_choice(decoders + spare, request, state)):
+    if request.beside and (placement := _beside_first_choice(decoders, request, state)):
         return placement
     if filters.must_wait(workers, request, state):
         return None
+    spare = [worker for worker in open_workers if filters.may_help_decode(worker, decoders, request, state)]
     crowd = 1.25 * sum([worker.num_requests for worker in decoders]) / max(len(decoders), 1) + 1
     sources, partners = Sources(workers, request, state), dict[bytes, _Option | None]()
     if len(spare) > _SPARE:

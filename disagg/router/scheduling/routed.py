@@ -28,6 +28,7 @@ class ChoiceGroup:
 
     tenant: Tenant = DEFAULT_TENANT
     priority: int = 0
+    size: int = 1  # the number of choices
     has_begun: bool = False  # one of them has been started, so the request is no longer shed
     num_active: int = 0  # those that run, or have a place in the queue's line
     held_back: deque["RoutedRequest"] = field(default_factory=deque)  # those that wait for such a place
