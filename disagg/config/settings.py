@@ -37,6 +37,9 @@ class EngineSettings(Settings):
     load_format: Literal["auto", "dummy"] = Field(
         default="auto", description="dummy makes up weights from the config alone."
     )
+    model_impl: Literal["auto", "disagg", "transformers"] = Field(
+        "auto", description="Whose code runs the model. `auto` takes transformers' for a family that disagg lacks."
+    )
     quantize_activations: Literal["auto", "always", "never"] = Field(
         default="auto",
         description="To FP8, for quantised weights. auto does on a GPU, where the checkpoint declares 8 bits.",

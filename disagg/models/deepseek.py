@@ -1,4 +1,4 @@
-"""DeepSeek-V2 and V3, GLM-4-MoE-Lite, and Youtu, which has the same attention and a dense MLP."""
+"""DeepSeek-V2 and V3, Kimi K2, GLM-4-MoE-Lite, and Youtu, which has the same attention and a dense MLP."""
 
 import math
 
@@ -73,7 +73,9 @@ class Youtu(Decoder):
         return LatentAttention(name, self.config, self.build, self.heads, self.rotary)
 
 
-class DeepseekV2(Youtu):
+class DeepseekV2Experts(Decoder):
+    """Routed and shared experts after a few dense layers, for any kind of attention."""
+
     def make_mlp(self, name: str, layer: int) -> Mlp:
         config, build = self.config, self.build
         if self.is_dense(layer):
@@ -100,7 +102,9 @@ class DeepseekV2(Youtu):
         )
 
 
-class DeepseekV3(DeepseekV2):
+class DeepseekV3Experts(DeepseekV2Experts):
+    """The same with grouped sigmoid routing, and a multi-token head."""
+
     def __init__(self, config: Config, build: Builder) -> None:
         super().__init__(config, build)
         # The multi-token head is stored as further layers.
@@ -121,6 +125,20 @@ class DeepseekV3(DeepseekV2):
             normalize=bool(config.norm_topk_prob),
             scale=config.routed_scaling_factor,
         )
+
+
+class DeepseekV2(DeepseekV2Experts, Youtu):
+    pass
+
+
+class DeepseekV3(DeepseekV3Experts, Youtu):
+    pass
+
+
+class KimiK2(DeepseekV3):
+    def __init__(self, config: Config, build: Builder) -> None:
+        build.weights.ignore(r"(vision_tower|mm_projector)\..*")
+        super().__init__(config, build)
 
 
 class Glm4MoeLite(DeepseekV3):

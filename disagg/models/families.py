@@ -2,22 +2,29 @@
 
 from collections.abc import Callable
 
-from disagg.models.deepseek import DeepseekV2, DeepseekV3, Glm4MoeLite, Youtu
+from disagg.models.deepseek import DeepseekV2, DeepseekV3, Glm4MoeLite, KimiK2, Youtu
+from disagg.models.glm4_moe import Glm4Moe
 from disagg.models.gpt2 import GPT2
 from disagg.models.interface import Model
 from disagg.models.layers.builder import Builder
 from disagg.models.llama import Llama, Mistral, Qwen2, Qwen3
-from disagg.models.loader.config import Config
+from disagg.models.loader.config import Config, ModelConfig
+from disagg.models.minimax_m2 import MiniMaxM2
 from disagg.models.mixtral import Mixtral, Qwen3Moe
 from disagg.models.opt import OPT
-from disagg.models.qwen3_5 import Qwen35, Qwen35Moe
+from disagg.models.qwen3_5 import Qwen3Next, Qwen35, Qwen35Moe
+from disagg.models.transformers.model import TransformersModel
 
 FAMILIES: dict[str, Callable[[Config, Builder], Model]] = {
     "deepseek_v2": DeepseekV2,
     "deepseek_v3": DeepseekV3,
+    "glm4_moe": Glm4Moe,
     "glm4_moe_lite": Glm4MoeLite,
     "gpt2": GPT2,
+    "kimi_k2": KimiK2,
+    "kimi_k25": KimiK2,
     "llama": Llama,
+    "minimax_m2": MiniMaxM2,
     "ministral": Mistral,
     "mistral": Mistral,
     "mixtral": Mixtral,
@@ -29,5 +36,10 @@ FAMILIES: dict[str, Callable[[Config, Builder], Model]] = {
     "qwen3_5_moe_text": Qwen35Moe,
     "qwen3_5_text": Qwen35,
     "qwen3_moe": Qwen3Moe,
+    "qwen3_next": Qwen3Next,
     "youtu": Youtu,
 }
+
+
+def build_model(config: ModelConfig, build: Builder) -> Model:
+    return (TransformersModel if config.uses_transformers else FAMILIES[config.family])(config.values, build)

@@ -1,4 +1,4 @@
-"""Qwen3.5 and 3.6, text only. Most layers keep a recurrent state, and the others have gated attention."""
+"""Qwen3-Next, 3.5 and 3.6, text only. Most layers keep a recurrent state, and the others have gated attention."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -9,12 +9,15 @@ from torch import Tensor
 from disagg.config.errors import DisaggError
 from disagg.distributed.sharding import Shard
 from disagg.kernels.interface import AttentionMetadata, AttentionShape, Linear, Norm, Routing, Rows, as_tensor
+from disagg.kernels.recurrence import StateShape
 from disagg.models.layers.attention import GroupedAttention
 from disagg.models.layers.builder import Builder
 from disagg.models.layers.decoder import Attention, Decoder, Mlp, MtpNames
-from disagg.models.layers.delta_net import DeltaNet, state_shape
+from disagg.models.layers.delta_net import DeltaNet, InterleavedDeltaNet, state_shape
 from disagg.models.layers.experts import Experts
+from disagg.models.layers.partial_rotary import partial_rotary, qkv_order
 from disagg.models.loader.config import Config
+from disagg.models.mixtral import has_experts
 
 _RECURRENT, _FULL = "linear_attention", "full_attention"
 
@@ -40,6 +43,8 @@ class GatedAttention:
 
 
 class Qwen35(Decoder):
+    default_mtp_layers = 0
+
     def __init__(self, config: Config, build: Builder) -> None:
         self.layer_types = layer_types = config.layer_types
         if set(layer_types) != {_RECURRENT, _FULL}:
@@ -50,11 +55,10 @@ class Qwen35(Decoder):
         self.heads = build.query_heads(config.num_attention_heads, layout.heads)
         self.attention = AttentionShape(layout, len(self.heads))
         self.state = state_shape(config, build, layer_types.count(_RECURRENT))
-        rotary_dim = int(layout.head_dim * config.rope_parameters.get("partial_rotary_factor", 1.0))
-        self.rotary = build.rotary(config, rotary_dim, partial=True)
-        self._order = self._channel_order(rotary_dim).to(build.weights.device)
+        self.rotary, head_order = partial_rotary(config, build, layout.head_dim)
+        self._order = qkv_order(head_order, len(self.heads), len(layout.own_heads), query_stride=2)  # without the gates
         build.weights.ignore(r"(mtp|visual)\..*")
-        if getattr(config, "mtp_num_hidden_layers", 0):
+        if getattr(config, "mtp_num_hidden_layers", self.default_mtp_layers):
             parts = "pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "layers.0", "norm"
             self.mtp = MtpNames(*(f"mtp.{part}" for part in parts))
         super().__init__(config, build)
@@ -74,7 +78,7 @@ class Qwen35(Decoder):
         if self.layer_types[layer : layer + 1] == [_RECURRENT]:
             assert self.state is not None
             name, index = name.removesuffix("self_attn") + "linear_attn", self.layer_types[:layer].count(_RECURRENT)
-            return DeltaNet(name, index, config, build, self.state)
+            return self.make_delta_net(name, index, self.state)
         width, bias = layout.head_dim, config.attention_bias
         keys = Shard(layout.heads, layout.own_heads).channels(width)
         projections = {f"{name}.q_proj": self.heads.channels(2 * width), f"{name}.k_proj": keys, f"{name}.v_proj": keys}
@@ -89,18 +93,8 @@ class Qwen35(Decoder):
         )  # fmt: skip
         return GatedAttention(project, inner, len(self.heads))
 
-    def _channel_order(self, rotary_dim: int) -> Tensor:
-        """The order of channels that drops the gates, and puts each rotated pair half a head apart for the kernels."""
-        width, queries, keys = self.attention.layout.head_dim, len(self.heads), len(self.attention.layout.own_heads)
-        halves = zip(
-            torch.arange(rotary_dim).view(2, -1),
-            torch.arange(rotary_dim, width).view(2, (width - rotary_dim) // 2),
-            strict=True,
-        )
-        within = torch.cat([part for half in halves for part in half])
-        starts = width * torch.cat([2 * torch.arange(queries), 2 * queries + torch.arange(keys)])
-        values = width * (2 * queries + keys) + torch.arange(keys * width)
-        return torch.cat([(starts[:, None] + within).flatten(), values])
+    def make_delta_net(self, name: str, index: int, shape: StateShape) -> Attention:
+        return DeltaNet(name, index, self.config, self.build, shape)
 
 
 class Qwen35Moe(Qwen35):
@@ -108,7 +102,21 @@ class Qwen35Moe(Qwen35):
         config, build, hidden = self.config, self.build, self.config.hidden_size
         shared = build.unreduced_gated_mlp(f"{name}.shared_expert", hidden, config.shared_expert_intermediate_size)
         shared_gate = build.kernels.linear(build.matrix(f"{name}.shared_expert_gate", 1, hidden))
-        routing = Routing(config.num_experts_per_tok, normalize=True)
-        return Experts(
-            name, build, routing, config.num_experts, hidden, config.moe_intermediate_size, shared, shared_gate
-        )
+        sizes = config.num_experts, hidden, config.moe_intermediate_size
+        return Experts(name, build, self.routing(), *sizes, shared, shared_gate)
+
+    def routing(self) -> Routing:
+        return Routing(self.config.num_experts_per_tok, normalize=True)
+
+
+class Qwen3Next(Qwen35Moe):
+    default_mtp_layers = 1  # its checkpoints have the head, and its configs do not say so
+
+    def make_delta_net(self, name: str, index: int, shape: StateShape) -> Attention:
+        return InterleavedDeltaNet(name, index, self.config, self.build, shape)
+
+    def make_mlp(self, name: str, layer: int) -> Mlp:
+        return (Qwen35Moe if has_experts(self.config, layer) else Qwen35).make_mlp(self, name, layer)
+
+    def routing(self) -> Routing:
+        return Routing(self.config.num_experts_per_tok, normalize=self.config.norm_topk_prob)

@@ -11,7 +11,7 @@ from disagg.engine.forward import Batch, Forward, Limits, ModelPass, SharedInput
 from disagg.kernels import reference as reference_kernels
 from disagg.kvcache.sequence import TableUpdate
 from disagg.kvcache.storage import KVStorage
-from disagg.models.families import FAMILIES
+from disagg.models.families import FAMILIES, build_model
 from disagg.models.layers.builder import Builder
 from disagg.models.loader.config import ModelConfig, ModelFiles
 from disagg.models.loader.weights import DummyWeights
@@ -44,9 +44,9 @@ def generate(folder):
 
 def reference(folder):
     """A function that scores a reply with the reference kernels, in one step."""
-    config, weights = ModelConfig(ModelFiles(folder), list(FAMILIES)), DummyWeights(torch.bfloat16, DEVICE)
+    config, weights = ModelConfig(ModelFiles(folder), list(FAMILIES), impl="auto"), DummyWeights(torch.bfloat16, DEVICE)
     weights.quantization = config.quantization
-    model = FAMILIES[config.family](config.values, Builder(weights, reference_kernels, "plain", BLOCK_SIZE, LONGEST))
+    model = build_model(config, Builder(weights, reference_kernels, "plain", BLOCK_SIZE, LONGEST))
     limits, cache = Limits(REPLY_TOKENS, LONGEST, LONGEST, config.values.vocab_size), cache_layout(model)
     blocks = LONGEST // BLOCK_SIZE
     storages = [KVStorage(*own, DEVICE) for own in zip(cache.storages, cache.storage_sizes(blocks, 1), strict=True)]

@@ -1,7 +1,7 @@
 import pytest
 
 from disagg import LLM, SamplingParams
-from tests.support.checkpoints import FAMILIES, VARIANTS, assert_greedy_matches, random_prompt
+from tests.support.checkpoints import FAMILIES, LONG_TAIL, VARIANTS, assert_greedy_matches, random_prompt
 from tests.support.devices import ON_GPU, triton_kernels
 from tests.support.graphs import replay_graphs
 
@@ -18,7 +18,7 @@ def check(llm, source, lengths, max_tokens):
         assert_greedy_matches(source, result.prompt_token_ids, output.token_ids, logprobs)
 
 
-@pytest.mark.parametrize("name", FAMILIES | VARIANTS)
+@pytest.mark.parametrize("name", FAMILIES | VARIANTS | LONG_TAIL)
 def test_greedy_tokens_and_logprobs_match_transformers(checkpoints, name):
     check(start(checkpoints(name)), checkpoints(name), lengths=(1, 16, 37, 100), max_tokens=20)
 

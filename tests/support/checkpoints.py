@@ -23,7 +23,8 @@ MLA = {
     "qk_rope_head_dim": 8,
     "v_head_dim": 24,
 }
-MOE = {**MLA, "n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 40, "first_k_dense_replace": 1}
+SHARED = {"n_routed_experts": 8, "num_experts_per_tok": 3, "moe_intermediate_size": 40, "first_k_dense_replace": 1}
+MOE = {**MLA, **SHARED}
 SOFTMAX_MOE = {**GQA, "num_local_experts": 6, "num_experts_per_tok": 2}
 HYBRID = {
     **GQA,
@@ -41,6 +42,13 @@ SHARED_EXPERT = {
     "shared_expert_intermediate_size": 48,
 }
 GROUPS = {"n_group": 4, "topk_group": 2}
+GLM = {**GQA, **GROUPS, **SHARED, "head_dim": 32, "attention_bias": True, "routed_scaling_factor": 2.5}
+GRANITES_MULTIPLIERS = {
+    "embedding_multiplier": 3,
+    "residual_multiplier": 0.5,
+    "attention_multiplier": 0.4,
+    "logits_scaling": 2,
+}
 WINDOWS = {"use_sliding_window": True, "sliding_window": 21, "max_window_layers": 1}
 
 
@@ -67,6 +75,19 @@ FAMILIES = {
     "glm4_moe_lite": ("glm4_moe_lite", {**MOE, "num_nextn_predict_layers": 1}),
     "qwen3_5": ("qwen3_5_text", HYBRID),
     "qwen3_5_moe": ("qwen3_5_moe_text", {**HYBRID, **SHARED_EXPERT}),
+    "qwen3_next": ("qwen3_next", {**HYBRID, **SHARED_EXPERT}),
+    "glm4_moe": ("glm4_moe", {**GLM, "use_qk_norm": True}),
+    "minimax_m2": ("minimax_m2", {**SOFTMAX_MOE, "head_dim": 32, **rope("default", partial_rotary_factor=0.5)}),
+}
+# We have no file for these, so transformers' own modules serve them.
+LONG_TAIL = {
+    "phi3": ("phi3", {**GQA, "sliding_window": 24}),
+    "granite": ("granite", {**GQA, **GRANITES_MULTIPLIERS, "tie_word_embeddings": True}),
+    "olmo2": ("olmo2", GQA),
+    "smollm3": ("smollm3", {**GQA, "no_rope_layers": [1, 0]}),
+    "starcoder2": ("starcoder2", {**GQA, "sliding_window": 24}),
+    "cohere2": ("cohere2", {**GQA, "sliding_window": 24, "layer_types": ["sliding_attention", "full_attention"]}),
+    "olmoe": ("olmoe", {**GQA, "num_experts": 6, "num_experts_per_tok": 2}),
 }
 EIGHT_HEADS = {"num_attention_heads": 8, "vocab_size": VOCAB + 3}  # a vocabulary that no degree divides
 VARIANTS = {
@@ -121,6 +142,8 @@ VARIANTS = {
             "tie_word_embeddings": True,
         },
     ),
+    "qwen3_next-sparser": ("qwen3_next", {**HYBRID, **SHARED_EXPERT, "mlp_only_layers": [1], "norm_topk_prob": False}),
+    "glm4_moe-air": ("glm4_moe", {**GLM, "n_group": 1, "topk_group": 1, **rope("default", partial_rotary_factor=0.25)}),
     "gpt2-scaled": ("gpt2", {**FAMILIES["gpt2"][1], "scale_attn_by_inverse_layer_idx": True, "n_inner": 80}),
     "opt-bare": ("opt", {**SHAPE, "ffn_dim": 96, "enable_bias": False, "layer_norm_elementwise_affine": False}),
     "deepseek_v2-grouped": (
@@ -154,7 +177,7 @@ def byte_tokenizer():
 
 
 def random_model(name, seed=0, spread=0.15, **changes):
-    family, fields = (FAMILIES | VARIANTS)[name]
+    family, fields = (FAMILIES | VARIANTS | LONG_TAIL)[name]
     torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **fields | changes), dtype=torch.float32)
     return randomised(model, spread)
@@ -162,7 +185,7 @@ def random_model(name, seed=0, spread=0.15, **changes):
 
 def randomised(model, spread=0.15):
     """transformers' own start (zero biases, unit gains, tiny weights) would hide most mistakes."""
-    adds_one = model.config.model_type.startswith("qwen3_5")
+    adds_one = model.config.model_type.startswith(("qwen3_5", "qwen3_next"))
     for key, tensor in model.state_dict().items():
         is_gain = tensor.dim() == 1 and key.endswith("weight") and (not adds_one or "linear_attn" in key)
         tensor.normal_(1.0 if is_gain else 0.0, spread)

@@ -18,7 +18,7 @@ from disagg.kernels.gpu import tiles
 from disagg.kernels.gpu.hardware import hardware
 from disagg.kernels.interface import SamplingTensors, in_format
 from disagg.kvcache.storage import KVStorage
-from disagg.models.families import FAMILIES
+from disagg.models.families import FAMILIES, build_model
 from disagg.models.layers.builder import Builder
 from disagg.models.loader.config import ModelConfig, ModelFiles
 from disagg.models.loader.weights import DummyWeights
@@ -43,13 +43,13 @@ class NoWeights(DummyWeights):
 def launch_steps(name, kv_format="plain", dtype="bfloat16", narrow=False, quantization=None):
     with tempfile.TemporaryDirectory() as folder:
         changes = {"quantization_config": quantization} if quantization else {}
-        config = ModelConfig(ModelFiles(save_published(name, Path(folder), **changes)), list(FAMILIES))
+        config = ModelConfig(ModelFiles(save_published(name, Path(folder), **changes)), list(FAMILIES), impl="auto")
     weights, kernels = NoWeights(getattr(torch, dtype), META), in_format(gpu, kv_format)
     weights.quantization = config.quantization
     if narrow:
         weights.activations = "always"
     build = Builder(weights, kernels, kv_format, 128 if kv_format == "kvarn4" else 16, 1024)
-    model = FAMILIES[config.family](config.values, build)
+    model = build_model(config, build)
     limits, cache = Limits(64, 4096, 1024, config.values.vocab_size, LONGEST_RUN), cache_layout(model)
     storages = [KVStorage(layout, 1, META) for layout in cache.storages]
     stage = ModelPass(model, kernels, limits, LONGEST_RUN)

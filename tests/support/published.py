@@ -4,7 +4,7 @@ import json
 
 from benchmarks.shapes import AWQ, FP8_BLOCKS, SHAPES
 
-_FEW = {"num_hidden_layers": 2}
+_ONE, _FEW = {"num_hidden_layers": 1}, {"num_hidden_layers": 2}
 _FEW_HYBRID = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
 
 # Where only a `model_type` is given, transformers' defaults are the published model's.
@@ -57,6 +57,25 @@ PUBLISHED = {
         "num_key_value_heads": 4,
         **_FEW,
     },
+    "qwen3-next-80b-fp8": {"model_type": "qwen3_next", "quantization_config": FP8_BLOCKS, **_FEW_HYBRID},
+    "glm-4.5-air": {"model_type": "glm4_moe", "head_dim": 128, "attention_bias": True, **_FEW},
+    "minimax-m2-fp8": {"model_type": "minimax_m2", "rotary_dim": 64, "quantization_config": FP8_BLOCKS, **_ONE},
+    # Its 384 experts are narrower than the published 2,048, so that they fit beside the other tests.
+    "kimi-k2-fp8": {
+        "model_type": "kimi_k2",
+        "vocab_size": 163840,
+        "num_attention_heads": 64,
+        "num_key_value_heads": 64,
+        "n_routed_experts": 384,
+        "moe_intermediate_size": 256,
+        "n_group": 1,
+        "topk_group": 1,
+        "first_k_dense_replace": 0,
+        "num_nextn_predict_layers": 0,
+        "quantization_config": FP8_BLOCKS,
+        **_ONE,
+    },
+    "phi-3-mini": {"model_type": "phi3", "sliding_window": 512, **_FEW},  # through transformers' module
     "youtu-2b": {"model_type": "youtu", **_FEW},
     "opt-2.7b": {"model_type": "opt", "hidden_size": 2560, "ffn_dim": 10240, "num_attention_heads": 32, **_FEW},
     "gpt2": {"model_type": "gpt2", "n_layer": 2},

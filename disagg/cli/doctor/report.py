@@ -77,7 +77,9 @@ def _examine(
         from disagg.models.loader.config import ModelConfig, ModelFiles
 
         try:
-            config = ModelConfig(ModelFiles(model, cluster.engine.revision), list(FAMILIES))
+            config = ModelConfig(
+                ModelFiles(model, cluster.engine.revision), list(FAMILIES), impl=cluster.engine.model_impl
+            )
         except DisaggError as error:
             yield Finding("model", "fail", str(error))
         else:

@@ -4,7 +4,7 @@ from disagg.config.errors import DisaggError
 from disagg.engine.forward import Batch, ModelPass
 from disagg.engine.launch import RequestState, Span
 from disagg.engine.speculation.proposer import Device, Proposer, Target, draft_in_turn
-from disagg.models.families import FAMILIES
+from disagg.models.families import build_model
 
 _MOST_LAG = 16  # tokens
 
@@ -19,9 +19,7 @@ class DraftModel(Proposer):
                 f"the drafter {config.files.source} has {config.context_limit} positions, fewer than the "
                 f"{target.limits.max_len} of a request: pass --max-model-len {config.context_limit}"
             )
-        self.passes = [
-            ModelPass(FAMILIES[config.family](config.values, build), build.kernels, target.limits, max_verify_tokens=2)
-        ]
+        self.passes = [ModelPass(build_model(config, build), build.kernels, target.limits, max_verify_tokens=2)]
         self.digest = target.finish_drafter(config, build)
         self._budget, self._written = target.limits.max_tokens, [0] * target.limits.max_seqs  # by request index
 

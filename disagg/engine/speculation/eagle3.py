@@ -9,9 +9,10 @@ from disagg.config.errors import DisaggError
 from disagg.engine.speculation.eagle_style import Autoregressive, EagleStyleModel, as_decoder, tap
 from disagg.engine.speculation.proposer import Proposer, Target
 from disagg.kernels.interface import AttentionMetadata, Layer, Norm
+from disagg.models.layers.attention import GroupedAttention
 from disagg.models.layers.builder import Builder
-from disagg.models.layers.decoder import Attention, DecoderLayer
-from disagg.models.llama import Llama, Qwen3
+from disagg.models.layers.decoder import DecoderLayer
+from disagg.models.llama import Llama
 from disagg.models.loader.config import Config
 
 _UNSUPPORTED = ("norm_before_fc", "fc_norm", "norm_output")
@@ -56,11 +57,11 @@ class Eagle3(Llama, EagleStyleModel):
         self._hidden_norm = self.make_norm(f"{name}.hidden_norm")
         return super().make_layer(name, layer)
 
-    def make_attention(self, name: str, layer: int, inputs: int = 0) -> Attention:
+    def make_attention(self, name: str, layer: int, inputs: int = 0) -> GroupedAttention:
         return super().make_attention(name, layer, 2 * self.config.hidden_size)
 
     def qk_norms(self, name: str) -> tuple[Norm, Norm] | None:
-        return Qwen3.qk_norms(self, name) if self.build.weights.has(f"{name}.q_norm.weight") else None  # type: ignore[arg-type]
+        return self.head_norms(name) if self.build.weights.has(f"{name}.q_norm.weight") else None
 
     def absorb(self, tokens: Tensor, metadata: AttentionMetadata, caches: Iterable[Tensor]) -> Tensor:
         (block,), (cache,) = self.layers, caches

@@ -30,6 +30,7 @@ from disagg.engine.speculation.proposer import Target
 from disagg.engine.startup.calibration import calibrate
 from disagg.engine.startup.gpus import count_gpus, named_gpus
 from disagg.engine.startup.meters import CpuMeter, GpuMeter, Meter, measuring_alone
+from disagg.engine.startup.model_check import check_model
 from disagg.engine.startup.outline import check_before_fetching
 from disagg.engine.startup.sizing import (
     NO_HOST_USE,
@@ -46,11 +47,12 @@ from disagg.engine.timing import Timing, fit
 from disagg.kernels.interface import kernel_set, kernels_for
 from disagg.kvcache.manager import KVCacheManager
 from disagg.kvcache.storage import SPARE_BLOCKS
-from disagg.models.families import FAMILIES
+from disagg.models.families import FAMILIES, build_model
 from disagg.models.layers.builder import Builder
 from disagg.models.loader.config import ModelConfig, ModelFiles
 from disagg.models.loader.source import open_weights
 from disagg.models.loader.weights import Weights
+from disagg.models.transformers.model import TransformersModel
 from disagg.protocol.card import ModelCard
 from disagg.protocol.identity import Identity
 
@@ -123,13 +125,15 @@ def start_rank(
 ) -> Loaded:
     devices = pick_devices(settings.device, settings.tensor_parallel_size)
     device, files = devices[rank], ModelFiles(model, settings.revision)
-    config = ModelConfig(files, list(FAMILIES))
+    config = ModelConfig(files, list(FAMILIES), impl=settings.model_impl)
     limits, dtype = pick_limits(settings, config, device), pick_dtype(settings.dtype, config, device)
     check_before_fetching(config, settings, limits, dtype, device)
     weights, on_gpu = open_weights(config, settings, dtype, device), device.type == "cuda"
     sharers = max(sharers, devices.count(device))
     if rank == 0:
         _log_kernels(device)
+        source = "transformers' module, over our paged attention" if config.uses_transformers else "disagg's own module"
+        logger.info("the family %s is served by %s", config.family, source)
     with measuring_alone(devices if rank == 0 else []):
         join = partial(TensorParallelGroup.join, rendezvous, rank, devices) if rendezvous else TensorParallelGroup
         group = cast(TensorParallelGroup, followers.unless_lost(join)) if followers else join()
@@ -222,8 +226,10 @@ def _measure(
 
     kernels, proposer = kernels_for(weights.device, settings.kv_storage[0]), None
     at_start, build = meter.used(), Builder(weights, kernels, *settings.kv_storage, limits.max_len)
-    model = FAMILIES[config.family](config.values, build)
+    model = build_model(config, build)
     digest = weights.finish()
+    if isinstance(model, TransformersModel):
+        check_model(model, build)
     if drafting := settings.speculation:
         proposer = METHODS[drafting.method](Target(model, config, build, limits, drafting, open_more))
     gc.collect()

@@ -15,7 +15,7 @@ from disagg.engine.speculation.methods import METHODS
 from disagg.engine.speculation.proposer import Target
 from disagg.kernels.interface import kernels_for
 from disagg.kvcache.layout import CacheLayout
-from disagg.models.families import FAMILIES
+from disagg.models.families import build_model
 from disagg.models.layers.builder import Builder
 from disagg.models.loader.config import ModelConfig
 from disagg.models.loader.weights import ShapeWeights, Weights, check_activations
@@ -46,7 +46,7 @@ def outline(
         return shapes
 
     build = Builder(open_shapes(config), kernels_for(opened[0].device), *storage, 1)
-    model = FAMILIES[config.family](config.values, build)
+    model = build_model(config, build)
     passes = (
         METHODS[drafting.method](Target(model, config, build, limits, drafting, open_shapes)).passes if drafting else ()
     )

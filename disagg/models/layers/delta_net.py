@@ -5,7 +5,8 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from disagg.config.errors import DisaggError
-from disagg.kernels.interface import AttentionMetadata, Rows
+from disagg.distributed.sharding import Shard
+from disagg.kernels.interface import AttentionMetadata, Linear, Rows
 from disagg.kernels.recurrence import TILE, DeltaRule, StateShape
 from disagg.models.layers.builder import Builder
 from disagg.models.loader.config import Config
@@ -37,8 +38,8 @@ class DeltaNet:
         self._kernels, self._index, take, hidden = build.kernels, index, build.weights.take, config.hidden_size
         heads = build.tp_group.shard(shape.layout.heads)
         channels, value_heads = tuple(map(heads.channels, shape.head_dims)), heads.channels(shape.value_heads_per_key)
-        self._project = build.linear(hidden, {f"{name}.in_proj_qkv": channels, f"{name}.in_proj_z": channels[2]})
-        self._gates = build.linear(hidden, {f"{name}.in_proj_b": value_heads, f"{name}.in_proj_a": value_heads})
+        self._project = self.make_projection(name, build, hidden, heads, shape)
+        self._gates = self.make_gates(name, build, hidden, heads, shape)
         self._rule = DeltaRule(
             shape,
             taps=take(f"{name}.conv1d.weight", channels, 1, config.linear_conv_kernel_dim).squeeze(1),
@@ -47,6 +48,15 @@ class DeltaNet:
         )
         self._norm = build.norm(f"{name}.norm", shape.value_dim, config.rms_norm_eps)
         self._output = build.row_parallel_linear(f"{name}.out_proj", channels[2], hidden, bias=False)
+
+    def make_projection(self, name: str, build: Builder, hidden: int, heads: Shard, shape: StateShape) -> Linear:
+        """It gives all the queries, then the keys, the values and the output's gates."""
+        channels = tuple(map(heads.channels, shape.head_dims))
+        return build.linear(hidden, {f"{name}.in_proj_qkv": channels, f"{name}.in_proj_z": channels[2]})
+
+    def make_gates(self, name: str, build: Builder, hidden: int, heads: Shard, shape: StateShape) -> Linear:
+        value_heads = heads.channels(shape.value_heads_per_key)
+        return build.linear(hidden, {f"{name}.in_proj_b": value_heads, f"{name}.in_proj_a": value_heads})
 
     def write(self, x: Rows, cache: Tensor, metadata: AttentionMetadata) -> tuple[Tensor, Tensor]:
         """Update the state, and return the heads' outputs and their gates."""
@@ -75,3 +85,21 @@ class DeltaNet:
 
     def __call__(self, x: Rows, cache: Tensor, metadata: AttentionMetadata) -> Tensor:
         return self._output(self._kernels.gated_norm(*self.write(x, cache, metadata), self._norm))
+
+
+class InterleavedDeltaNet(DeltaNet):
+    """Qwen3-Next's, whose projections keep all of one key head's outputs together."""
+
+    def make_projection(self, name: str, build: Builder, hidden: int, heads: Shard, shape: StateShape) -> Linear:
+        return _separating(f"{name}.in_proj_qkvz", build, hidden, heads, [*shape.head_dims, shape.head_dims[2]])
+
+    def make_gates(self, name: str, build: Builder, hidden: int, heads: Shard, shape: StateShape) -> Linear:
+        return _separating(f"{name}.in_proj_ba", build, hidden, heads, [shape.value_heads_per_key] * 2)
+
+
+def _separating(name: str, build: Builder, hidden: int, heads: Shard, widths: list[int]) -> Linear:
+    """A projection whose outputs are reordered from `[head, part]` to `[part, head]`. The parts have these widths."""
+    project = build.linear(hidden, {name: heads.channels(sum(widths))})
+    columns = torch.arange(len(heads) * sum(widths), device=build.weights.device).view(len(heads), -1)
+    order = torch.cat([part.flatten() for part in columns.split(widths, dim=1)])
+    return lambda x: project(x).index_select(1, order)

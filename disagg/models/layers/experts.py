@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from disagg.kernels.interface import AttentionMetadata, Linear, Routing, Rows
+from disagg.kernels.quantized import Matrix
 from disagg.models.layers.builder import Builder
 from disagg.models.loader.matrices import load_fused, load_stacked
 
@@ -29,20 +30,26 @@ class Experts:
         shared_gate: Linear | None = None,
     ) -> None:
         self.kernels, self.routing, self.shared, self.shared_gate = build.kernels, routing, shared, shared_gate
-        weights, shard = build.weights, build.tp_group.shard(inner)
+        weights = build.weights
         self.gate = build.matrix(f"{name}.gate", count, hidden)
-        bias = f"{name}.gate.e_score_correction_bias"
+        if not weights.has(bias := f"{name}.e_score_correction_bias"):  # only MiniMax keeps it beside the gate
+            bias = f"{name}.gate.e_score_correction_bias"
         self.bias = weights.take(bias, count, dtype=torch.float32) if routing.sigmoid else None
-        if weights.has(f"{name}.experts.gate_up_proj"):
-            self.gate_up = load_fused(weights, f"{name}.experts.gate_up_proj", count, shard.repeated(2), hidden)
-            self.down = load_fused(weights, f"{name}.experts.down_proj", count, hidden, shard)
-        else:
-            gate, up, down = _MIXTRALS_PROJECTIONS if weights.has_layer(f"{name}.experts.0.w1") else _PROJECTIONS
-            experts = [f"{name}.experts.{index}" for index in range(count)]
-            self.gate_up = load_stacked(weights, [{f"{e}.{gate}": shard, f"{e}.{up}": shard} for e in experts], hidden)
-            self.down = load_stacked(weights, [{f"{e}.{down}": hidden} for e in experts], shard)
+        self.gate_up, self.down = load_experts(f"{name}.experts", build, count, hidden, inner)
 
     def __call__(self, x: Rows, metadata: AttentionMetadata) -> Tensor:
         routed = self.kernels.route(x, self.gate, self.bias, self.routing, metadata.slot_mapping)
         shared = [layer(x) for layer in (self.shared, self.shared_gate) if layer]
         return self.kernels.experts(x, self.gate_up, self.down, *routed, *shared)
+
+
+def load_experts(name: str, build: Builder, count: int, hidden: int, inner: int) -> tuple[Matrix, Matrix]:
+    """This rank's slices of the merged gate and up projections, and of the down projections."""
+    weights, shard = build.weights, build.tp_group.shard(inner)
+    if weights.has(f"{name}.gate_up_proj"):
+        gate_up = load_fused(weights, f"{name}.gate_up_proj", count, shard.repeated(2), hidden)
+        return gate_up, load_fused(weights, f"{name}.down_proj", count, hidden, shard)
+    gate, up, down = _MIXTRALS_PROJECTIONS if weights.has_layer(f"{name}.0.w1") else _PROJECTIONS
+    experts = [f"{name}.{index}" for index in range(count)]
+    gate_up = load_stacked(weights, [{f"{each}.{gate}": shard, f"{each}.{up}": shard} for each in experts], hidden)
+    return gate_up, load_stacked(weights, [{f"{each}.{down}": hidden} for each in experts], shard)

@@ -4,6 +4,8 @@ import logging
 import re
 from typing import Any
 
+from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING
+
 from disagg.config.errors import DisaggError
 
 logger = logging.getLogger(__name__)
@@ -32,6 +34,25 @@ def check_drafter(config: dict[str, Any], source: str, method: str | None) -> No
     raise DisaggError(
         f"{found}, not a language model: serve the model that it was trained for, with "
         f"""--speculative-config '{{"method": "{kind}", "model": "{source}"}}'"""
+    )
+
+
+def check_transformers_has(family: str, source: str, families: list[str], impl: str) -> None:
+    """Refuse a family that cannot be left to transformers' own module."""
+    config = CONFIG_MAPPING[family] if family in CONFIG_MAPPING else None  # noqa: SIM401, since its `get` finds nothing
+    if config is None or config not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        reason = "transformers has no causal language model for it"
+    elif not MODEL_FOR_CAUSAL_LM_MAPPING[config].is_backend_compatible():
+        reason = "transformers' module for it does not go through the attention interface"
+    elif impl == "disagg":
+        reason = "--model-impl disagg rules out transformers' module for it"
+    else:
+        return
+    if family in families:
+        raise DisaggError(f"{source} is of the family {family!r}, and {reason}: give --model-impl auto")
+    raise DisaggError(
+        f"{source} is of the family {family!r}, which is not supported. Supported: {', '.join(sorted(families))}, "
+        f"and plain models through transformers, but {reason}"
     )
 
 

@@ -10,7 +10,7 @@ from huggingface_hub import errors, hf_hub_download
 from transformers import AutoConfig
 
 from disagg.config.errors import DisaggError
-from disagg.models.loader.architectures import check_drafter, check_language_model
+from disagg.models.loader.architectures import check_drafter, check_language_model, check_transformers_has
 from disagg.models.loader.schemes import read_quantization
 from disagg.protocol.card import NEUTRAL_SAMPLING
 from disagg.protocol.sampling import SamplingParams
@@ -57,8 +57,11 @@ class ModelFiles:
 
 
 class ModelConfig:
-    def __init__(self, files: ModelFiles, families: list[str], method: str | None = None) -> None:
-        """Read and check the config. If the checkpoint is given as a drafter, `method` is its speculative method."""
+    def __init__(self, files: ModelFiles, families: list[str], method: str | None = None, impl: str = "disagg") -> None:
+        """Read and check the config. If the checkpoint is given as a drafter, `method` is its speculative method.
+
+        `families` are those that we have a file for, and `impl` is as --model-impl.
+        """
         raw = files.read_json("config.json")
         if raw is None:
             raise DisaggError(
@@ -69,17 +72,17 @@ class ModelConfig:
             raw = {"norm_before_residual": True} | raw | layers
         check_drafter(raw, files.source, method)
         self.files, self.family = files, str(raw.get("model_type"))
-        if self.family not in families:
-            raise DisaggError(
-                f"{files.source} is of the family {self.family!r}, which is not supported. "
-                f"Supported: {', '.join(sorted(families))}"
-            )
+        self.uses_transformers = impl == "transformers" or self.family not in families
+        if self.uses_transformers:
+            check_transformers_has(self.family, files.source, families, impl)
         quantization = _find_quantization(raw, files)
         self.quantization = read_quantization(quantization, files.source) if quantization else None
         meaningful = {key: value for key, value in raw.items() if key not in _INCIDENTAL}
+        if self.uses_transformers:  # whose keys may have their channels in another order than ours
+            meaningful["model_impl"] = "transformers"
         self.digest = sha256(json.dumps(meaningful, sort_keys=True).encode()).hexdigest()[:16]
         try:
-            whole = AutoConfig.for_model(**raw)
+            whole = AutoConfig.for_model(**_known_to_transformers(raw))
         except Exception as error:  # its validators raise several types of exception
             raise DisaggError(
                 f"the config.json of {files.source} is not valid: {' '.join(str(error).split())}"
@@ -110,6 +113,13 @@ class ModelConfig:
             return max(limit, int(trained * (rope.get("factor") or 1)))
         # LongRoPE changes every frequency past its trained length, which would outdate all cached keys.
         return trained if rope.get("rope_type") == "longrope" else limit
+
+
+def _known_to_transformers(raw: dict[str, Any]) -> dict[str, Any]:
+    """Kimi's text model is DeepSeek-V3 under a name that only the checkpoint's own code defines."""
+    if raw.get("model_type") not in ("kimi_k2", "kimi_k25"):
+        return raw
+    return raw | (raw.get("text_config") or {}) | {"model_type": "deepseek_v3", "text_config": None}
 
 
 def _find_quantization(raw: dict[str, Any], files: ModelFiles) -> Any:

@@ -1,7 +1,7 @@
 """The prefixes that a tensor's name may have or lack."""
 
 # A bare backbone's checkpoint lacks the prefix that the language model adds. A multimodal model's prefix is longer.
-_PREFIXES = ("model.language_model.", "model.", "transformer.", "")
+_PREFIXES = ("model.language_model.", "language_model.model.", "language_model.", "model.", "transformer.", "")
 
 
 def short_name(name: str) -> str:

@@ -1,0 +1,1 @@
+"""Any plain causal model that transformers has, run by its own module over our paged attention."""

@@ -1,0 +1,102 @@
+"""Learns a module's attention by running it once on tensors that have no memory, and refuses what we cannot serve."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from copy import deepcopy
+from typing import Any, NamedTuple, NoReturn
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface, AutoModelForCausalLM
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING
+
+from disagg.config.errors import DisaggError
+from disagg.models.loader.config import Config
+from disagg.models.transformers.replacements import is_experts
+
+_TRACING = "disagg_trace"
+_TOKENS = 3
+_UNIMPLEMENTED = {"softcap": "soft-capping", "s_aux": "sinks", "position_bias": "position biases"}
+
+
+class AttentionCall(NamedTuple):
+    query_heads: int
+    kv_heads: int
+    head_dim: int
+    window: int
+
+
+class _Mask(NamedTuple):
+    """It stands in for a mask's tensor. The function takes the batch, head, query and key indices."""
+
+    allows: Callable[..., Tensor]
+
+
+_calls: ContextVar[list[AttentionCall]] = ContextVar("calls")
+
+
+def refuse(config: Config, reason: str) -> NoReturn:
+    raise DisaggError(f"the model is of the family {config.model_type!r}, which is not supported: {reason}")
+
+
+def make_module(config: Config, implementation: str, dtype: torch.dtype) -> Any:
+    module = AutoModelForCausalLM.from_config(
+        deepcopy(config), attn_implementation=implementation, dtype=dtype, trust_remote_code=False
+    )
+    for part in module.modules():
+        # These change their frequencies only past the longest context that we serve, and wait for the GPU to find out.
+        if getattr(part, "rope_type", None) in ("dynamic", "longrope"):
+            part.rope_type = "default"
+    return module.eval().requires_grad_(False)
+
+
+def trace_attention(config: Config, dtype: torch.dtype) -> list[AttentionCall]:
+    """What each layer asks of attention."""
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        refuse(config, "transformers has no causal language model for its text part")
+    if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+        refuse(config, f"it has layers of the type {', '.join(sorted(others))}")
+    _calls.set(calls := [])
+    try:
+        with torch.device("meta"):
+            module, ones = make_module(config, _TRACING, dtype), torch.ones(1, _TOKENS, dtype=torch.int64)
+        for experts in filter(is_experts, module.modules()):
+            experts.forward = lambda x, *routing: x  # which of them run depends on values
+        module(ones, attention_mask=ones, use_cache=False)
+    except DisaggError:
+        raise
+    except Exception as error:  # the module is not ours, and may raise anything
+        refuse(config, f"its module cannot run without reading values on the host ({str(error).splitlines()[0]})")
+    if len(calls) != config.num_hidden_layers:
+        refuse(config, f"its {config.num_hidden_layers} layers attend {len(calls)} times, and not once each")
+    if len({call._replace(window=0) for call in calls}) > 1:
+        refuse(config, "its layers differ in the number or the size of their heads")
+    return calls
+
+
+def _record(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Any, **options: Any) -> tuple[Tensor, None]:
+    config = module.config
+    for name, feature in _UNIMPLEMENTED.items():
+        if options.get(name) is not None:
+            refuse(config, f"its attention has {feature}")
+    if k.shape != v.shape or k.shape[2] != _TOKENS:
+        refuse(config, "its keys and values differ in shape")
+    _calls.get().append(AttentionCall(q.shape[1], k.shape[1], k.shape[3], _window_of(mask, config)))
+    return q.transpose(1, 2), None
+
+
+def _window_of(mask: Any, config: Config) -> int:
+    """The sliding window of a causal mask, or 0 if it has none. It is read off the mask at a few positions."""
+    if not isinstance(mask, _Mask):
+        refuse(config, "it makes an attention mask of its own")
+    keys, zero = torch.arange(config.max_position_embeddings), torch.tensor(0)
+    queries = torch.tensor([1, len(keys) // 3, len(keys) - 2, len(keys) - 1])[:, None]
+    allowed = mask.allows(zero, zero, queries, keys)
+    window = int(allowed[-1].sum())
+    if not torch.equal(allowed, (keys <= queries) & (keys > queries - window)):
+        refuse(config, "its attention mask is neither causal nor a causal sliding window")
+    return window if window < len(keys) else 0
+
+
+AttentionInterface.register(_TRACING, _record)
+AttentionMaskInterface.register(_TRACING, lambda mask_function, **_: _Mask(mask_function))
