@@ -40,6 +40,9 @@ class EngineSettings(Settings):
     model_impl: Literal["auto", "disagg", "transformers"] = Field(
         "auto", description="Whose code runs the model. `auto` takes transformers' for a family that disagg lacks."
     )
+    quantization: Literal["fp8"] | None = Field(
+        None, description="Quantise a 16-bit checkpoint's weights as they load. A quantised checkpoint needs no flag."
+    )
     quantize_activations: Literal["auto", "always", "never"] = Field(
         default="auto",
         description="To FP8, for quantised weights. auto does on a GPU, where the checkpoint declares 8 bits.",

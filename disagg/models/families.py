@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 
+from disagg.config.settings import EngineSettings
 from disagg.models.deepseek import DeepseekV2, DeepseekV3, Glm4MoeLite, KimiK2, Youtu
 from disagg.models.glm4_moe import Glm4Moe
 from disagg.models.gpt2 import GPT2
 from disagg.models.interface import Model
 from disagg.models.layers.builder import Builder
 from disagg.models.llama import Llama, Mistral, Qwen2, Qwen3
-from disagg.models.loader.config import Config, ModelConfig
+from disagg.models.loader.config import Config, ModelConfig, ModelFiles
 from disagg.models.minimax_m2 import MiniMaxM2
 from disagg.models.mixtral import Mixtral, Qwen3Moe
 from disagg.models.opt import OPT
@@ -39,6 +40,13 @@ FAMILIES: dict[str, Callable[[Config, Builder], Model]] = {
     "qwen3_next": Qwen3Next,
     "youtu": Youtu,
 }
+
+
+def read_config(model: str, settings: EngineSettings) -> ModelConfig:
+    config = ModelConfig(ModelFiles(model, settings.revision), list(FAMILIES), impl=settings.model_impl)
+    if settings.quantization:
+        config.quantize_at_load()
+    return config
 
 
 def build_model(config: ModelConfig, build: Builder) -> Model:

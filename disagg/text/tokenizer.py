@@ -11,9 +11,11 @@ from typing import Any
 
 from llguidance import LLTokenizer
 from transformers import AutoTokenizer
+from transformers.models.auto.tokenization_auto import get_tokenizer_config
 from transformers.utils.chat_template_utils import render_jinja_template
 
 from disagg.config.errors import ContextOverflow, DisaggError, InvalidRequest
+from disagg.text import tiktoken_files
 from disagg.text.long_text import TooManyTokens, encode_each
 from disagg.text.segments import SegmentCache, safe_cuts
 from disagg.text.tools import MARKERS
@@ -28,6 +30,12 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 }
 
 
+def _load(source: str | Path, revision: str | None) -> Any:
+    if get_tokenizer_config(source, revision=revision).get("tokenizer_class") == tiktoken_files.TOKENIZER_CLASS:
+        return tiktoken_files.load_tiktoken(source, revision)
+    return AutoTokenizer.from_pretrained(source, revision=revision, trust_remote_code=False)
+
+
 class Tokenizer:
     """A model's tokenizer. Threads may share it, since nothing changes the Rust tokenizer's settings after loading."""
 
@@ -35,9 +43,7 @@ class Tokenizer:
         advice = "name one on the hub or in a folder with --tokenizer"
         folder = Path(source).expanduser()
         try:
-            self._full = AutoTokenizer.from_pretrained(
-                folder if folder.is_dir() else source, revision=revision, trust_remote_code=False
-            )
+            self._full = _load(folder if folder.is_dir() else source, revision)
             self._backend = self._full.backend_tokenizer
         except Exception as error:  # transformers raises many kinds
             reason = str(error).strip().partition("\n")[0]

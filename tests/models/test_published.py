@@ -23,7 +23,7 @@ pytestmark = pytest.mark.skipif(not NAMES, reason="needs the published configs i
 # By the publishers' names for them, so that nothing here follows from what the loader makes of a config.
 SUPPORTED = re.compile(
     r"Yi-|Qwen2\.5-|Qwen3-(\d|Coder)|Qwen3\.[56]-|DeepSeek-(R1|V2-Lite|V3$|V3\.1)|(Meta-)?Llama-3\.1-"
-    r"|Devstral|Mistral|Mixtral"
+    r"|Devstral|Mistral|Mixtral|MiniMax-M2|Kimi-K2|Qwen3-Next"
 )
 SERVED = [name for name in NAMES if SUPPORTED.match(name.partition("--")[2]) and "NVFP4" not in name]
 # Each drafter's method, its target, and why it is refused, if it is.
@@ -52,7 +52,8 @@ def test_a_supported_model_builds_and_is_fp8_if_it_was_published_so(asked, name)
     assert_accepted(asked, FOLDER / name)
     quantization = read(name).quantization
     container = quantization and quantization.scheme("model.layers.0.mlp.down_proj").format
-    assert container == ("fp8" if re.search(r"FP8|DeepSeek-(R1|V3)", name) else None)
+    others = "compressed-tensors" if name.endswith("Kimi-K2.5") else None
+    assert container == ("fp8" if re.search(r"FP8|DeepSeek-(R1|V3)|MiniMax|Kimi-K2-", name) else others)
 
 
 @pytest.mark.parametrize("load_format", ["auto", "dummy"])

@@ -71,9 +71,9 @@ def _save_dflash(folder, windowed):
     _save(folder, config, _random(shapes))
 
 
-def _save_with_mtp(folder):
+def save_with_mtp(folder, name="deepseek_v3"):
     """DeepSeek keeps the head as one more layer, with copies of the embedding and the output matrix."""
-    family, fields = FAMILIES["deepseek_v3"]
+    family, fields = FAMILIES[name]
     _model(family, fields | {"num_hidden_layers": fields["num_hidden_layers"] + 1}).save_pretrained(folder)
     tensors, config = load_file(folder / "model.safetensors"), json.loads((folder / "config.json").read_text())
     gains = {f"{MTP}{name}.weight": (WIDTH,) for name in ("enorm", "hnorm", "shared_head.norm")}
@@ -111,7 +111,7 @@ class Drafters:
         (target := _model("llama", {**GQA, "num_hidden_layers": LAYERS, "head_dim": 64})).save_pretrained(root / "gqa")
         target.model.layers, target.config.num_hidden_layers = target.model.layers[:-1], LAYERS - 1
         target.save_pretrained(root / "draft_model")
-        _save_with_mtp(root / "mla")
+        save_with_mtp(root / "mla")
         _save_hybrid(root / "hybrid")
         for name in ("gqa", "mla", "hybrid"):
             byte_tokenizer().save_pretrained(root / name)

@@ -73,13 +73,10 @@ def _examine(
         logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
         # transformers takes seconds to import.
         from disagg.cli.doctor.fit import check_fit, whole_layout
-        from disagg.models.families import FAMILIES
-        from disagg.models.loader.config import ModelConfig, ModelFiles
+        from disagg.models.families import read_config
 
         try:
-            config = ModelConfig(
-                ModelFiles(model, cluster.engine.revision), list(FAMILIES), impl=cluster.engine.model_impl
-            )
+            config = read_config(model, cluster.engine)
         except DisaggError as error:
             yield Finding("model", "fail", str(error))
         else:

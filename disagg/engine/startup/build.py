@@ -47,9 +47,9 @@ from disagg.engine.timing import Timing, fit
 from disagg.kernels.interface import kernel_set, kernels_for
 from disagg.kvcache.manager import KVCacheManager
 from disagg.kvcache.storage import SPARE_BLOCKS
-from disagg.models.families import FAMILIES, build_model
+from disagg.models.families import build_model, read_config
 from disagg.models.layers.builder import Builder
-from disagg.models.loader.config import ModelConfig, ModelFiles
+from disagg.models.loader.config import ModelConfig
 from disagg.models.loader.source import open_weights
 from disagg.models.loader.weights import Weights
 from disagg.models.transformers.model import TransformersModel
@@ -124,8 +124,7 @@ def start_rank(
     followers: Followers | None = None,
 ) -> Loaded:
     devices = pick_devices(settings.device, settings.tensor_parallel_size)
-    device, files = devices[rank], ModelFiles(model, settings.revision)
-    config = ModelConfig(files, list(FAMILIES), impl=settings.model_impl)
+    device, config = devices[rank], read_config(model, settings)
     limits, dtype = pick_limits(settings, config, device), pick_dtype(settings.dtype, config, device)
     check_before_fetching(config, settings, limits, dtype, device)
     weights, on_gpu = open_weights(config, settings, dtype, device), device.type == "cuda"

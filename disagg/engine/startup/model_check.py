@@ -13,7 +13,7 @@ from disagg.kvcache.sequence import TableUpdate
 from disagg.kvcache.storage import KVStorage
 from disagg.models.layers.builder import Builder
 from disagg.models.transformers.model import TransformersModel
-from disagg.models.transformers.trace import refuse
+from disagg.models.transformers.trace import refuse, refusing_on_error
 
 _CHUNKS = (13, 8, 1, 1, 1)  # a prefill in two steps, and then decodes
 _LENGTH, _BLOCK_SIZE = sum(_CHUNKS), 32
@@ -26,14 +26,16 @@ def check_model(model: TransformersModel, build: Builder) -> None:
     weights, generator = build.weights, torch.Generator().manual_seed(0)  # every rank draws the same tokens
     tokens, *neighbours = torch.randint(model.config.vocab_size, (3, _LENGTH), generator=generator).tolist()
     tolerance = _IN_FLOAT32 if weights.dtype == torch.float32 else _IN_16_BITS
-    ours, beside_another = (_logits_beside(neighbour, tokens, model, weights.device) for neighbour in neighbours)
+    with refusing_on_error(model.config):
+        expected = model.reference_logits(torch.tensor(tokens, device=weights.device))
+        ours, beside_another = (_logits_beside(neighbour, tokens, model, weights.device) for neighbour in neighbours)
     if (error := _errors(beside_another, ours).max()) > tolerance / 10:
         refuse(
             model.config, f"it mixes tokens outside attention, so one request changed another's logits by {error:.1%}"
         )
     tolerance = _WITH_QUANTIZED_WEIGHTS if weights.quantization else tolerance
     # Rounding now and then sends a token to other experts, so each step is judged by its median, and decodes as one.
-    errors = _errors(ours, model.reference_logits(torch.tensor(tokens, device=weights.device)))
+    errors = _errors(ours, expected)
     if not (error := max(part.median() for part in errors.tensor_split((_CHUNKS[0], sum(_CHUNKS[:2]))))) <= tolerance:
         refuse(
             model.config,

@@ -44,6 +44,8 @@ def check_transformers_has(family: str, source: str, families: list[str], impl: 
         reason = "transformers has no causal language model for it"
     elif not MODEL_FOR_CAUSAL_LM_MAPPING[config].is_backend_compatible():
         reason = "transformers' module for it does not go through the attention interface"
+    elif "text_config" in config.sub_configs:
+        reason = "it is multimodal"
     elif impl == "disagg":
         reason = "--model-impl disagg rules out transformers' module for it"
     else:

@@ -6,12 +6,14 @@ from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
+import torch
 from huggingface_hub import errors, hf_hub_download
 from transformers import AutoConfig
 
 from disagg.config.errors import DisaggError
 from disagg.models.loader.architectures import check_drafter, check_language_model, check_transformers_has
-from disagg.models.loader.schemes import read_quantization
+from disagg.models.loader.schemes import Fp8AtLoad, read_quantization
+from disagg.models.transformers.trace import trace_attention
 from disagg.protocol.card import NEUTRAL_SAMPLING
 from disagg.protocol.sampling import SamplingParams
 
@@ -75,8 +77,6 @@ class ModelConfig:
         self.uses_transformers = impl == "transformers" or self.family not in families
         if self.uses_transformers:
             check_transformers_has(self.family, files.source, families, impl)
-        quantization = _find_quantization(raw, files)
-        self.quantization = read_quantization(quantization, files.source) if quantization else None
         meaningful = {key: value for key, value in raw.items() if key not in _INCIDENTAL}
         if self.uses_transformers:  # whose keys may have their channels in another order than ours
             meaningful["model_impl"] = "transformers"
@@ -88,10 +88,18 @@ class ModelConfig:
                 f"the config.json of {files.source} is not valid: {' '.join(str(error).split())}"
             ) from None
         self.values: Config = whole.get_text_config()  # a multimodal config holds the text model's as a part
-        self.values.tie_word_embeddings |= whole.tie_word_embeddings
+        self.values.tie_word_embeddings = any(getattr(each, "tie_word_embeddings", 0) for each in (self.values, whole))
+        if not getattr(self.values, "max_position_embeddings", None):
+            raise DisaggError(
+                f"{files.source} is of the family {self.family!r}, which is not supported: it has no positions"
+            )
         self.values.dtype = self.values.dtype or whole.dtype
         if method in (None, "draft_model"):
             check_language_model(raw, files.source, self.family, self.values.tie_word_embeddings)
+        if self.uses_transformers:  # a family is refused before its format, since another format would not help
+            trace_attention(self.values, torch.float32)
+        quantization = _find_quantization(raw, files)
+        self.quantization = read_quantization(quantization, files.source) if quantization else None
         generation = files.read_json("generation_config.json") or {}
         eos = generation.get("eos_token_id")
         eos = self.values.eos_token_id if eos is None else eos
@@ -102,6 +110,16 @@ class ModelConfig:
             SamplingParams(**self.sampling_defaults)
         except DisaggError as error:
             raise DisaggError(f"in the generation_config.json of {files.source}, {error}") from None
+
+    def quantize_at_load(self) -> None:
+        """Do as `--quantization fp8` asks. A checkpoint that is in FP8 already is served as it is."""
+        source = self.files.source
+        if self.family == "gpt2":
+            raise DisaggError(f"{source} has its matrices transposed, so they cannot be quantised: drop --quantization")
+        if self.quantization is None:
+            self.quantization, self.digest = Fp8AtLoad(), f"{self.digest}+fp8"
+        elif (scheme := self.quantization.scheme("model.layers.0.mlp.down_proj")) and scheme.format != "fp8":
+            raise DisaggError(f"{source} is quantised with {scheme.format} already: drop --quantization")
 
     @property
     def context_limit(self) -> int:

@@ -47,6 +47,18 @@ class Quantization(ABC):
         """Whether the config lists the layer as left unquantised."""
 
 
+class Fp8AtLoad(Quantization):
+    """What `--quantization fp8` does to a 16-bit checkpoint. It leaves what published FP8 checkpoints mostly leave."""
+
+    _LEFT = re.compile(r"(^|\.)(lm_head|gate|router|shared_expert_gate|in_proj_(a|b|ba)|kv_b_proj)$")
+
+    def scheme(self, name: str) -> Scheme:
+        return Scheme("fp8", 0, quantize_inputs=True)
+
+    def skips(self, name: str) -> bool:
+        return bool(self._LEFT.search(name))
+
+
 def read_quantization(config: Any, source: str) -> Quantization:
     method = config.get("quant_method", "an unnamed method") if isinstance(config, dict) else repr(config)
     try:
@@ -112,7 +124,7 @@ class _Uniform(Quantization):
 
 class _Fp8(_Uniform):
     def __init__(self, config: dict[str, Any]) -> None:
-        _one_of(config, "fmt", "e4m3")
+        _one_of(config, "fmt", "e4m3", "float8_e4m3fn")
         _one_of(config, "activation_scheme", "dynamic", "static")
         rows, group = config.get("weight_block_size") or (0, 0)
         super().__init__(config, Scheme("fp8", group, rows, quantize_inputs=True))

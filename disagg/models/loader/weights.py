@@ -77,6 +77,9 @@ class Weights(ABC):
     def ignore(self, pattern: str) -> None:  # noqa: B027
         """Allow tensors whose names match the pattern to stay unused."""
 
+    def rename(self, new_name: Callable[[str], str]) -> None:  # noqa: B027
+        """Know the checkpoint's tensors by other names from now on."""
+
     def scheme(self, name: str) -> Scheme | None:
         """How a layer is quantised, if it is."""
         return self.quantization.scheme(name) if self.quantization and not self.quantization.skips(name) else None
@@ -199,6 +202,9 @@ class CheckpointWeights(Weights):
 
     def ignore(self, pattern: str) -> None:
         self._extras.append(pattern)
+
+    def rename(self, new_name: Callable[[str], str]) -> None:
+        self._unread = {short_name(new_name(name)): (name, read) for name, read in self._unread.values()}
 
     def scheme(self, name: str) -> Scheme | None:
         """How a layer is quantised, going by its tensors, since libraries skip more layers than their configs list."""

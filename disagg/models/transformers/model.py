@@ -1,15 +1,18 @@
 """transformers' module as one of our models. It sees a step as a single sequence, with each token's own position."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextvars import ContextVar
 from copy import copy
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from transformers import AttentionInterface
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming
 from transformers.modeling_outputs import MoeModelOutputWithPast
 
 from disagg.kernels.interface import AttentionMetadata, AttentionShape
@@ -32,6 +35,7 @@ class TransformersModel(Model):
         self.module = module = _without_weights(config, build.weights.dtype)
         if set(module.children()) != {module.base_model, module.get_output_embeddings()}:
             refuse(config, "it has more than a linear layer after its last block")
+        build.weights.rename(_renaming(module))
         self._load_vocabulary(build)
         # Sharding a projection must not cut a head in two.
         plan = (config.base_model_tp_plan or {}) if layout.heads % self.ranks.size == 0 else {}
@@ -78,9 +82,24 @@ def _without_weights(config: Config, dtype: torch.dtype) -> Any:
         return make_module(config, _PAGED, dtype)
 
 
+def _renaming(module: Any) -> Callable[[str], str]:
+    """From the names in published checkpoints to those in the module."""
+    rules = [
+        rule for rule in get_model_conversion_mapping(module, add_legacy=False) if isinstance(rule, WeightRenaming)
+    ]
+    return lambda saved: reduce(lambda name, rule: rule.rename_source_key(name)[0], rules, saved)
+
+
+@dataclass
+class _BackboneOutput(MoeModelOutputWithPast):
+    """It has every field that a language model reads from its backbone's output."""
+
+    cross_attentions: None = None
+
+
 class _GivenHiddenStates(nn.Module):
-    def forward(self, *arguments: Any, inputs_embeds: Any, **options: Any) -> MoeModelOutputWithPast:
-        return MoeModelOutputWithPast(last_hidden_state=inputs_embeds)
+    def forward(self, *arguments: Any, inputs_embeds: Any, **options: Any) -> _BackboneOutput:
+        return _BackboneOutput(last_hidden_state=inputs_embeds)
 
 
 def _head_of(module: Any) -> Any:
@@ -101,7 +120,7 @@ _step: ContextVar[_Step] = ContextVar("step")
 
 
 def _attend(
-    module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: None, scaling: float | None = None, **options: Any
+    module: nn.Module, q: Tensor, k: Tensor, v: Tensor, attention_mask: None, **options: Any
 ) -> tuple[Tensor, None]:
     """The inputs are `[1, head, token, head_dim]`, with either this rank's heads or all of them."""
     step = _step.get()
@@ -112,7 +131,7 @@ def _attend(
     if has_all_heads := q.shape[1] > len(heads):
         q, k, v = q[:, heads.start : heads.stop], *(each[:, kv_heads.start : kv_heads.stop] for each in (k, v))
     q = model.kernels.write_kv(torch.cat([each[0].transpose(0, 1) for each in (q, k, v)], dim=1), cache, metadata)
-    out = model.kernels.attend(q, cache, metadata, scaling or head_dim**-0.5, model.windows[layer])
+    out = model.kernels.attend(q, cache, metadata, options.get("scaling") or head_dim**-0.5, model.windows[layer])
     if has_all_heads:
         out = model.ranks.all_gather_columns(out.flatten(1), model.heads.total * head_dim)
     return out.view(1, len(q), -1, head_dim), None

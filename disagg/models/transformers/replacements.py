@@ -8,10 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from disagg.config.errors import DisaggError
 from disagg.kernels.interface import Layer, Norm
 from disagg.models.layers.builder import Builder
 from disagg.models.layers.experts import load_experts
+from disagg.models.transformers.trace import is_experts, refuse
 
 
 class Replacement(nn.Module):
@@ -23,10 +23,6 @@ class Replacement(nn.Module):
 
     def forward(self, x: Tensor, *routing: Tensor) -> Tensor:
         return self._layer(x.reshape(-1, x.shape[-1]), *routing).view(*x.shape[:-1], -1)
-
-
-def is_experts(module: nn.Module) -> bool:
-    return hasattr(module, "has_gate") and hasattr(module, "is_concatenated")
 
 
 def load_children(parent: nn.Module, prefix: str, build: Builder, plan: dict[str, str]) -> None:
@@ -74,8 +70,7 @@ def _experts(name: str, module: Any, build: Builder) -> Callable[..., Tensor]:
     sample = torch.linspace(-20, 20, 64)[None]
     gate, up = sample.chunk(2, dim=1)
     if not (is_plain and torch.allclose(module._apply_gate(sample), F.silu(gate) * up)):
-        family = module.config.model_type
-        raise DisaggError(f"the model is of the family {family!r}, which is not supported: its experts are not SwiGLU")
+        refuse(module.config, "its experts are not SwiGLU")
     matrices, kernels, ranks = load_experts(name, build, *module.down_proj.shape), build.kernels, build.tp_group
     return lambda x, ids, weights: ranks.all_reduce(kernels.experts(x, *matrices, weights.float(), ids.int()))
 

@@ -1,18 +1,17 @@
 """Learns a module's attention by running it once on tensors that have no memory, and refuses what we cannot serve."""
 
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from copy import deepcopy
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface, AutoModelForCausalLM
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING
+from transformers import AttentionInterface, AttentionMaskInterface, AutoModelForCausalLM, PreTrainedConfig
 
 from disagg.config.errors import DisaggError
-from disagg.models.loader.config import Config
-from disagg.models.transformers.replacements import is_experts
 
 _TRACING = "disagg_trace"
 _TOKENS = 3
@@ -35,11 +34,28 @@ class _Mask(NamedTuple):
 _calls: ContextVar[list[AttentionCall]] = ContextVar("calls")
 
 
-def refuse(config: Config, reason: str) -> NoReturn:
+def refuse(config: PreTrainedConfig, reason: str) -> NoReturn:
     raise DisaggError(f"the model is of the family {config.model_type!r}, which is not supported: {reason}")
 
 
-def make_module(config: Config, implementation: str, dtype: torch.dtype) -> Any:
+def is_experts(module: nn.Module) -> bool:
+    return hasattr(module, "has_gate") and hasattr(module, "is_concatenated")
+
+
+@contextmanager
+def refusing_on_error(config: PreTrainedConfig) -> Iterator[None]:
+    """The module is not ours, and may raise anything when it is run in a way that its authors did not foresee."""
+    try:
+        yield
+    except (DisaggError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        refuse(
+            config, f"a trial run of its module failed with {traceback.format_exception_only(error)[0].splitlines()[0]}"
+        )
+
+
+def make_module(config: PreTrainedConfig, implementation: str, dtype: torch.dtype) -> Any:
     module = AutoModelForCausalLM.from_config(
         deepcopy(config), attn_implementation=implementation, dtype=dtype, trust_remote_code=False
     )
@@ -50,23 +66,17 @@ def make_module(config: Config, implementation: str, dtype: torch.dtype) -> Any:
     return module.eval().requires_grad_(False)
 
 
-def trace_attention(config: Config, dtype: torch.dtype) -> list[AttentionCall]:
+def trace_attention(config: PreTrainedConfig, dtype: torch.dtype) -> list[AttentionCall]:
     """What each layer asks of attention."""
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
-        refuse(config, "transformers has no causal language model for its text part")
     if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
         refuse(config, f"it has layers of the type {', '.join(sorted(others))}")
     _calls.set(calls := [])
-    try:
+    with refusing_on_error(config):
         with torch.device("meta"):
             module, ones = make_module(config, _TRACING, dtype), torch.ones(1, _TOKENS, dtype=torch.int64)
         for experts in filter(is_experts, module.modules()):
             experts.forward = lambda x, *routing: x  # which of them run depends on values
         module(ones, attention_mask=ones, use_cache=False)
-    except DisaggError:
-        raise
-    except Exception as error:  # the module is not ours, and may raise anything
-        refuse(config, f"its module cannot run without reading values on the host ({str(error).splitlines()[0]})")
     if len(calls) != config.num_hidden_layers:
         refuse(config, f"its {config.num_hidden_layers} layers attend {len(calls)} times, and not once each")
     if len({call._replace(window=0) for call in calls}) > 1:
@@ -74,18 +84,20 @@ def trace_attention(config: Config, dtype: torch.dtype) -> list[AttentionCall]:
     return calls
 
 
-def _record(module: nn.Module, q: Tensor, k: Tensor, v: Tensor, mask: Any, **options: Any) -> tuple[Tensor, None]:
+def _record(
+    module: nn.Module, q: Tensor, k: Tensor, v: Tensor, attention_mask: Any, **options: Any
+) -> tuple[Tensor, None]:
     config = module.config
     for name, feature in _UNIMPLEMENTED.items():
         if options.get(name) is not None:
             refuse(config, f"its attention has {feature}")
     if k.shape != v.shape or k.shape[2] != _TOKENS:
         refuse(config, "its keys and values differ in shape")
-    _calls.get().append(AttentionCall(q.shape[1], k.shape[1], k.shape[3], _window_of(mask, config)))
+    _calls.get().append(AttentionCall(q.shape[1], k.shape[1], k.shape[3], _window_of(attention_mask, config)))
     return q.transpose(1, 2), None
 
 
-def _window_of(mask: Any, config: Config) -> int:
+def _window_of(mask: Any, config: PreTrainedConfig) -> int:
     """The sliding window of a causal mask, or 0 if it has none. It is read off the mask at a few positions."""
     if not isinstance(mask, _Mask):
         refuse(config, "it makes an attention mask of its own")

@@ -1,0 +1,58 @@
+"""A family through all that may happen to a request, from a prefill worker of one rank to decode workers of two."""
+
+import json
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from tests.support.checkpoints import LONG_TAIL, random_prompt, reference_logprobs
+from tests.support.faulty import POISON
+from tests.support.fleet import start_fleet
+from tests.support.workers_live import ids
+
+FLAGS = "--num-kv-blocks", 24, "--max-model-len", 256, "--max-num-seqs", 8, "--kv-host-cache-bytes", 0
+PARAMS = {"logit_bias": {POISON: -100}, "logprobs": 0}
+BODY = PARAMS | {"temperature": 0, "ignore_eos": True, "return_token_ids": True, "max_tokens": 40}
+
+
+def assert_matches(source, prompt, tokens, logprobs):
+    expected = reference_logprobs(source, prompt, tokens)[range(len(tokens)), tokens]
+    torch.testing.assert_close(torch.tensor(logprobs), expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["glm4_moe", "minimax_m2", "qwen3_next", *LONG_TAIL])
+def test_logprobs_are_transformers_when_cold_resumed_cached_and_preempted(checkpoints, tmp_path, name):
+    source, prompt = checkpoints(name), random_prompt(100)
+    with start_fleet(source, tmp_path, [], *FLAGS) as fleet:
+        for worker, ranks in {"prefill0": 1, "decode0": 2, "decode1": 2}.items():
+            fleet.start(worker, "--tensor-parallel-size", ranks)
+        for worker in fleet.workers:
+            fleet.join(worker)
+            fleet.order(worker, "sluggish")
+        fleet.restore(router := fleet.router("--remote-prefill", "always"))
+        with router.http.stream("POST", "/v1/completions", json=BODY | {"prompt": prompt, "stream": True}) as response:
+            choices = (json.loads(line[6:])["choices"][0] for line in response.iter_lines() if line[:7] == "data: {")
+            head = [next(choices) for _ in range(3)]
+            fleet.signal(killed := fleet.named(response.headers["x-disagg-decode"]), signal.SIGKILL)
+            for worker in fleet.workers:
+                fleet.order(worker, "")
+            choices = [*head, *choices]
+        tokens = [token for choice in choices for token in choice["token_ids"]]
+        assert_matches(source, prompt, tokens, [v for choice in choices for v in choice["logprobs"]["token_logprobs"]])
+        assert len(tokens) == 40 and router.metrics()["disagg_resumes_total{worker_lost}"] == 1
+
+        reply = router.http.post("/v1/completions", json=BODY | {"prompt": prompt + tokens + [7]}).json()
+        (turn,) = reply["choices"]
+        assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] >= 96  # which is past any window
+        assert_matches(source, [*prompt, *tokens, 7], turn["token_ids"], turn["logprobs"]["token_logprobs"])
+
+        decode, peer = fleet.workers["decode1" if killed == "decode0" else "decode0"], fleet.workers["prefill0"].peer
+        prompts = [random_prompt(3, seed) for seed in range(8)]
+        with ThreadPoolExecutor(len(prompts)) as threads:
+            replies = list(threads.map(lambda each: decode.generate(each, peer, max_tokens=120, **PARAMS), prompts))
+        assert decode.metrics()["disagg_preemptions_total"] > 0
+    for each, reply in zip(prompts, replies, strict=True):
+        assert_matches(source, each, ids(reply), [token.sample.logprobs.chosen for token in reply])
