@@ -10,11 +10,10 @@ import torch
 from tests.support.checkpoints import LONG_TAIL, random_prompt, reference_logprobs
 from tests.support.faulty import POISON
 from tests.support.fleet import start_fleet
-from tests.support.workers_live import ids
 
 FLAGS = "--num-kv-blocks", 24, "--max-model-len", 256, "--max-num-seqs", 8, "--kv-host-cache-bytes", 0
-PARAMS = {"logit_bias": {POISON: -100}, "logprobs": 0}
-BODY = PARAMS | {"temperature": 0, "ignore_eos": True, "return_token_ids": True, "max_tokens": 40}
+BODY = {"temperature": 0, "ignore_eos": True, "return_token_ids": True, "logprobs": 0, "max_tokens": 40}
+BODY["logit_bias"] = {POISON: -100}
 
 
 def assert_matches(source, prompt, tokens, logprobs):
@@ -49,10 +48,9 @@ def test_logprobs_are_transformers_when_cold_resumed_cached_and_preempted(checkp
         assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] >= 96  # which is past any window
         assert_matches(source, [*prompt, *tokens, 7], turn["token_ids"], turn["logprobs"]["token_logprobs"])
 
-        decode, peer = fleet.workers["decode1" if killed == "decode0" else "decode0"], fleet.workers["prefill0"].peer
-        prompts = [random_prompt(3, seed) for seed in range(8)]
-        with ThreadPoolExecutor(len(prompts)) as threads:
-            replies = list(threads.map(lambda each: decode.generate(each, peer, max_tokens=120, **PARAMS), prompts))
-        assert decode.metrics()["disagg_preemptions_total"] > 0
-    for each, reply in zip(prompts, replies, strict=True):
-        assert_matches(source, each, ids(reply), [token.sample.logprobs.chosen for token in reply])
+        bodies = [BODY | {"prompt": random_prompt(3, seed), "max_tokens": 150} for seed in range(6)]
+        with ThreadPoolExecutor(len(bodies)) as threads:
+            replies = list(threads.map(lambda body: router.http.post("/v1/completions", json=body).json(), bodies))
+        assert router.metrics("decode")["disagg_preemptions_total"] > 0
+    for body, (choice,) in zip(bodies, (reply["choices"] for reply in replies), strict=True):
+        assert_matches(source, body["prompt"], choice["token_ids"], choice["logprobs"]["token_logprobs"])

@@ -78,7 +78,7 @@ def _without_weights(config: Config, dtype: torch.dtype) -> Any:
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
         return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), requires_grad=False)
 
-    with register_module_parameter_registration_hook(to_meta):
+    with register_module_parameter_registration_hook(to_meta):  # type: ignore[arg-type]
         return make_module(config, _PAGED, dtype)
 
 
@@ -91,7 +91,7 @@ def _renaming(module: Any) -> Callable[[str], str]:
 
 
 @dataclass
-class _BackboneOutput(MoeModelOutputWithPast):
+class _BackboneOutput(MoeModelOutputWithPast):  # type: ignore[misc]
     """It has every field that a language model reads from its backbone's output."""
 
     cross_attentions: None = None

@@ -70,7 +70,7 @@ def trace_attention(config: PreTrainedConfig, dtype: torch.dtype) -> list[Attent
     """What each layer asks of attention."""
     if others := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
         refuse(config, f"it has layers of the type {', '.join(sorted(others))}")
-    _calls.set(calls := [])
+    _calls.set(calls := list[AttentionCall]())
     with refusing_on_error(config):
         with torch.device("meta"):
             module, ones = make_module(config, _TRACING, dtype), torch.ones(1, _TOKENS, dtype=torch.int64)
