@@ -11,7 +11,7 @@ from tests.support.checkpoints import LONG_TAIL, random_prompt, reference_logpro
 from tests.support.faulty import POISON
 from tests.support.fleet import start_fleet
 
-FLAGS = "--num-kv-blocks", 24, "--max-model-len", 256, "--max-num-seqs", 8, "--kv-host-cache-bytes", 0
+FLAGS = "--num-kv-blocks", 24, "--max-model-len", 256, "--max-num-seqs", 12, "--kv-host-cache-bytes", 0
 BODY = {"temperature": 0, "ignore_eos": True, "return_token_ids": True, "logprobs": 0, "max_tokens": 40}
 BODY["logit_bias"] = {POISON: -100}
 
@@ -48,7 +48,7 @@ def test_logprobs_are_transformers_when_cold_resumed_cached_and_preempted(checkp
         assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] >= 96  # which is past any window
         assert_matches(source, [*prompt, *tokens, 7], turn["token_ids"], turn["logprobs"]["token_logprobs"])
 
-        bodies = [BODY | {"prompt": random_prompt(3, seed), "max_tokens": 150} for seed in range(6)]
+        bodies = [BODY | {"prompt": random_prompt(3, seed), "max_tokens": 80} for seed in range(12)]
         with ThreadPoolExecutor(len(bodies)) as threads:
             replies = list(threads.map(lambda body: router.http.post("/v1/completions", json=body).json(), bodies))
         assert router.metrics("decode")["disagg_preemptions_total"] > 0
