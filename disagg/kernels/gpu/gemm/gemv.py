@@ -8,8 +8,6 @@ A *lane* takes one *vector* of a channel at a time, which is eight weights, or s
 *parts*, which on a GPU have one channel each. They then all have the input's layout, and stay in registers.
 """
 
-from typing import Any
-
 import torch
 import triton
 import triton.language as tl
@@ -23,7 +21,8 @@ from disagg.kernels.gpu.launching import pdl_arguments, prefetch, wait_for_earli
 from disagg.kernels.interface import Rows
 from disagg.kernels.quantized import Matrix, QuantizedMatrix
 
-TUNE: dict[str, Any] = {}
+# Every program would compute the norm, which is more than a larger matrix of 4-bit weights has time for.
+_MAX_INT4_OUTPUTS_WITH_NORM = 8192
 
 
 @triton.jit
@@ -118,8 +117,7 @@ def gemv(
     With `topk_ids` it is a stack of experts, and each token gets a row for each of its own. If `combine` has their
     weights, a base and the base's gate, then `x` has those rows, and each token gets their weighted sum.
     """
-    # Every program would compute the norm, which is more than a large matrix of 4-bit weights has time for.
-    is_busy = isinstance(matrix, QuantizedMatrix) and not matrix.is_fp8 and matrix.outputs > TUNE.get("busy", 8192)
+    is_busy = isinstance(matrix, QuantizedMatrix) and not matrix.is_fp8 and matrix.outputs > _MAX_INT4_OUTPUTS_WITH_NORM
     x, norm = take_norm(x, topk_ids is None and not is_busy)
     x = x if x.stride(1) == 1 else x.contiguous()
     summed = topk_ids.shape[1] if topk_ids is not None and combine[0] is not None else 1
@@ -152,14 +150,13 @@ def _tiled(shape: Shape, rows: int, device: torch.device) -> tuple[Shape, int]:
     """Choose a program's channels and lanes, and its warps."""
     experts = triton.next_power_of_2(shape.summed)
     if not shape.group_vectors:
-        kind, default = "plain", (8, 8)
+        channels, warps = 8, 8
     elif shape.is_int4:
-        kind, default = ("int4long", (8, 8)) if shape.inputs > 8192 else ("int4", (16, 4))
+        channels, warps = (8, 8) if shape.inputs > 8192 else (16, 4)
     elif shape.summed > 1:
-        kind, default = ("down1", (8, 16)) if rows == 1 else ("down", (16, 4))
+        channels, warps = (8, 16) if rows == 1 else (16, 4)
     else:
-        kind, default = ("fp8big", (16, 4)) if rows > 16 else ("fp8", (16, 8))
-    channels, warps = TUNE.get("tile") or TUNE.get(kind) or default
+        channels, warps = (16, 4) if rows > 16 else (16, 8)
     programs = triton.next_power_of_2(rows) * shape.outputs // channels
     while channels > (2 if shape.gated else 1) and programs < hardware(device).multiprocessors:
         channels, programs = channels // 2, programs * 2

@@ -23,7 +23,7 @@ def quantized_linear(weight: QuantizedMatrix, bias: Tensor | None = None, gated:
 
 
 def suits_gemv(tokens: int, weight: Matrix) -> bool:
-    if not gemv.takes(weight) or gemv.TUNE.get("off"):
+    if not gemv.takes(weight):
         return False
     size = weight.codes.nbytes if isinstance(weight, QuantizedMatrix) else weight.nbytes
     return tokens == 1 or (tokens <= 8 and size << (tokens - 1).bit_length() <= _MAX_REREAD_BYTES)

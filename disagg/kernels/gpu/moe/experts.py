@@ -155,8 +155,8 @@ def experts(
     x, (tokens, top_k) = as_tensor(x), topk_ids.shape
     count, width = len(down.codes if isinstance(down, QuantizedMatrix) else down), x.shape[1]
     # While few tokens have an expert in common, grouping them would save little reading.
-    is_sparse = triton.next_power_of_2(tokens) * top_k <= max(count * gemv.TUNE.get("share", 0.5), top_k)
-    if is_sparse and gemv.takes(gate_up) and gemv.takes(down) and not gemv.TUNE.get("off"):
+    is_sparse = triton.next_power_of_2(tokens) * top_k <= max(count // 2, top_k)
+    if is_sparse and gemv.takes(gate_up) and gemv.takes(down):
         inner = gemv.gemv(x, gate_up, gated=True, topk_ids=topk_ids)
         return gemv.gemv(inner, down, topk_ids=topk_ids, combine=(topk_weights, base, base_gate))
     results, scales = grouped_gemms(x, gate_up, down, SortedTokens(topk_ids, count))
