@@ -9,7 +9,7 @@ from statistics import fmean
 from benchmarks.measure import print_header, print_row
 from disagg.bench.load.traces import read_trace
 from disagg.bench.load.workload import Arrival, Workload
-from disagg.bench.sim.plan import Found, Search
+from disagg.bench.sim.plan import Search
 from disagg.bench.sim.policies import POLICIES
 from disagg.bench.sim.profile import Profile
 from disagg.bench.sim.simulation import Setting, simulate
@@ -35,29 +35,27 @@ def bursts(count: int) -> Workload:
     return Workload.select(arrivals, count, None)
 
 
-def search(workload: Workload, targets: Targets, policy: str, prefill: int | None = None) -> Found:
-    return Search(Setting(PROFILE, targets), workload, policy, prefill).goodput(GPUS)
-
-
-def goodput(traces: dict[str, Workload]) -> None:
+def compare(traces: dict[str, Workload], splits: dict[tuple[str, float], tuple[int, int]]) -> None:
     print_header(
         "Trace", "Between tokens", "auto", "static", "colocated", "auto over the better", "auto's remote share"
     )
-    for (name, itl_s), splits in SPLITS.items():
-        policies = zip(("auto", "static", "colocated"), (*splits, 0), strict=True)
-        found = [search(traces[name], Targets(TTFT_S[name], itl_s), *policy) for policy in policies]
+    for (name, itl_s), split in splits.items():
+        setting, prefills = Setting(PROFILE, Targets(TTFT_S[name], itl_s)), (*split, 0)
+        policies = zip(("auto", "static", "colocated"), prefills, strict=True)
+        found = [Search(setting, traces[name], *policy).goodput(GPUS) for policy in policies]
         rates = [each.rate if each else 0.0 for each in found]
-        cells = [f"{rate:.1f} ({prefill})" for rate, prefill in zip(rates, (*splits, 0), strict=True)]
+        cells = [f"{rate:.1f} ({prefill})" for rate, prefill in zip(rates, prefills, strict=True)]
         ratio, remote = rates[0] / max(rates[1:]), found[0].report["remote_share"]
         print_row(name, f"{itl_s * 1e3:.0f} ms", *cells, f"{ratio:.2f}", f"{remote:.0%}")
 
 
+def goodput(traces: dict[str, Workload]) -> None:
+    compare(traces, SPLITS)
+
+
 def uncut(traces: dict[str, Workload]) -> None:
-    """All of Azure's, at 25 ms, on the splits that are best for its start."""
-    print_header("Policy", "Prefill workers", "Goodput", "Remote share")
-    for policy, prefill in zip(POLICIES, (3, 5, 0, 5), strict=True):
-        found = search(traces["Azure"], Targets(TTFT_S["Azure"], 0.025), policy, prefill)
-        print_row(policy, str(prefill), f"{found.rate:.0f}", f"{found.report['remote_share']:.0%}")
+    """More bursts and all of Azure's requests, on the splits that are best for their starts."""
+    compare(traces | {"Bursts": bursts(6000)}, {row: SPLITS[row] for row in (("Bursts", 0.015), ("Azure", 0.025))})
 
 
 def shift(traces: dict[str, Workload]) -> None:
