@@ -32,26 +32,25 @@ def can_prefill(worker: WorkerView, decode: WorkerView, request: RequestFeatures
     return is_peer and not worker.draining and request.known_tokens < worker.info.card.max_model_len
 
 
-def may_help_decode(
-    worker: WorkerView, decoders: list[WorkerView], request: RequestFeatures, state: ClusterState
-) -> bool:
-    """Whether a prefill worker may generate the reply in place of these decode workers.
+def spare_decoders(
+    workers: list[WorkerView], decoders: list[WorkerView], request: RequestFeatures, state: ClusterState
+) -> list[WorkerView]:
+    """The prefill workers that may generate the reply in place of these decode workers.
 
-    While it decodes, its chunks are small and its prompts slow. So it may do so only if it would spend less than a
+    While one decodes, its chunks are small and its prompts slow. So it may do so only if it would spend less than a
     first-token target on other workers' prompts before the reply ends. If it has prompts now, more are taken to follow,
     unless no decode worker could keep the inter-token target.
     """
-    if worker.role != "prefill" or state.remote_prefill != "auto" or not worker.info.fetches:
-        return False
-    if request.has_siblings or request.is_outranked:
-        return False  # nothing is preempted there, so it would keep the worker from others' prompts
-    ttft_s, itl_s = state.targets
+    # Nothing is preempted there, so a batch or an outranked request would keep it from others' prompts.
+    if state.remote_prefill != "auto" or request.has_siblings or request.is_outranked:
+        return []
+    (ttft_s, itl_s), now = state.targets, state.now
     reply_s = request.output_tokens * itl_s
-    if not _is_able(worker, request) or min(worker.prefill_share(state.now), 1) * reply_s >= ttft_s:
-        return False
-    if not worker.queue_s(state.now) or reply_s < ttft_s:
-        return True
-    return bool(decoders) and all(_step_s(each, request.known_tokens) > AIM * itl_s for each in decoders)
+    spare = [worker for worker in workers if worker.role == "prefill" and worker.info.fetches]
+    if spare and reply_s >= ttft_s:
+        is_needed = bool(decoders) and all(_step_s(each, request.known_tokens) > AIM * itl_s for each in decoders)
+        spare = [w for w in spare if (is_needed or w.busy_until <= now) and w.prefill_share(now) * reply_s < ttft_s]
+    return [worker for worker in spare if _is_able(worker, request)]
 
 
 def needed_tokens(decode: WorkerView, request: RequestFeatures) -> float:

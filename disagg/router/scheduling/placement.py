@@ -79,7 +79,7 @@ def place(workers: Collection[WorkerView], request: RequestFeatures, state: Clus
         return placement
     if filters.must_wait(workers, request, state):
         return None
-    spare = [worker for worker in open_workers if filters.may_help_decode(worker, decoders, request, state)]
+    spare = filters.spare_decoders(open_workers, decoders, request, state)
     crowd = 1.25 * sum([worker.num_requests for worker in decoders]) / max(len(decoders), 1) + 1
     sources, partners = Sources(workers, request, state), dict[bytes, _Option | None]()
     if len(spare) > _SPARE:
