@@ -4,7 +4,7 @@ import inspect
 import os
 from collections.abc import Callable
 from functools import wraps
-from typing import Annotated, Any, Literal, get_args, get_origin
+from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 import typer
 from pydantic.fields import FieldInfo
@@ -44,8 +44,9 @@ def with_settings(command: Callable[..., None]) -> Callable[..., None]:
 def _flag(name: str, field: FieldInfo) -> inspect.Parameter:
     kind: Any = field.annotation
     description = field.description or ""
-    if get_origin(kind) is Literal:
-        kind, description = str, f"{description} One of: {', '.join(get_args(kind))}."
+    given, text = (get_args(kind)[0], str | None) if get_origin(kind) is Union else (kind, str)
+    if get_origin(given) is Literal:
+        kind, description = text, f"{description} One of: {', '.join(get_args(given))}."
     default, more = field.default, {}
     if get_origin(kind) is list:
         kind, default, more = kind | None, None, {"callback": _whole_variable(f"DISAGG_{name.upper()}")}

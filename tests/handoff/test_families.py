@@ -35,7 +35,7 @@ def test_logprobs_are_transformers_when_cold_resumed_cached_and_preempted(checkp
         with router.http.stream("POST", "/v1/completions", json=BODY | {"prompt": prompt, "stream": True}) as response:
             choices = (json.loads(line[6:])["choices"][0] for line in response.iter_lines() if line[:7] == "data: {")
             head = [next(choices) for _ in range(3)]
-            fleet.signal(killed := fleet.named(response.headers["x-disagg-decode"]), signal.SIGKILL)
+            fleet.signal(fleet.named(response.headers["x-disagg-decode"]), signal.SIGKILL)
             for worker in fleet.workers:
                 fleet.order(worker, "")
             choices = [*head, *choices]
