@@ -53,7 +53,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trace", type=Path)
     parser.add_argument("model", nargs="?", help=f"one of {', '.join(SHAPES)}, or any model. Unset: that of {HYBRID}")
-    parser.add_argument("--profile", default=HYBRID, help="the model's, by name or as a file")
+    parser.add_argument("--profile", default=HYBRID, help="the model's, by name or as a file: see benchmarks.profiles")
     parser.add_argument("--conversations", type=int, default=12)
     parser.add_argument("--seconds", type=float, default=40)
     parser.add_argument("--max-think-time", type=float, default=1)
