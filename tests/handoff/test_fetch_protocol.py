@@ -100,6 +100,15 @@ class Cluster(RuleBasedStateMachine):
         for worker in self.world.alive.values():
             worker.evict_all()
 
+    @rule(new=TOKENS, after=st.sampled_from([0, -1]), revoke_first=st.booleans())
+    def evict_during_a_copy(self, new, after, revoke_first):
+        """The other rules meet this moment only rarely."""
+        self.world.submit(new, 4, after)
+        for _ in range(200):
+            if any(fetch.copies for worker in self.world.alive.values() for fetch in worker.fetches.entries.values()):
+                return self.evict(revoke_first)
+            self.world.advance()
+
     @rule(index=INDEX, events=st.integers(0, 200))
     def drain(self, index, events):
         self.world.stop_drained()
@@ -150,4 +159,4 @@ def keep_what_a_drain_never_sent(monkeypatch):
 def test_the_state_machine_finds_a_planted_fault(plant, monkeypatch):
     plant(monkeypatch)
     with pytest.raises(AssertionError, match="a reply is wrong"):
-        explore(500, phases=[Phase.generate], report_multiple_bugs=False)
+        explore(2000, phases=[Phase.generate], report_multiple_bugs=False)
