@@ -106,7 +106,8 @@ class Cluster(RuleBasedStateMachine):
         self.world.submit(new, 4, after)
         for _ in range(200):
             if any(fetch.copies for worker in self.world.alive.values() for fetch in worker.fetches.entries.values()):
-                return self.evict(revoke_first)
+                self.evict(revoke_first)
+                break
             self.world.advance()
 
     @rule(index=INDEX, events=st.integers(0, 200))
