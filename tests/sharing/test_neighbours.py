@@ -39,6 +39,11 @@ def constrained(router, max_tokens=500, fields=None, **constraint):
     return router.http.post("/v1/completions", json=body)
 
 
+def times_set_aside(workers):
+    """On any worker, since a prefill worker decodes too when the decode worker looks slow."""
+    return sum(worker.log.count("set aside, as its masks are too slow") for worker in workers.values())
+
+
 def test_a_short_request_beside_a_batch_of_1024_waits_for_a_few_steps(router, workers):
     def steps():
         return sum(
@@ -98,7 +103,7 @@ def test_a_slow_grammar_is_set_aside_and_then_refused_while_other_streams_go_on(
     expected, beside = router.tokens("Hello", max_tokens=300), []
     with ThreadPoolExecutor(1) as thread:
         slow = thread.submit(constrained, router, 1000, {"n": 4, "logit_bias": {DOT: -100}}, grammar=AMBIGUOUS)
-        workers["decode"].wait_for_log("set aside, as its masks are too slow")
+        wait_for(lambda: times_set_aside(workers), 120)
         while not slow.done():
             beside.append(router.tokens("Hello", max_tokens=300))
     error = slow.result().json()["error"]
@@ -107,11 +112,11 @@ def test_a_slow_grammar_is_set_aside_and_then_refused_while_other_streams_go_on(
 
 
 def test_a_grammar_that_is_set_aside_but_stays_within_its_budget_is_followed_to_its_end(router, workers):
-    before, fields = workers["decode"].log.count("set aside"), {"logit_bias": {DOT: -100}, "return_token_ids": True}
+    before, fields = times_set_aside(workers), {"logit_bias": {DOT: -100}, "return_token_ids": True}
     for length in range(100, 1000, 50):  # until it is slow enough on this machine
         (choice,) = constrained(router, length, fields, grammar=AMBIGUOUS).raise_for_status().json()["choices"]
         assert re.fullmatch(f"[a-z ]{{{length}}}", choice["text"])
-        if workers["decode"].log.count("set aside") > before:
+        if times_set_aside(workers) > before:
             return
     pytest.fail("it was never set aside")
 
