@@ -40,15 +40,35 @@ def test_a_layer_that_mixes_tokens_is_refused(checkpoints, monkeypatch):
         LLM(source, **SMALL)
 
 
-def test_a_module_that_ignores_the_positions_that_it_is_given_is_refused(checkpoints, monkeypatch):
-    source, forward = checkpoints("olmo2"), Olmo2RotaryEmbedding.forward
+def ignore_positions(monkeypatch):
+    forward = Olmo2RotaryEmbedding.forward
 
     def count_from_zero(self, x, position_ids):
         return forward(self, x, torch.arange(x.shape[1], device=x.device)[None])
 
     monkeypatch.setattr(Olmo2RotaryEmbedding, "forward", count_from_zero)
+
+
+def test_a_module_that_ignores_the_positions_that_it_is_given_is_refused(checkpoints, monkeypatch):
+    source = checkpoints("olmo2")
+    ignore_positions(monkeypatch)
     with pytest.raises(DisaggError, match=r"'olmo2', which is not supported: in chunks, its logits differ"):
         LLM(source, **SMALL)
+
+
+@pytest.mark.slow
+def test_a_deep_model_that_amplifies_rounding_is_served_unless_its_module_is_wrong(tmp_path, monkeypatch):
+    torch.manual_seed(0)
+    config = AutoConfig.for_model("olmo2", **GQA | {"num_hidden_layers": 200})
+    AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    settings = SMALL | {"dtype": "bfloat16"}
+    LLM(tmp_path, **settings)
+    with monkeypatch.context() as patch, pytest.raises(DisaggError, match=r"over the 5.0% allowed"):
+        patch.setattr("disagg.engine.startup.model_check._TIMES_ROUNDING", 0)
+        LLM(tmp_path, **settings)
+    ignore_positions(monkeypatch)
+    with pytest.raises(DisaggError, match=r"in chunks, its logits differ"):
+        LLM(tmp_path, **settings)
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,8 @@ _CHUNKS = (13, 8, 1, 1, 1)  # a prefill in two steps, and then decodes
 _LENGTH, _BLOCK_SIZE = sum(_CHUNKS), 32
 # On the norm of the difference between two rows of logits, relative to the norm of one.
 _IN_FLOAT32, _IN_16_BITS, _WITH_QUANTIZED_WEIGHTS = 0.001, 0.05, 0.2
+# A deep model may amplify rounding beyond those. It is then allowed a multiple of what rounding alone does to it.
+_TIMES_ROUNDING, _AT_MOST = 2, 0.2
 
 
 @torch.inference_mode()
@@ -29,13 +31,15 @@ def check_model(model: Model, build: Builder) -> None:
     tokens, *neighbours = torch.randint(model.config.vocab_size, (3, _LENGTH), generator=generator).tolist()
     tolerance = _IN_FLOAT32 if weights.dtype == torch.float32 else _IN_16_BITS
     with refusing_on_error(model.config):
-        expected = model.reference_logits(torch.tensor(tokens, device=weights.device))
+        expected = model.reference_logits(on_device := torch.tensor(tokens, device=weights.device))
+        rounding = _errors(model.reference_logits(on_device, _rounded_otherwise), expected).median().item()
         ours, beside_another = (_logits_beside(neighbour, tokens, model, weights.device) for neighbour in neighbours)
     if (error := _errors(beside_another, ours).max()) > tolerance / 10:
         refuse(
             model.config, f"it mixes tokens outside attention, so one request changed another's logits by {error:.1%}"
         )
     tolerance = _WITH_QUANTIZED_WEIGHTS if weights.quantization else tolerance
+    tolerance = max(tolerance, min(_TIMES_ROUNDING * rounding, _AT_MOST))
     # Rounding now and then sends a token to other experts, so each step is judged by its median, and decodes as one.
     errors = _errors(ours, expected)
     if not (error := max(part.median() for part in errors.tensor_split((_CHUNKS[0], sum(_CHUNKS[:2]))))) <= tolerance:
@@ -43,6 +47,13 @@ def check_model(model: Model, build: Builder) -> None:
             model.config,
             f"in chunks, its logits differ from transformers' by {error:.1%}, over the {tolerance:.1%} allowed",
         )
+
+
+def _rounded_otherwise(x: Tensor) -> Tensor:
+    """Change the last bit of one channel in eight. That is enough for every later rounding to fall differently."""
+    x = x.clone()
+    x[..., ::8] *= 1 + torch.finfo(x.dtype).eps
+    return x
 
 
 def _errors(logits: Tensor, expected: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from transformers.core_model_loading import WeightRenaming
 from transformers.modeling_outputs import MoeModelOutputWithPast
 
 from disagg.config.errors import DisaggError
-from disagg.kernels.interface import AttentionMetadata, AttentionShape
+from disagg.kernels.interface import AttentionMetadata, AttentionShape, Layer
 from disagg.models.interface import Model
 from disagg.models.layers.builder import Builder
 from disagg.models.loader.config import Config
@@ -57,11 +57,12 @@ class TransformersModel(Model):
         metadata.on_attended()
         return output.last_hidden_state[0]
 
-    def reference_logits(self, tokens: Tensor) -> Tensor:
+    def reference_logits(self, tokens: Tensor, after_embedding: Layer = lambda x: x) -> Tensor:
         """One sequence's logits, with transformers' own attention, positions and mask."""
         self.module.config._attn_implementation = "eager"
         try:
-            return self.module(tokens[None], use_cache=False).logits[0]
+            with self.module.get_input_embeddings().register_forward_hook(lambda _, __, x: after_embedding(x)):
+                return self.module(tokens[None], use_cache=False).logits[0]
         finally:
             self.module.config._attn_implementation = _PAGED
 
