@@ -46,16 +46,17 @@ def read_tile(pool, request_index, tile):
     ],
 )
 def test_a_query_sees_the_sink_its_own_tile_and_all_rotary_keys_in_16_bits(is_triton, latent, dtype, monkeypatch):
-    kernels, layout = in_format(triton_kernels() if is_triton else reference, "kvarn4"), make_layout(latent, 8, dtype)
+    kernels, rotary = in_format(triton_kernels() if is_triton else reference, "kvarn4"), 64 if latent == 512 else 8
+    layout = make_layout(latent, rotary, dtype)
     if is_triton:  # so that contexts take several chunks
         monkeypatch.setattr("disagg.kernels.gpu.attention.mla_plan._EXPANDED_VECTORS", 512)
     torch.manual_seed(0)
     pool = Sequences(AttentionShape(layout, 2, qk_nope_head_dim=16), kernels, np.sum(STEPS, axis=0), DEVICE)
     up, norm = pool.random(2, 40, latent) * latent**-0.5, Norm(torch.ones_like(pool.random(latent)), 1e-6)
-    prepared, given = kernels.prepare_up(up.clone()), torch.zeros(2, 512, latent + 8).double()
+    prepared, given = kernels.prepare_up(up.clone()), torch.zeros(2, 512, latent + rotary).double()
     for counts in STEPS:
         metadata = pool.advance(counts, size := sum(counts) + 5 * is_triton)
-        q, kv = pool.random(size, 2, 24), pool.random(size, latent + 8)
+        q, kv = pool.random(size, 2, 16 + rotary), pool.random(size, latent + rotary)
         q_rotary = kernels.write_latent(q[..., 16:], kv, pool.cache, metadata, None, norm)
         out = kernels.attend_latent(q[..., :16], q_rotary, prepared, pool.cache, metadata, 0.2).cpu()
         q, kv, spans = q.double().cpu(), kv.double().cpu()[: sum(counts)], pool.spans

@@ -90,8 +90,8 @@ def decode_tiling(shape: AttentionShape, device: torch.device) -> Tiling:
     layout = shape.layout
     heads, element_bytes = padded(shape.gqa_ratio), ELEMENT_BYTES[layout.dtype]
     if layout.kind == "mla":
-        if (*layout.halves, element_bytes, layout.format) == (512, 64, 2, "plain") and hardware(device).runs_gluon:
-            return Tiling(64, 64, 4, 2, specialized=True)
+        if (*layout.halves, element_bytes) == (512, 64, 2) and hardware(device).runs_gluon:
+            return Tiling(64, KVARN_TILE if layout.format == "kvarn4" else 64, 4, 2, specialized=True)
         if layout.format == "kvarn4":  # a warp for each group of channels
             warps = -(-layout.latent_dim // KVARN_LATENT_GROUP)
             tiling = for_element_size(Tiling(16, KVARN_TILE, warps, 3, depth=64, resident=2), element_bytes)
@@ -105,8 +105,8 @@ def decode_tiling(shape: AttentionShape, device: torch.device) -> Tiling:
         tiling = Tiling(heads, 32, 4, 3, resident=2 if layout.format == "fp8" else 1)
     elif layout.format == "fp8":
         tiling = Tiling(heads, 64 if layout.head_dim <= 128 else 32, 2, 3, resident=4)
-    elif layout.head_dim <= 64:  # its tiles are half the size, so it takes more of them to keep the memory busy
-        tiling = Tiling(heads, 64, 4, 4, resident=3)
+    elif layout.head_dim <= 64:  # it takes twice the keys to keep the memory busy
+        tiling = Tiling(heads, 128, 4, 4, resident=2)
     else:
         tiling = Tiling(heads, 64, 4, 4, resident=2) if layout.head_dim <= 128 else Tiling(heads, 32, 4, 3, resident=2)
     return for_element_size(tiling, element_bytes, heads)
@@ -115,8 +115,10 @@ def decode_tiling(shape: AttentionShape, device: torch.device) -> Tiling:
 def verify_tiling(shape: AttentionShape, decode: Tiling) -> tuple[int, Tiling]:
     """How many of a request's tokens in a verify step share one read of its context, and the tiling for them."""
     layout = shape.layout
-    if layout.kind == "mla":  # only the Hopper kernel has rows to spare
-        return max(decode.rows // shape.gqa_ratio, 1) if decode.specialized else 1, decode
+    if layout.kind == "mla":
+        # Only the Hopper kernel has rows to spare. With kvarn4, two tokens may differ in which keys they see quantised.
+        shares_reads = decode.specialized and layout.format != "kvarn4"
+        return max(decode.rows // shape.gqa_ratio, 1) if shares_reads else 1, decode
     max_rows = 64 if layout.head_dim <= 128 and ELEMENT_BYTES[layout.dtype] == 2 else 32
     max_rows = 16 if layout.head_dim > 256 else max_rows
     queries = min(shape.max_verify_tokens, max(max_rows // shape.gqa_ratio, 1))

@@ -132,24 +132,19 @@ def decode_latent(
     layout, tables, schedule = metadata.layout, metadata.block_tables, plan.decodes[0]
     _, heads, latent = absorbed.shape
     out = torch.empty_like(absorbed)
-    pdl = pdl_arguments(out.device)
-    grid = triton.cdiv(heads, plan.decode_tiling.rows), len(schedule.partitions) - 1
-    common = (
-        absorbed, q_rotary, out, cache, tables, schedule.partitions, schedule.segments, plan.partials, plan.partial_lse,
-        plan.lse, scale * LOG2_E, tables.stride(0), cache.stride(0), heads,
-    )  # fmt: skip
 
     def decode(tiling: Tiling) -> None:
         if tiling.specialized:
             from disagg.kernels.gpu.attention import mla_hopper
 
-            query_lens = plan.query_lens if plan.queries > 1 else None
-            mla_hopper.decode[grid](*common, layout.block_size, query_lens, metadata.positions, **pdl)
+            mla_hopper.launch((absorbed, q_rotary), out, cache, metadata, plan, scale)
         else:
-            widths = latent, padded(latent), layout.rope_head_dim, padded(layout.rope_head_dim)
-            _decode[grid](
-                *common, *widths, layout.block_size, tiling.rows, tiling.columns, load, **tiling.launch, **pdl
-            )
+            _decode[(triton.cdiv(heads, tiling.rows), len(schedule.partitions) - 1)](
+                absorbed, q_rotary, out, cache, tables, schedule.partitions, schedule.segments, plan.partials,
+                plan.partial_lse, plan.lse, scale * LOG2_E, tables.stride(0), cache.stride(0), heads, latent,
+                padded(latent), layout.rope_head_dim, padded(layout.rope_head_dim), layout.block_size, tiling.rows,
+                tiling.columns, load, **tiling.launch, **pdl_arguments(out.device),
+            )  # fmt: skip
 
     launch_largest(decode, plan.decode_tiling, (absorbed.device, layout, heads))
     merge_all(plan, 0, out)

@@ -15,14 +15,14 @@ from disagg.kernels.gpu.kv_quant.kvarn4_write import RESIDUAL_TOKENS, TILE, in_r
 
 _HALF = gl.constexpr(TILE.value // 2)
 # Gives 1024 plus the code, in float16, for one nibble of each of four bytes.
-_UNPACK = """{
+UNPACK = """{
 .reg .b32 codes;
 shr.u32 codes, $2, SHIFT;
 and.b32 codes, codes, 0x0F0F0F0F;
 prmt.b32 $0, codes, 0x64, 0x4140;
 prmt.b32 $1, codes, 0x64, 0x4342;
 }"""
-_NIBBLES = gl.constexpr(tuple(_UNPACK.replace("SHIFT", shift) for shift in "04"))
+_NIBBLES = gl.constexpr(tuple(UNPACK.replace("SHIFT", shift) for shift in "04"))
 
 
 @gluon.jit

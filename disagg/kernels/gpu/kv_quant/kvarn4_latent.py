@@ -172,12 +172,18 @@ def decode_latent(
     tables, schedule, heads, out = metadata.block_tables, plan.decodes[0], absorbed.shape[1], torch.empty_like(absorbed)
 
     def decode(tiling: Tiling) -> None:
-        _decode_latents[(triton.cdiv(heads, tiling.rows), len(schedule.partitions) - 1)](
-            absorbed, q_rotary, out, cache, tables, writes.step_kv, writes.spans, schedule.partitions,
-            schedule.segments, plan.partials, plan.partial_lse, plan.lse, metadata.positions, scale * LOG2_E,
-            tables.stride(0), cache.stride(0), heads, rows.sizes_of(metadata.layout), tiling.rows, loop_options(tiling),
-            **tiling.launch, **pdl_arguments(out.device),
-        )  # fmt: skip
+        if tiling.specialized:
+            from disagg.kernels.gpu.attention import mla_hopper
+
+            extra = writes.step_kv.half(), writes.spans, metadata.positions
+            mla_hopper.launch((absorbed, q_rotary), out, cache, metadata, plan, scale, extra=extra)
+        else:
+            _decode_latents[(triton.cdiv(heads, tiling.rows), len(schedule.partitions) - 1)](
+                absorbed, q_rotary, out, cache, tables, writes.step_kv, writes.spans, schedule.partitions,
+                schedule.segments, plan.partials, plan.partial_lse, plan.lse, metadata.positions, scale * LOG2_E,
+                tables.stride(0), cache.stride(0), heads, rows.sizes_of(metadata.layout), tiling.rows,
+                loop_options(tiling), **tiling.launch, **pdl_arguments(out.device),
+            )  # fmt: skip
 
     launch_largest(decode, plan.decode_tiling, (out.device, metadata.layout, heads), "depth")
     merge_all(plan, 0, out)

@@ -124,12 +124,19 @@ def attend_picked(
     schedule, widths = plan.decodes[0], [size for half in layout.halves for size in (half, padded(half))]
 
     def attend(tiling: Tiling) -> None:
-        _attend_picked[(kv_heads * triton.cdiv(heads // kv_heads, tiling.rows), len(schedule.partitions) - 1)](
-            q, q_rotary, out, cache, sparse.picks, schedule.partitions, schedule.segments, plan.partials,
-            plan.partial_lse, scale * LOG2_E, sparse.picks.stride(0), *cache.stride()[:2], heads, heads // kv_heads,
-            *widths, layout.block_size, sparse.block_rows, tiling.rows, tiling.columns, load, **tiling.launch,
-            **pdl_arguments(q.device),
-        )  # fmt: skip
+        if tiling.specialized:
+            from disagg.kernels.gpu.attention import mla_hopper
+
+            assert q_rotary is not None
+            by_pick = replace(metadata, block_tables=sparse.picks)
+            mla_hopper.launch((q, q_rotary), out, cache, by_pick, plan, scale, sparse.block_rows)
+        else:
+            _attend_picked[(kv_heads * triton.cdiv(heads // kv_heads, tiling.rows), len(schedule.partitions) - 1)](
+                q, q_rotary, out, cache, sparse.picks, schedule.partitions, schedule.segments, plan.partials,
+                plan.partial_lse, scale * LOG2_E, sparse.picks.stride(0), *cache.stride()[:2], heads,
+                heads // kv_heads, *widths, layout.block_size, sparse.block_rows, tiling.rows, tiling.columns, load,
+                **tiling.launch, **pdl_arguments(q.device),
+            )  # fmt: skip
 
     launch_largest(attend, plan.decode_tiling, (q.device, layout, heads))
     merge_all(plan, 0, out)
