@@ -190,6 +190,22 @@ def test_the_best_scores_are_found_exactly_however_they_lie(name):
         assert sorted(picks[:7].tolist()) == sorted(table[each // BLOCK] * 2 * BLOCK + each % BLOCK for each in best)
 
 
+@pytest.mark.parametrize("share", [0.02, 0.5, 1])
+def test_a_row_with_nan_still_picks_distinct_tokens_of_its_own(share):
+    kernels, shape, lengths = triton_kernels(), make_shape("mla", "float32", 7, 1), [20, 300]
+    from disagg.kernels.gpu.sparse.top_k import pick_best
+
+    torch.manual_seed(0)
+    sequences = Sequences(shape, kernels, lengths, DEVICE)
+    sequences.lengths += [each - 1 for each in lengths]
+    metadata, scores = sequences.advance([1] * 2), torch.randn(2, 304, device=DEVICE)
+    metadata.plan.picks.fill_(-1)
+    pick_best(scores.masked_fill(torch.rand_like(scores) < share, torch.nan), slice(0, 2), metadata, shape.index)
+    for picks, table, length in zip(metadata.plan.picks, sequences.tables, lengths, strict=False):
+        own = {table[each // BLOCK] * 2 * BLOCK + each % BLOCK for each in range(length)}
+        assert len(set(picks[:7].tolist()) & own) == 7
+
+
 @pytest.mark.slow
 def test_a_step_with_too_many_scores_is_picked_for_in_parts(monkeypatch):
     kernels, shape, picks = triton_kernels(), make_shape("mla", "float32", 60, 1), []

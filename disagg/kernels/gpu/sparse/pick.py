@@ -9,7 +9,7 @@ from disagg.kernels.gpu.attention.softmax import dot
 from disagg.kernels.gpu.hardware import hardware
 from disagg.kernels.gpu.launching import pdl_arguments, wait_for_earlier_kernels
 from disagg.kernels.gpu.sparse.plan import SparsePlan
-from disagg.kernels.gpu.sparse.top_k import pick_best, scratch_columns
+from disagg.kernels.gpu.sparse.top_k import ROW_UNIT, pick_best
 from disagg.kernels.gpu.tiles import Tiling, for_element_size, launch_largest, padded
 from disagg.kernels.interface import AttentionMetadata, IndexShape
 from disagg.kernels.reference.indexer import views
@@ -99,22 +99,18 @@ def _score(
             tl.store(own, total, keys[:, None] < ends[None, :])
 
 
-def _tiling(heads: int, head_dim: int, has_runs: bool, q: Tensor, cache: Tensor) -> Tiling:
+def _tiling(heads: int, head_dim: int, has_runs: bool, q: Tensor) -> Tiling:
     """Its rows are the tokens times their padded heads."""
-    if not has_runs:
-        tiling = Tiling(padded(heads), 128 if head_dim <= 128 else 64, 4, 3)
-    else:
-        room = int(_MAX_QUERY_SHARE * hardware(q.device).shared_bytes) // (2 * padded(head_dim))
-        most = 128 if cache.itemsize == 1 else 256  # converting FP8 takes registers
-        tiling = Tiling(max(min(1 << room.bit_length() - 1, most), padded(heads)), 128, 8, 3)
-    return for_element_size(tiling, q.itemsize, padded(heads))
+    room = int(_MAX_QUERY_SHARE * hardware(q.device).shared_bytes) // (2 * padded(head_dim))
+    rows = max(min(1 << room.bit_length() - 1, 256), padded(heads)) if has_runs else padded(heads)
+    return for_element_size(Tiling(rows, 64, 4, 3), q.itemsize, padded(heads))
 
 
 def pick_keys(q: Tensor, weights: Tensor | None, cache: Tensor, metadata: AttentionMetadata, shape: IndexShape) -> None:
     plan: SparsePlan = metadata.plan
     (tokens, heads, head_dim), tables, size = q.shape, metadata.block_tables, shape.layout.block_size
     padded_heads, best = triton.next_power_of_2(heads), shape.budget // shape.pooled
-    width = triton.cdiv(tables.shape[1] * size // shape.pooled, 16) * 16 + scratch_columns(best)
+    width = triton.cdiv(tables.shape[1] * size // shape.pooled, ROW_UNIT.value) * ROW_UNIT.value
     at_once = max(_MOST_SCORES // width // 64, 1) * 64
     scores = q.new_empty(min(tokens, at_once), width, dtype=torch.float32)
 
@@ -132,5 +128,5 @@ def pick_keys(q: Tensor, weights: Tensor | None, cache: Tensor, metadata: Attent
 
     for first in range(0, tokens, at_once):
         part = slice(first, first + at_once)
-        launch_largest(score, _tiling(heads, head_dim, plan.has_runs, q, cache), (q.device, shape, heads, cache.dtype))
+        launch_largest(score, _tiling(heads, head_dim, plan.has_runs, q), (q.device, shape, heads, cache.dtype))
         pick_best(scores, part, metadata, shape)
