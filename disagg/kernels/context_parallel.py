@@ -42,8 +42,7 @@ class _ContextParallel:
         partial, lse = self._kernels.attend_partial(queries, cache, metadata, scale)
         width = partial.shape[-1]
         parts = q.new_empty(ranks.size, tokens, heads, width + LSE_BYTES // q.itemsize)
-        for to_send, result in zip(_views(parts, width), (partial, lse), strict=True):
-            to_send.copy_(result.unflatten(1, (ranks.size, heads)).transpose(0, 1))
+        self._kernels.group_partials(partial, lse, *_views(parts, width))
         return self._kernels.merge_partials(*_views(ranks.all_to_all(parts), width), metadata)
 
     def attend_latent(

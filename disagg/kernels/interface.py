@@ -313,6 +313,9 @@ class Kernels(Protocol):
         for a token that comes before this rank's first block.
         """
 
+    def group_partials(self, partials: Tensor, lse: Tensor, grouped: Tensor, grouped_lse: Tensor) -> None:
+        """Copy the results of `attend_partial` into `[rank, token, head]` order, in which they are sent."""
+
     def merge_partials(self, partials: Tensor, lse: Tensor, metadata: AttentionMetadata) -> Tensor:
         """Merge `[rank, token, head, value dim]`, the results that each rank has for this one's heads."""
 

@@ -8,7 +8,7 @@ import torch
 
 from disagg.kernels.gpu.attention.gqa import attend
 from disagg.kernels.gpu.attention.mla import attend_latent
-from disagg.kernels.gpu.attention.partial import attend_partial, merge_partials
+from disagg.kernels.gpu.attention.partial import attend_partial, group_partials, merge_partials
 from disagg.kernels.gpu.attention.partial_plan import PartialPlanner
 from disagg.kernels.gpu.attention.plan import Planner as DensePlanner
 from disagg.kernels.gpu.attention.write import rotate_queries, write_kv, write_latent
@@ -41,6 +41,7 @@ __all__ = [
     "copy_rows",
     "experts",
     "gated_norm",
+    "group_partials",
     "linear",
     "look_back",
     "look_up",

@@ -1,7 +1,14 @@
 """The reference implementation of `Kernels`, in plain, batched torch."""
 
 from disagg.kernels.reference.attention import Planner as planner
-from disagg.kernels.reference.attention import attend, attend_latent, attend_partial, merge_partials, prepare_up
+from disagg.kernels.reference.attention import (
+    attend,
+    attend_latent,
+    attend_partial,
+    group_partials,
+    merge_partials,
+    prepare_up,
+)
 from disagg.kernels.reference.experts import experts, route
 from disagg.kernels.reference.indexer import pick_keys, write_index
 from disagg.kernels.reference.ngrams import look_back, look_up
@@ -27,6 +34,7 @@ __all__ = [
     "copy_rows",
     "experts",
     "gated_norm",
+    "group_partials",
     "linear",
     "look_back",
     "look_up",

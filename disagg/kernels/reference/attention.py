@@ -180,6 +180,11 @@ def dense_partial(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float) -
     return torch.cat(results, dim=1).to(q.dtype), torch.cat(totals, dim=1) / math.log(2)
 
 
+def group_partials(partials: Tensor, lse: Tensor, grouped: Tensor, grouped_lse: Tensor) -> None:
+    for destination, source in ((grouped, partials), (grouped_lse, lse)):
+        destination.copy_(source.unflatten(1, (len(grouped), -1)).transpose(0, 1))
+
+
 def merge_partials(partials: Tensor, lse: Tensor, metadata: AttentionMetadata) -> Tensor:
     first_positions = torch.arange(len(partials), device=lse.device) * metadata.layout.block_size
     is_empty = (first_positions[:, None] > metadata.positions)[..., None]
