@@ -57,6 +57,15 @@ def test_routing_matches_the_reference(random, routing):
     assert_near(weights, expected_weights)
 
 
+@pytest.mark.parametrize("tokens", [18, 70])
+def test_routing_sums_every_split_of_a_wide_input(random, tokens):
+    x, gate, routing = random(tokens, 1100), random(20, 1100) / 33, Routing(2)
+    expected = (x.double() @ gate.double().T).softmax(dim=1).topk(2)
+    weights, chosen = triton_kernels().route(x, gate, None, routing)
+    assert torch.equal(chosen.long(), expected.indices)
+    assert_near(weights, expected.values)
+
+
 @pytest.mark.parametrize("routing", ROUTINGS.values(), ids=ROUTINGS)
 def test_rows_of_nan_still_pick_distinct_experts(random, routing):
     _, chosen = triton_kernels().route(random(2, 64) * torch.nan, random(12, 64), None, routing)

@@ -24,7 +24,13 @@ def _unpacking(first: tuple[int, int], second: tuple[int, int], mask: int) -> st
 _TO_FLOAT16 = tl.constexpr(_unpacking((8, 8), (15, 5), 0x8E00))
 # As a bfloat16, a code is 2**-112 times what it is as a float16. Its scale is made larger by as much.
 _TO_BFLOAT16 = tl.constexpr(_unpacking((8, 5), (15, 2), 0x81C0))
-_BFLOAT16_SCALE_BIAS = tl.constexpr((127 - 15 + 112) << 7)
+_SCALES_TO_BFLOAT16 = tl.constexpr(f"""{{
+.reg .b32 pair;
+cvt.u32.u16 pair, $2;
+prmt.b32 pair, pair, 0, 0x4140;
+mad.lo.u32 pair, pair, 16, {((127 - 15 + 112) << 7) * 0x10001:#x};
+mov.b32 {{$0, $1}}, pair;
+}}""")
 
 
 @triton.jit
@@ -42,17 +48,13 @@ def unpack_scale(words: tl.tensor, BYTE: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _spread_scales(words: tl.tensor, HALF: tl.constexpr, WIDTH: tl.constexpr, IN_BFLOAT16: tl.constexpr) -> tl.tensor:
-    """The scale of each `[channel, input]` in one half of a group, from a word for each `[channel, block]`.
+def _spread(scales: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """The scale of each `[channel, input]` in one half of a group, from that of each `[channel, block]`.
 
     It only broadcasts and reshapes. With anything else, Triton would pass the weights through shared memory.
     """
-    if IN_BFLOAT16:
-        scales = (((words >> 8 * HALF & 0xFF) << 4) + _BFLOAT16_SCALE_BIAS).to(tl.bfloat16, bitcast=True)
-    else:
-        scales = unpack_scale(words, HALF)
-    CHANNELS: tl.constexpr = words.shape[0]
-    return scales[:, :, None].broadcast_to(CHANNELS, words.shape[1], WIDTH // words.shape[1]).reshape(CHANNELS, WIDTH)
+    CHANNELS: tl.constexpr = scales.shape[0]
+    return scales[:, :, None].broadcast_to(CHANNELS, scales.shape[1], WIDTH // scales.shape[1]).reshape(CHANNELS, WIDTH)
 
 
 @triton.jit
@@ -70,8 +72,12 @@ def dequantize_fp4(
     """
     words = tl.load(scales.to(tl.pointer_type(tl.uint16)) + (rows[:, None] * BLOCKS + tl.arange(0, BLOCKS)[None, :]))
     IN_BFLOAT16: tl.constexpr = PTX and tl.bfloat16 == DTYPE
-    first_scales = _spread_scales(words, 0, pairs.shape[1], IN_BFLOAT16)
-    second_scales = _spread_scales(words, 1, pairs.shape[1], IN_BFLOAT16)
+    if IN_BFLOAT16:
+        both = tl.inline_asm_elementwise(_SCALES_TO_BFLOAT16, "=h,=h,h", [words], (tl.int16, tl.int16), True, 1)
+        both = both[0].to(DTYPE, bitcast=True), both[1].to(DTYPE, bitcast=True)
+    else:
+        both = unpack_scale(words, 0), unpack_scale(words, 1)
+    first_scales, second_scales = _spread(both[0], pairs.shape[1]), _spread(both[1], pairs.shape[1])
     if PTX:
         code: tl.constexpr = _TO_BFLOAT16 if IN_BFLOAT16 else _TO_FLOAT16
         first, second = tl.inline_asm_elementwise(code, "=r,=r,h", [pairs], (tl.int16, tl.int16), True, 2)

@@ -178,6 +178,8 @@ def _tiled(shape: Shape, rows: int, device: torch.device) -> tuple[Shape, int]:
     experts = triton.next_power_of_2(shape.summed)
     if not shape.group_vectors or (shape.fp4_blocks and shape.summed > 1):
         channels, warps = 8, 8
+    elif shape.fp4_blocks and shape.outputs_per_row > 1:  # the experts' first product, which cannot load ahead
+        channels, warps = 8, 2
     elif shape.is_4_bit:
         channels, warps = (8, 8) if shape.inputs > 8192 else (16, 4)
     elif shape.summed > 1:

@@ -5,13 +5,39 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from disagg.kernels.gpu.attention.softmax import dot
 from disagg.kernels.gpu.gemm.gemv import gemv
 from disagg.kernels.gpu.gemm.linear import suits_gemv
 from disagg.kernels.gpu.launching import pdl_arguments, wait_for_earlier_kernels
+from disagg.kernels.gpu.tiles import padded
 from disagg.kernels.interface import Routing, Rows, as_tensor
 from disagg.kernels.stripes import PADDING
 
 _PADDING = tl.constexpr(PADDING)
+_TILE, _SPLIT_BYTES = 16, 1024
+_MAX_SPLITS, _MAX_TOKENS, _MAX_PROGRAMS = 8, 64, 256  # for a larger product, cuBLAS is quicker
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _split_logits(
+    x: tl.tensor,
+    gate: tl.tensor,
+    partials: tl.tensor,
+    tokens: int,
+    INPUTS: tl.constexpr,
+    EXPERTS: tl.constexpr,
+    TILE: tl.constexpr,
+    DEPTH: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    """A program has a few experts, a few tokens and one split of the inputs. It writes `[token, split, expert]`."""
+    experts, split = tl.program_id(0) * TILE + tl.arange(0, TILE)[None, :], tl.program_id(1)
+    rows, inputs = tl.program_id(2) * TILE + tl.arange(0, TILE)[:, None], split * DEPTH + tl.arange(0, DEPTH)
+    weights = tl.load(gate + experts * INPUTS + inputs[:, None], (experts < EXPERTS) & (inputs < INPUTS)[:, None], 0.0)
+    wait_for_earlier_kernels(USE_PDL)
+    values = tl.load(x + rows * INPUTS + inputs[None, :], (rows < tokens) & (inputs < INPUTS)[None, :], 0.0)
+    own = partials + (rows * tl.num_programs(1) + split) * EXPERTS + experts
+    tl.store(own, dot(values, weights), (rows < tokens) & (experts < EXPERTS))
 
 
 @triton.jit
@@ -23,6 +49,7 @@ def _route(
     weights: tl.tensor,
     topk_ids: tl.tensor,
     scale: float,
+    SPLITS: tl.constexpr,
     GROUPS: tl.constexpr,
     PADDED_GROUPS: tl.constexpr,
     MEMBERS: tl.constexpr,
@@ -41,7 +68,9 @@ def _route(
     valid = (group[:, None] < GROUPS) & (member < MEMBERS)
     is_padding = False if slot_mapping is None else tl.load(slot_mapping + token) == _PADDING
     wait_for_earlier_kernels(USE_PDL)
-    x = tl.load(logits + token * GROUPS * MEMBERS + expert, valid, 0.0)
+    x = tl.zeros(expert.shape, tl.float32)
+    for split in tl.static_range(SPLITS):
+        x += tl.load(logits + (token * SPLITS + split) * GROUPS * MEMBERS + expert, valid, 0.0)
     if BIASES_LOGITS:
         x += tl.load(bias + expert, valid, 0.0)
     # A row that is not finite must still pick distinct experts that exist.
@@ -77,12 +106,21 @@ def _route(
 
 
 def _logits(x: Rows, gate: Tensor) -> Tensor:
-    """They are float32, since rounding them to 16 bits would change which experts win."""
+    """Their terms, as `[token, split, expert]`. They are float32, since rounding would change which experts win."""
     if suits_gemv(len(x), gate):
-        return gemv(x, gate, out_dtype=torch.float32)
-    x = as_tensor(x)
-    needs_float32 = x.is_cuda and x.dtype != torch.float32
-    return torch.mm(x, gate.T, out_dtype=torch.float32) if needs_float32 else torch.mm(x.float(), gate.float().T)
+        return gemv(x, gate, out_dtype=torch.float32)[:, None]
+    x, (experts, inputs) = as_tensor(x), gate.shape
+    depth = min(_SPLIT_BYTES // x.itemsize, padded(inputs))
+    tiles, splits = triton.cdiv(experts, _TILE), triton.cdiv(inputs, depth)
+    if splits <= _MAX_SPLITS and len(x) <= _MAX_TOKENS and tiles * splits * padded(len(x)) <= _MAX_PROGRAMS * _TILE:
+        partials = x.new_empty(len(x), splits, experts, dtype=torch.float32)
+        _split_logits[(tiles, splits, triton.cdiv(len(x), _TILE))](
+            x.contiguous(), gate, partials, len(x), inputs, experts, _TILE, depth, **pdl_arguments(x.device)
+        )
+        return partials
+    if x.is_cuda and x.dtype != torch.float32:
+        return torch.mm(x, gate.T, out_dtype=torch.float32)[:, None]
+    return torch.mm(x.float(), gate.float().T)[:, None]
 
 
 def route(
@@ -98,8 +136,8 @@ def route(
     topk_ids = torch.empty_like(weights, dtype=torch.int32)
     members, pad = len(gate) // routing.groups, triton.next_power_of_2
     _route[(len(x),)](
-        logits, bias, gains, slot_mapping, weights, topk_ids, routing.scale, routing.groups, pad(routing.groups),
-        members, pad(members), routing.top_k, routing.top_groups, routing.group_best, routing.sigmoid,
-        routing.normalize, routing.biases_logits, num_warps=1, **pdl_arguments(logits.device),
+        logits, bias, gains, slot_mapping, weights, topk_ids, routing.scale, logits.shape[1], routing.groups,
+        pad(routing.groups), members, pad(members), routing.top_k, routing.top_groups, routing.group_best,
+        routing.sigmoid, routing.normalize, routing.biases_logits, num_warps=1, **pdl_arguments(logits.device),
     )  # fmt: skip
     return weights, topk_ids
