@@ -12,6 +12,7 @@ from tests.support.fleet import SECRET
 from tests.support.workers_live import Worker, ids
 
 FLAGS = "--remote-prefill", "always", "--num-kv-blocks", 64, "--max-num-seqs", 4, "--max-num-batched-tokens", 64
+HOST_TIER = "--kv-host-cache-bytes", 2**26  # or each test's workers would pin half of the machine's memory
 
 
 @pytest.mark.parametrize(("prefill", "decode"), [(1, 2), (2, 1)])
@@ -19,7 +20,7 @@ FLAGS = "--remote-prefill", "always", "--num-kv-blocks", 64, "--max-num-seqs", 4
 def test_a_hand_off_between_degrees_gives_transformers_logprobs(checkpoints, family, prefill, decode):
     source, prompts = checkpoints(family), [random_prompt(length) for length in (1, 150)]
     degrees = "--prefill-tensor-parallel-size", prefill, "--decode-tensor-parallel-size", decode
-    with serve(source, "--device", "cuda:0,0", *degrees, *FLAGS) as cluster:
+    with serve(source, "--device", "cuda:0,0", *degrees, *FLAGS, *HOST_TIER) as cluster:
         choices = [cluster.post(prompt, max_tokens=12, logprobs=0).json()["choices"][0] for prompt in prompts]
         cluster.assert_at_rest()
         metrics = {role: cluster.metrics(role) for role in ("prefill", "decode")}
@@ -44,7 +45,7 @@ def test_a_worker_of_any_shape_gives_transformers_logprobs_at_either_end(
     checkpoints, drafters, family, shape, machines
 ):
     source, drafting = drafters(family) if family == "mtp" else (checkpoints(family), None)
-    flags = source, "--port", 0, "--device", "cuda:0,0", *SMALL
+    flags = source, "--port", 0, "--device", "cuda:0,0", "--dtype", "float32", *SMALL, *HOST_TIER
     flags += ("--speculative-config", json.dumps(drafting)) if drafting else ()
     with socket.create_server(("127.0.0.1", 0)) as free:
         shape += "--tensor-parallel-size", 2, "--nnodes", machines, "--master-port", free.getsockname()[1]
