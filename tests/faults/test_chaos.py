@@ -14,7 +14,7 @@ import pytest
 
 from tests.support.checkpoints import random_prompt
 from tests.support.cluster import SMALL, serve, wait_for
-from tests.support.faulty import PLANTS, POISON
+from tests.support.faulty import CACHE_PLANTS, POISON
 from tests.support.fleet import Undisturbed, start_fleet
 from tests.support.roaming import Roaming
 
@@ -101,7 +101,7 @@ def test_conversations_that_roam_among_failing_workers_get_the_right_replies(che
         roaming.check_that_a_conversation_follows_a_drain()
 
 
-@pytest.mark.parametrize("plant", PLANTS)
+@pytest.mark.parametrize("plant", [plant.__name__ for plant in CACHE_PLANTS])
 def test_roaming_conversations_show_a_planted_fault(checkpoints, tmp_path, pytestconfig, plant):
     if not pytestconfig.getoption("full_size"):
         pytest.skip("it takes minutes: run `make chaos`")

@@ -48,10 +48,8 @@ def ship_no_index_keys():
     Incoming.copies = without_index
 
 
-PLANTS = {
-    plant.__name__: plant
-    for plant in (use_failed_copies, let_lent_blocks_be_evicted, leave_before_peers_have_fetched, ship_no_index_keys)
-}
+CACHE_PLANTS = use_failed_copies, let_lent_blocks_be_evicted, leave_before_peers_have_fetched  # which any model shows
+PLANTS = {plant.__name__: plant for plant in (*CACHE_PLANTS, ship_no_index_keys)}
 
 if __name__ == "__main__":
     from disagg.cli.main import main
