@@ -54,6 +54,11 @@ def state_bytes(source):
     return 4 * (layers + ngram_layers) * heads * row
 
 
+def window_start(length, window):
+    """A hit can end where the prompt's last block begins, so the window that is shipped is the one from there."""
+    return max((length - 1) // 16 * 16 + 1 - window, 0)
+
+
 def gemma4_shipped_bytes(config, length):
     """Layers with less KV than the others travel in pairs, even if the last pair has only one."""
     kinds = config.layer_types[: config.num_hidden_layers - config.num_kv_shared_layers]
@@ -61,19 +66,19 @@ def gemma4_shipped_bytes(config, length):
     widths = {kind: own.num_key_value_heads * own.head_dim for kind, own in layers.items()}
     widest, total = max(widths.values()), 0
     for kind, width in widths.items():
-        start = max(length + 1 - config.sliding_window, 0) if "sliding" in kind else 0
+        start = window_start(length, config.sliding_window) if "sliding" in kind else 0
         total += -(-kinds.count(kind) * width // widest) * (-(-length // 16) - start // 16)
     return total * 16 * 4 * 2 * widest
 
 
 def shipped_bytes(source, length):
-    """Whole blocks, from the first that the next token attends to in each layer, and any recurrent state."""
+    """Whole blocks, from each layer's window on, and any recurrent state."""
     config = AutoConfig.from_pretrained(source).get_text_config()
     if config.model_type == "gemma4_text":
         return gemma4_shipped_bytes(config, length)
     window = getattr(config, "sliding_window", None)
     kinds = getattr(config, "layer_types", None) or ["sliding_attention" if window else "full_attention"]
-    starts = [max(length + 1 - window, 0) if "sliding" in kind else 0 for kind in kinds if kind != "linear_attention"]
+    starts = [window_start(length, window) if "sliding" in kind else 0 for kind in kinds if kind != "linear_attention"]
     blocks = sum(-(-length // 16) - start // 16 for start in starts)
     return blocks * 16 * token_bytes(source) / len(starts) + state_bytes(source)
 
