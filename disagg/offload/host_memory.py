@@ -8,6 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import numpy as np
 import torch
 
+from disagg.engine.startup.meters import host_room
 from disagg.kernels.interface import Ints
 from disagg.kvcache.storage import KVStorage
 from disagg.transfer import cuda
@@ -15,6 +16,7 @@ from disagg.transfer.interface import TransferError, run_starts
 
 PIN_BYTES = 128 * 2**20  # at a time, since the driver may hold up a step's launch while it pins
 _PROOF_BYTES = 64 * 2**20
+_LEFT_FREE_BYTES = 2 * 2**30
 
 
 class HostBlocks:
@@ -35,6 +37,9 @@ class HostBlocks:
         """Make so many of the first slots usable."""
         memory = self._slots.view(torch.uint8).view(-1)
         while self._streams and self._pinned_bytes < count * self.bytes.shape[1]:
+            # Workers that start together may each have counted on the same free memory.
+            if host_room() < _LEFT_FREE_BYTES:
+                raise TransferError("the machine has too little free memory to pin any more")
             part = memory[self._pinned_bytes : self._pinned_bytes + PIN_BYTES]
             part[:: mmap.PAGESIZE].zero_()  # the driver would map the pages too, but under its lock
             weakref.finalize(self, cuda.pin(part, self._pool.device)).atexit = False

@@ -4,14 +4,22 @@ import json
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
+import pytest
 import torch
 
 from disagg import LLM, SamplingParams
+from disagg.kvcache.storage import KVStorage
+from disagg.offload.host_memory import PIN_BYTES, HostBlocks
+from disagg.protocol.layout import KVLayout
 from disagg.transfer import cuda_ipc
 from disagg.transfer.agent import Disconnect, Pull
+from disagg.transfer.interface import TransferError
 from disagg.transfer.mapped import PeerLink
+from disagg.transfer.staging import StagingBuffer
 from tests.support.checkpoints import SMOL, random_prompt, reference_logprobs
 from tests.support.cluster import COMMAND
+from tests.support.devices import DEVICE
 from tests.support.pools import GRANTED, LAYOUTS, random_bytes
 from tests.transfer.test_contract import OURS, connect, source
 
@@ -61,3 +69,31 @@ def test_the_copy_engines_move_a_peers_blocks_in_bounded_pieces(monkeypatch):
             assert torch.equal(pool.bytes, expected)
             pool.order(Disconnect("peer"))
     assert max(sizes) == 2**20
+
+
+@pytest.mark.parametrize("head_dim", [576, 2048], ids=["small rows", "large rows"])
+def test_threads_stage_scattered_rows_side_by_side(head_dim):
+    layout = KVLayout(
+        kind="mla", layers=4, heads=1, head_dim=head_dim, rope_head_dim=64, dtype="bfloat16", block_size=16
+    )
+    ours, theirs = (KVStorage(layout, 400, DEVICE) for _ in range(2))
+    theirs.rows.random_()
+    torch.cuda.synchronize()
+
+    def move(rows):
+        (buffer := StagingBuffer(theirs)).read(rows)
+        (other := StagingBuffer(ours)).payload(len(rows))[:] = buffer.payload(len(rows))
+        other.write(rows)
+
+    with ThreadPoolExecutor(8) as threads:
+        list(threads.map(move, np.random.default_rng(0).permutation(1600).reshape(16, 100)))
+    assert torch.equal(ours.rows[:1600], theirs.rows[:1600])
+
+
+def test_the_host_tier_stops_pinning_when_the_machine_runs_out_of_memory(monkeypatch):
+    rooms, storage = iter([2**34, 2**30]), KVStorage(next(iter(LAYOUTS.values())), 4, DEVICE)
+    monkeypatch.setattr("disagg.offload.host_memory.host_room", lambda: next(rooms))
+    blocks = HostBlocks(storage, count := 3 * PIN_BYTES // storage.layout.block_bytes)
+    with pytest.raises(TransferError, match="too little free memory"):
+        blocks.pin(count)
+    blocks.copy([0], [0], to_pool=False).result()
