@@ -28,7 +28,7 @@ class PeerLink:
         on_lost: Callable[[str, str], None],
     ) -> None:
         self._name, self._host_name = secrets.token_hex(8), secrets.token_hex(8)  # to its pools and its host tier
-        self.least_bytes, self.used_at = 0, time.monotonic()
+        self.least_bytes, self.least_block_bytes, self.used_at = 0, 0, time.monotonic()
         self._peer, self._identity, self._ranks = peer, context.info.identity, context.ranks
         self._on_message, self._on_lost = on_message, on_lost
         self._held: list[Message] | None = []  # None once it is connected
@@ -109,6 +109,7 @@ class PeerLink:
             passed_over = f" (not {choice.passed_over})" if choice.passed_over else ""
             logger.info("KV from %s comes by %s%s", self._peer.id, choice.transport, passed_over)
             self.least_bytes = max(self.least_bytes, choice.least_bytes)
+            self.least_block_bytes = max(self.least_block_bytes, choice.least_block_bytes)
         held, self._held = self._held or [], None
         for message in held:
             self._caller.send(message)

@@ -87,7 +87,8 @@ class DecodeRole:
         copy.add_done_callback(partial(self._on_copied, peer, lease, done))
 
     def worth_copying(self, peer: Peer, blocks: int, layers: int) -> bool:
-        return blocks * layers * self._layer_bytes >= self._links[peer].least_bytes
+        link, block_bytes = self._links[peer], layers * self._layer_bytes
+        return block_bytes >= link.least_block_bytes and blocks * block_bytes >= link.least_bytes
 
     def committed(self, exposed_s: float) -> None:
         self._context.metrics.exposed.observe(exposed_s)

@@ -84,6 +84,7 @@ class Choice(msgspec.Struct, frozen=True):
     transport: str
     passed_over: str  # the better transports, each with the reason why it was not used
     least_bytes: int
+    least_block_bytes: int
 
 
 class _Leg(NamedTuple):
@@ -176,7 +177,7 @@ class TransferAgent:
                     raise TransferError("the peer does not offer it")
                 link = transports[name].connect(export.host or host, export.addresses[name])
                 self._prove(link, export)
-                return link, Choice(name, "; ".join(reasons), link.least_bytes)
+                return link, Choice(name, "; ".join(reasons), link.least_bytes, link.least_block_bytes)
             except Exception as error:  # whatever is wrong with this one, the next may work
                 reasons.append(f"{name}: {error}")
         raise TransferError(f"no transport works ({'; '.join(reasons)}): give both the same --kv-transport")

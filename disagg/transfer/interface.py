@@ -51,6 +51,7 @@ class Link(Protocol):
     """A connection to one peer's pool. The receiver pulls, so no other process ever writes to its pool."""
 
     least_bytes: int  # a smaller copy is not worth starting before the prefill has ended
+    least_block_bytes: int  # nor is one that takes fewer bytes from each block
 
     def pull(self, grant: str, theirs: Ints, ours: Ints) -> list[Future[int]]:
         """Start copying rows, and return a future for each piece, which gives its size in bytes.

@@ -18,7 +18,7 @@ from disagg.transfer.interface import PIECE_BYTES, Site, TransferError, in_piece
 class MappedLink(ABC):
     """Cuts a pull into pieces, checks them, and gives each to a thread."""
 
-    least_bytes, piece_bytes, threads = 0, PIECE_BYTES, 1
+    least_bytes, least_block_bytes, piece_bytes, threads = 0, 0, PIECE_BYTES, 1
 
     def __init__(self, site: Site, peer_bytes: int, unmap: Callable[[], None]) -> None:
         """Link to a pool of `peer_bytes`. `unmap` is called once nothing reads that pool any more."""

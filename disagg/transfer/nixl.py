@@ -92,7 +92,7 @@ class Nixl:
 
 
 class _NixlLink:
-    least_bytes = 0
+    least_bytes = least_block_bytes = 0
 
     def __init__(self, nixl: Nixl, peer: str, pool: _Pool) -> None:
         self._nixl, self._peer, self._pool = nixl, peer, pool

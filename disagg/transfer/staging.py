@@ -10,6 +10,10 @@ from disagg.kvcache.storage import KVStorage, shareable
 from disagg.transfer import cuda
 from disagg.transfer.interface import piece_rows, run_starts
 
+# Scattered rows go from the host to a GPU at full speed in runs of this size. In runs of 18 KiB they are twenty times
+# slower, and they hold up the card's kernels.
+LEAST_UPLOAD_BYTES = 64 * 2**10
+
 
 class StagingBuffer:
     """A buffer for one piece, used by one thread at a time. A copy has completed when its call returns.

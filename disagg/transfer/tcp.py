@@ -23,7 +23,7 @@ from disagg.kernels.interface import Ints
 from disagg.kvcache.storage import KVStorage, MemoryFile
 from disagg.net.listen import listen
 from disagg.transfer.interface import PIECE_BYTES, Link, Site, TransferError, in_pieces, piece_rows
-from disagg.transfer.staging import StagingBuffer
+from disagg.transfer.staging import LEAST_UPLOAD_BYTES, StagingBuffer
 
 SOCKETS = 4  # for each pair of ranks; one socket is bound by one core
 DEPTH = 4  # pieces under way on a socket: one being staged at each end, one on the wire, and one ready to follow it
@@ -154,7 +154,7 @@ class _TcpLink:
     least_bytes = 0
 
     def __init__(self, storage: KVStorage, channels: list[_Channel]) -> None:
-        self._storage = storage
+        self._storage, self.least_block_bytes = storage, LEAST_UPLOAD_BYTES if storage.rows.is_cuda else 0
         self._channels = [(channel, ThreadPoolExecutor(DEPTH, "kv-receive")) for channel in channels]
         self._turns = itertools.cycle(self._channels)
 
