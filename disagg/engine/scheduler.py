@@ -65,7 +65,7 @@ class Scheduler:
         return not (self.waiting or self.running or self.in_flight)
 
     def can_ever_hold(self, sequence: Sequence) -> bool:
-        return len(sequence.tokens) < sequence.max_len <= self.cache.capacity_tokens + 1
+        return len(sequence.tokens) < sequence.max_len <= self.cache.longest_sequence + 1
 
     def submit(self, sequence: Sequence) -> None:
         """Run the sequence when there is room for it."""

@@ -1,12 +1,12 @@
 """How a worker's layers are divided into cache groups, and where each group's blocks are stored."""
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from disagg.protocol.layout import KVLayout, blocks_for
+from disagg.protocol.layout import KVLayout, blocks_for, held_tokens
 
 _MOST_PADDING = 1.1  # the layers that blocks have room for, as a multiple of those that the model has
 STATE_SHARE = 0.25  # of a tier's bytes, for recurrent states. A long conversation needs less, and a short one more
@@ -51,6 +51,10 @@ class CacheLayout:
     @property
     def target_groups(self) -> list[CacheGroup]:
         return [group for group in self.groups if group.storage == 0]
+
+    @property
+    def windows(self) -> tuple[int, ...]:
+        return tuple(group.window for group in self.target_groups)
 
     @property
     def storages(self) -> list[KVLayout]:
@@ -105,8 +109,13 @@ class CacheLayout:
         return 1 if any(group.layout.reads_next_token for group in self.groups) else 0
 
     def capacity_tokens(self, num_blocks: int) -> int:
-        """The longest sequence that so many whole blocks hold."""
+        """The tokens that so many whole blocks hold, in all layers."""
         return max(num_blocks - self.groups[0].layout.extra_blocks, 0) * self.groups[0].layout.stripe_tokens
+
+    def longest_sequence(self, num_blocks: int) -> int:
+        """It is longer than `capacity_tokens` if some layers keep only a window."""
+        lengths, capacity = range(0, 2**31, self.block_size), float(self.capacity_tokens(num_blocks))
+        return lengths[bisect_right(lengths, capacity, key=lambda n: held_tokens(n, self.windows, self.block_size)) - 1]
 
     def tier_sizes(self, size: int, overhead: int = 0) -> list[int]:
         """The blocks of each pool that a tier of so many bytes holds, if each takes `overhead` bytes more."""

@@ -20,6 +20,7 @@ class KVCacheManager:
     ) -> None:
         self.layout, self.block_size, self._lookahead = layout, layout.block_size, layout.lookahead
         self.capacity_tokens = layout.capacity_tokens(num_blocks)
+        self.longest_sequence = layout.longest_sequence(num_blocks)
         self._sizes, self._fingerprint, self._caching = (num_blocks, num_states), fingerprint, caching
         self.reset()
 

@@ -106,3 +106,4 @@ class WorkerInfo(msgspec.Struct, frozen=True, kw_only=True):
     disk_capacity_tokens: int = 0
     served_names: tuple[str, ...] = ()  # its model's name in the API and then any aliases, if it was given them
     variant: str = DEFAULT_VARIANT
+    windows: tuple[int, ...] = ()  # of its pool's cache groups, with 0 for full attention

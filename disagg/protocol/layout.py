@@ -1,6 +1,7 @@
 """The one definition of a KV block."""
 
 import math
+from collections.abc import Sequence
 from typing import Literal
 
 import msgspec
@@ -22,6 +23,15 @@ Owner = Literal["target", "drafter"]
 
 def blocks_for(tokens: int, block_size: int) -> int:
     return -(-tokens // block_size)
+
+
+def held_tokens(tokens: float, windows: Sequence[int], block_size: int) -> float:
+    """The most of a pool's tokens that one sequence needs. `windows` has each cache group's, and 0 for full attention.
+
+    A windowed group may hold two windows at once: that of a prefix hit, and the one that the sequence is admitted with.
+    """
+    most = [2 * (blocks_for(window, block_size) + 3) * block_size if window else tokens for window in windows]
+    return sum(min(own, tokens) for own in most) / len(most) if any(windows) else tokens
 
 
 class KVLayout(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):

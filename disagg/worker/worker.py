@@ -216,6 +216,7 @@ class Worker:
             disk_capacity_tokens=cache.layout.tier_tokens(tiers.disk[0].limit),
             served_names=tuple(self._names.served_model_name),
             variant=self._names.variant,
+            windows=cache.layout.windows,
         )
         metrics = WorkerMetrics(scheduler, executor.runner, tiers, self._registry)
         spans = Spans(self._tracer, info.id)

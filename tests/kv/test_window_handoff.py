@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from tests.support.checkpoints import assert_greedy_matches, byte_tokenizer, random_model, random_prompt
-from tests.support.cluster import wait_for
+from tests.support.cluster import serve, wait_for
 from tests.support.faulty import POISON
 from tests.support.fleet import start_fleet
 from tests.support.redis import redis_server
@@ -130,3 +130,23 @@ def test_only_the_window_is_loaded_from_the_store(checkpoints, tmp_path, name, b
             wait_for(lambda: server.client.dbsize() >= 12 * len(started["writer"].info.identity.layouts))
             assert cached_tokens(started["reader"], source, prompt + prompt[:50]) == 192
             assert started["reader"].metrics()["disagg_kv_tier_blocks_total{store}{loaded}"] == blocks
+
+
+@pytest.mark.parametrize(("name", "longest"), [pytest.param("mistral", 1500, marks=pytest.mark.slow), ("qwen2", 1120)])
+def test_a_request_longer_than_the_pools_tokens_is_placed_at_once_and_hits_next_time(tmp_path, name, longest):
+    """The pools have 640 tokens. Qwen2's windowed layer counts as ten blocks, which leaves its full layer seventy."""
+    source, prompt = str(tmp_path / name), random_prompt(longest - 60)
+    random_model(name, sliding_window=24, max_position_embeddings=1500).save_pretrained(source)
+    byte_tokenizer().save_pretrained(source)
+    flags = "--num-kv-blocks", 40, "--max-model-len", -1, "--max-num-batched-tokens", 256, "--kv-host-cache-bytes", 0
+    # A router that found no room would wait for several times this target.
+    with serve(source, *flags, "--remote-prefill", "always", "--ttft-target", 200) as cluster:
+        assert cluster.http.get("/v1/models").json()["data"][0]["max_model_len"] == longest
+        for _ in range(2):
+            response = cluster.post(prompt, max_tokens=30, logprobs=0).raise_for_status()
+            (choice,) = response.json()["choices"]
+            assert "x-disagg-prefill" in response.headers
+            assert_matches_transformers(source, prompt, choice["token_ids"], choice["logprobs"]["token_logprobs"])
+            prompt = prompt + choice["token_ids"]
+        assert response.json()["usage"]["prompt_tokens_details"]["cached_tokens"] > longest - 100
+        cluster.assert_at_rest()

@@ -119,7 +119,7 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True):
             model=model,
             device=torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU",
             tensor_parallel_size=settings.tensor_parallel_size,
-            max_model_len=executor.card.max_model_len,
+            max_model_len=min(executor.card.max_model_len, loaded.cache.capacity_tokens),  # a profile has no windows
             max_num_seqs=loaded.max_num_seqs,
             max_num_batched_tokens=executor.runner.limits.max_tokens,
             capacity_tokens=loaded.cache.capacity_tokens,

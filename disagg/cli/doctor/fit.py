@@ -52,8 +52,9 @@ class Need:
 
     def fit(self, settings: EngineSettings) -> tuple[int, int]:
         """The pool's tokens and the longest context. Raises DisaggError where a worker would."""
-        tokens = self.layout.capacity_tokens(count_blocks(settings, self.layout, self.footprint, self.meter))
-        return tokens, fit_length(settings.max_model_len, self.limits.max_len, tokens)
+        blocks = count_blocks(settings, self.layout, self.footprint, self.meter)
+        longest = fit_length(settings.max_model_len, self.limits.max_len, self.layout.longest_sequence(blocks))
+        return self.layout.capacity_tokens(blocks), longest
 
 
 def check_fit(config: ModelConfig, cluster: Cluster) -> Iterator[Finding]:

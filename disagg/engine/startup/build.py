@@ -168,7 +168,7 @@ def start_rank(
             )
             footprint = replace(footprint, states=num_states * layout.state_bytes)
             num_blocks = min(group.all_gather_int(count_blocks(settings, layout, footprint, meter), device))
-            max_len = fit_length(settings.max_model_len, limits.max_len, layout.capacity_tokens(num_blocks))
+            max_len = fit_length(settings.max_model_len, limits.max_len, layout.longest_sequence(num_blocks))
             asked = host.tier_bytes if settings.enable_prefix_caching else 0
             free = min(group.all_gather_int(host_room(), device))  # on the fullest machine
             host_blocks = count_host_blocks(asked, free, layout, num_blocks, device, sharers)

@@ -114,15 +114,15 @@ def count_host_blocks(
     return blocks if is_usable else 0
 
 
-def fit_length(asked: int | None, longest: int, capacity_tokens: int) -> int:
+def fit_length(asked: int | None, longest: int, fitting: int) -> int:
     """The longest context to serve. `longest` is the length that was asked for, or else the model's own limit."""
-    if longest <= capacity_tokens:
+    if longest <= fitting:
         return longest
-    if asked == -1 and capacity_tokens >= 2:
-        return capacity_tokens
-    if capacity_tokens < 2:
+    if asked == -1 and fitting >= 2:
+        return fitting
+    if fitting < 2:
         raise DisaggError("the KV pool has too few blocks for any request: give it more memory")
     raise DisaggError(
-        f"a context of {longest} tokens does not fit in the KV pool's memory, which holds {capacity_tokens}: pass "
-        f"--max-model-len {capacity_tokens} (or -1, for the most that fits), or give the pool more memory"
+        f"a context of {longest} tokens does not fit in the KV pool's memory, which holds {fitting}: pass "
+        f"--max-model-len {fitting} (or -1, for the most that fits), or give the pool more memory"
     )

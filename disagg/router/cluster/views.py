@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from disagg.kvcache.layout import CacheLayout
 from disagg.protocol.identity import WorkerInfo
-from disagg.protocol.layout import blocks_for
+from disagg.protocol.layout import blocks_for, held_tokens
 from disagg.protocol.load import Load
 from disagg.protocol.messages import Peer
 from disagg.protocol.step_time import Speed
@@ -129,6 +129,10 @@ class WorkerView:
         """Whether one of this router's requests there has the prompt's first so many tokens."""
         running = [load.chain for load in self._in_flight.values()]
         return self.chain(chains).shares(running, math.ceil(tokens / self.block_size))
+
+    def held_share(self, tokens: float) -> float:
+        """How much of a request's KV its pool must hold. That is all of it, unless some layers keep only a window."""
+        return held_tokens(tokens, self.info.windows, self.block_size) / tokens if tokens else 1.0
 
     def running_tokens(self, chains: HashChains, most: int) -> int:
         """How many of a prompt's first tokens running requests hold already, so that they take no more room."""

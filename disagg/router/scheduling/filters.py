@@ -55,7 +55,8 @@ def spare_decoders(
 
 def needed_tokens(decode: WorkerView, request: RequestFeatures) -> float:
     """How much free KV a request needs, if it shares none with a running one. Cached blocks count as free."""
-    return request.known_tokens + decode.extra_tokens + request.output_tokens
+    tokens = request.known_tokens + decode.extra_tokens + request.output_tokens
+    return tokens * decode.held_share(tokens)
 
 
 def has_room(decode: WorkerView, request: RequestFeatures, state: ClusterState) -> bool:
@@ -68,6 +69,7 @@ def has_room(decode: WorkerView, request: RequestFeatures, state: ClusterState) 
         return False
     if short <= 0:
         return True
+    short /= decode.held_share(request.known_tokens)  # the length of a shared prefix that would make up for it
     return (
         decode.runs_prefix(request.chains, short) and decode.held(request.chains, request.known_tokens).in_pool >= short
     )

@@ -42,6 +42,7 @@ class Placement:
         """What starting the request adds to each of its workers, and to its source."""
         decode, known, prefix = self.decode, request.known_tokens, self.estimate.prefix
         pool_tokens = known + decode.extra_tokens - decode.running_tokens(request.chains, known - self.lacking_tokens)
+        pool_tokens = int(pool_tokens * decode.held_share(known))
         loads = {decode: InFlightLoad(1, known, pool_tokens, chain=decode.chain(request.chains))}
         computing = self.prefill or decode
         loads.setdefault(computing, InFlightLoad(chain=loads[decode].chain)).prefill_s = self.estimate.prefill_s

@@ -29,13 +29,14 @@ def pick_victims(
     plans = []
     for worker in [worker for worker in workers if filters.can_decode(worker, features) and not worker.full]:
         shared = worker.running_tokens(features.chains, worker.held(features.chains, features.known_tokens).in_pool)
-        tokens = filters.needed_tokens(worker, features) - shared - worker.free_tokens
+        tokens = filters.needed_tokens(worker, features) - worker.free_tokens
+        tokens -= shared * worker.held_share(features.known_tokens)
         places, victims = worker.num_requests + 1 - worker.info.max_num_seqs, []
         if tokens <= 0 and places <= 0:
             return []  # it waits for something else than room
         for victim in candidates[worker.id]:
             victims.append(victim)
-            tokens, places = tokens - victim.num_tokens, places - 1
+            tokens, places = tokens - victim.num_tokens * worker.held_share(victim.num_tokens), places - 1
             if tokens <= 0 and places <= 0:
                 plans.append(victims)
                 break
