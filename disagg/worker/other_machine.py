@@ -35,7 +35,7 @@ class OtherMachine:
     def __init__(self, role: str, model: str, engine: EngineSettings, nodes: NodeSettings, secret: str) -> None:
         self._model, self._engine, self._nodes, self._secret = model, engine, nodes, secret
         self._join = Join(nodes.node_rank, link.shared_flags(role, nodes, engine))
-        self._context = zmq.Context()
+        self._context = link.lasting_context()
         self._outbox = link.Outbox(self._context)
         self._state, self._is_stopping = State(), False  # the worker's, and this machine's own
         self._ranks_group: int | None = None

@@ -97,6 +97,15 @@ def find_route(nodes: NodeSettings) -> tuple[str, str]:
             time.sleep(RETRY_S)
 
 
+_contexts: list[zmq.Context[zmq.Socket[bytes]]] = []
+
+
+def lasting_context() -> zmq.Context[zmq.Socket[bytes]]:
+    """A context that is never collected. One that was collected along with its open sockets would wait for ever."""
+    _contexts.append(zmq.Context())
+    return _contexts[-1]
+
+
 def open_link(context: zmq.Context[zmq.Socket[bytes]], kind: int, host: str) -> zmq.Socket[bytes]:
     link = context.socket(kind)
     link.ipv6, link.hwm, link.linger = ":" in host, 0, 0

@@ -32,7 +32,7 @@ class OtherMachines:
         self.asked_to_stop: Future[None] = Future()
         self._node_ranks: dict[bytes, int] = {}  # by the address that ZeroMQ has given each link
         self._inbox: SimpleQueue[bytes] = SimpleQueue()
-        self._has_all, context = threading.Event(), zmq.Context()
+        self._has_all, context = threading.Event(), link.lasting_context()
         self._socket, self._outbox = link.open_link(context, zmq.ROUTER, self.host), link.Outbox(context)
         self._socket.router_mandatory = True  # so that sending to a machine that has gone raises
         self._gate = Gate(self._socket, secret, link.FIRST, link.OTHER)
