@@ -113,7 +113,7 @@ class CacheLayout:
         return max(num_blocks - self.groups[0].layout.extra_blocks, 0) * self.groups[0].layout.stripe_tokens
 
     def longest_sequence(self, num_blocks: int) -> int:
-        """It is longer than `capacity_tokens` if some layers keep only a window."""
+        """The longest sequence that so many whole blocks hold. With windows, that is more than `capacity_tokens`."""
         lengths, capacity = range(0, 2**31, self.block_size), float(self.capacity_tokens(num_blocks))
         return lengths[bisect_right(lengths, capacity, key=lambda n: held_tokens(n, self.windows, self.block_size)) - 1]
 

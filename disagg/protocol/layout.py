@@ -30,8 +30,10 @@ def held_tokens(tokens: float, windows: Sequence[int], block_size: int) -> float
 
     A windowed group may hold two windows at once: that of a prefix hit, and the one that the sequence is admitted with.
     """
+    if not any(windows):
+        return tokens
     most = [2 * (blocks_for(window, block_size) + 3) * block_size if window else tokens for window in windows]
-    return sum(min(own, tokens) for own in most) / len(most) if any(windows) else tokens
+    return sum(min(own, tokens) for own in most) / len(most)
 
 
 class KVLayout(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):

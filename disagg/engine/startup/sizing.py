@@ -115,7 +115,10 @@ def count_host_blocks(
 
 
 def fit_length(asked: int | None, longest: int, fitting: int) -> int:
-    """The longest context to serve. `longest` is the length that was asked for, or else the model's own limit."""
+    """The longest context to serve, if the pool holds a sequence of `fitting` tokens.
+
+    `longest` is the length that was asked for, or else the model's own limit.
+    """
     if longest <= fitting:
         return longest
     if asked == -1 and fitting >= 2:

@@ -24,11 +24,12 @@ def _unpacking(first: tuple[int, int], second: tuple[int, int], mask: int) -> st
 _TO_FLOAT16 = tl.constexpr(_unpacking((8, 8), (15, 5), 0x8E00))
 # As a bfloat16, a code is 2**-112 times what it is as a float16. Its scale is made larger by as much.
 _TO_BFLOAT16 = tl.constexpr(_unpacking((8, 5), (15, 2), 0x81C0))
+_BFLOAT16_SCALE_BIAS = (127 - 15 + 112) << 7
 _SCALES_TO_BFLOAT16 = tl.constexpr(f"""{{
 .reg .b32 pair;
 cvt.u32.u16 pair, $2;
 prmt.b32 pair, pair, 0, 0x4140;
-mad.lo.u32 pair, pair, 16, {((127 - 15 + 112) << 7) * 0x10001:#x};
+mad.lo.u32 pair, pair, 16, {_BFLOAT16_SCALE_BIAS * 0x10001:#x};
 mov.b32 {{$0, $1}}, pair;
 }}""")
 
