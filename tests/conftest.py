@@ -41,3 +41,11 @@ def drafters(tmp_path_factory):
     from tests.support.drafters import Drafters
 
     return Drafters(tmp_path_factory.mktemp("drafters"))
+
+
+@pytest.fixture
+def master_port():
+    from tests.support.cluster import reserved_port
+
+    with reserved_port() as port:
+        yield port

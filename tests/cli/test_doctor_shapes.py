@@ -2,7 +2,6 @@
 
 import json
 import re
-import socket
 import subprocess
 import threading
 
@@ -134,20 +133,15 @@ def test_a_rank_that_dies_is_a_finding():
     assert finding.verdict == "fail" and "crashed" in finding.found
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
-
-
-def test_a_machine_that_never_joins_is_a_finding(monkeypatch):
+def test_a_machine_that_never_joins_is_a_finding(monkeypatch, master_port):
     monkeypatch.setattr("disagg.cli.doctor.all_reduce._JOIN_S", 0.2)
-    (finding,) = all_reduce_of(2, nodes=NodeSettings(nnodes=2, master_port=free_port()), secret=SECRET)
+    (finding,) = all_reduce_of(2, nodes=NodeSettings(nnodes=2, master_port=master_port), secret=SECRET)
     assert (finding.verdict, finding.found) == ("fail", "a machine did not join")
 
 
 @pytest.mark.slow
-def test_doctor_on_each_machine_measures_the_all_reduce_across_them():
-    flags = "doctor", "--device", "cpu", "--port", 0, "--nnodes", 2, "--master-port", free_port()
+def test_doctor_on_each_machine_measures_the_all_reduce_across_them(master_port):
+    flags = "doctor", "--device", "cpu", "--port", 0, "--nnodes", 2, "--master-port", master_port
 
     def other(ranks=4, secret=SECRET):
         command = map(str, (*COMMAND, *flags, "-tp", ranks, "--node-rank", 1, "--cluster-secret", secret))

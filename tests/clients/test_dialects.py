@@ -17,7 +17,7 @@ from tests.support.dialects import CHAT, DIALECTS, MESSAGES, RESPONSES, SCHEMA, 
 from tests.support.fleet import start_fleet
 from tests.support.redis import redis_server
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs 127.0.0.2")
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs several loopback addresses")
 both_ways = pytest.mark.parametrize("stream", [False, True], ids=["whole", "streamed"])
 
 CONTEXT = 4096

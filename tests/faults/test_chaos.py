@@ -18,7 +18,7 @@ from tests.support.faulty import CACHE_PLANTS, POISON
 from tests.support.fleet import Undisturbed, start_fleet
 from tests.support.roaming import Roaming
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs 127.0.0.2")
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs several loopback addresses")
 
 NAMES = ["prefill0", "prefill1", "decode0", "decode1"]
 POOLS = "--num-kv-blocks", 24, "--max-model-len", -1, "--max-num-batched-tokens", 64, "--kv-transport", "tcp"

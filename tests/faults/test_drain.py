@@ -11,7 +11,7 @@ from tests.support.cluster import wait_for
 from tests.support.faulty import POISON
 from tests.support.fleet import Undisturbed, start_fleet
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs 127.0.0.2")
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs several loopback addresses")
 
 LENGTH = 8000  # at which the 144 tokens that a hybrid may recompute are under 2%
 PARAMS = {"temperature": 1.0, "seed": 3, "max_tokens": 900, "logit_bias": {POISON: -100}}

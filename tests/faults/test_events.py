@@ -20,7 +20,7 @@ from tests.support.cluster import wait_for
 from tests.support.faulty import POISON, PRIVATE_TEXT
 from tests.support.fleet import SECRET, Undisturbed, start_fleet
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs 127.0.0.2")
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs several loopback addresses")
 
 NAN = 302
 PROMPT = random_prompt(70)

@@ -9,7 +9,7 @@ from tests.support.checkpoints import random_prompt
 from tests.support.faulty import POISON
 from tests.support.fleet import Undisturbed, start_fleet
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs 127.0.0.2")
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs several loopback addresses")
 
 SAFE = {"max_tokens": 6, "logit_bias": {POISON: -100}}
 

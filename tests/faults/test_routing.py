@@ -12,7 +12,7 @@ from tests.support.cluster import wait_for
 from tests.support.faulty import POISON
 from tests.support.fleet import start_fleet
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs 127.0.0.2")
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs several loopback addresses")
 
 DECODERS = ["decode0", "decode1", "decode2"]
 rng = random.Random(0)

@@ -72,7 +72,7 @@ def fleet(checkpoints, tmp_path):
         yield fleet
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="needs 127.0.0.2")
+@pytest.mark.skipif(sys.platform != "linux", reason="needs several loopback addresses")
 def test_new_weights_serve_beside_the_old_and_neither_kv_nor_a_stream_crosses_over(fleet, checkpoints):
     def join(*names):
         for name in names:

@@ -1,7 +1,6 @@
 """Each kind of parallelism over real NCCL, with its collectives in CUDA graphs. The ranks share one card."""
 
 import json
-import socket
 from contextlib import ExitStack
 
 import pytest
@@ -42,13 +41,12 @@ EXPERTS, CONTEXT = ("--enable-expert-parallel",), ("--decode-context-parallel-si
     ids=["experts", "GQA's context", "MLA's context", "both on two machines"],
 )
 def test_a_worker_of_any_shape_gives_transformers_logprobs_at_either_end(
-    checkpoints, drafters, family, shape, machines
+    checkpoints, drafters, master_port, family, shape, machines
 ):
     source, drafting = drafters(family) if family == "mtp" else (checkpoints(family), None)
     flags = source, "--port", 0, "--device", "cuda:0,0", "--dtype", "float32", *SMALL, *HOST_TIER
     flags += ("--speculative-config", json.dumps(drafting)) if drafting else ()
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        shape += "--tensor-parallel-size", 2, "--nnodes", machines, "--master-port", free.getsockname()[1]
+    shape += "--tensor-parallel-size", 2, "--nnodes", machines, "--master-port", master_port
     with ExitStack() as stack:
 
         def start(*more, name):

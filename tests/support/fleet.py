@@ -1,7 +1,7 @@
 """A router and workers, each a process that a test may kill, freeze, drain or cut off.
 
-Workers listen on 127.0.0.1. The router is told of 127.0.0.2, where relays listen on the same ports, so every link to a
-worker passes through something that can cut it.
+Workers listen on 127.0.0.1. For each, the router is told of another loopback address, where relays listen on the same
+ports, so every link to a worker passes through something that can cut it.
 """
 
 import select
@@ -14,27 +14,32 @@ from pathlib import Path
 import psutil
 
 from disagg import LLM, SamplingParams
-from tests.support.cluster import COMMAND, Endpoint, Process, wait_for
+from tests.support.cluster import COMMAND, Endpoint, Process, reserved_port, wait_for
 from tests.support.workers_live import Worker
 
-FRONT = "127.0.0.2"
 SECRET = "a secret that every member has"
 ENV = {"OMP_NUM_THREADS": "1", "DISAGG_CLUSTER_SECRET": SECRET, "DISAGG_LOG_FORMAT": "json"}
 
 
 class Switch:
-    """Relays for one worker's ports."""
+    """Relays for one worker's ports, and for those of its replacements.
+
+    The system picks those ports on 127.0.0.1, so they are free only at an address that nobody else listens on. The
+    address is therefore made from the number of a reserved port, which no other switch or worker can have.
+    """
 
     def __init__(self):
         self._listeners, self._peers, self._cut, self._over = {}, {}, threading.Event(), False
-        self._http = self._listen(0, None)
-        self.address = f"{FRONT}:{self._http.getsockname()[1]}"
+        self._reservation = ExitStack()
+        port = self._reservation.enter_context(reserved_port())
+        self._host = f"127.{port // 256}.{port % 256}.2"
+        self._http, self.address = self._listen(port, None), f"{self._host}:{port}"
         threading.Thread(target=self._run, daemon=True).start()
 
     def lead_to(self, worker):
         http = int(worker.address.rpartition(":")[2])
         ports = {c.laddr.port for c in psutil.Process(worker.info.pid).net_connections() if c.status == "LISTEN"}
-        for port in ports - {http} - set(self._listeners.values()):
+        for port in ports - {http} - {listener.getsockname()[1] for listener in self._listeners}:
             self._listen(port, port)
         self._listeners[self._http] = http
 
@@ -46,7 +51,7 @@ class Switch:
         self._over = True
 
     def _listen(self, port, target):
-        listener = socket.create_server((FRONT, port))
+        listener = socket.create_server((self._host, port))
         self._listeners = self._listeners | {listener: target}
         return listener
 
@@ -58,7 +63,7 @@ class Switch:
                 self._cut.clear()
                 for end in list(self._peers):
                     self._hang_up(end)
-        for end in (*self._listeners, *self._peers):
+        for end in (*self._listeners, *self._peers, self._reservation):
             end.close()
 
     def _accept(self, listener):
