@@ -172,6 +172,7 @@ class Attempts:
 
     def _start(self, router: bytes, start: Start, now: float) -> None:
         sequence = Sequence(start.attempt, start.job, self, itl_target_s=start.itl_target_s)
+        sequence.kv.source = start.source
         if not len(sequence.tokens) < sequence.max_len <= self._max_model_len or not self._scheduler.reserve(sequence):
             self.table.tombstone(start.attempt)
             self._world.to_router(router, Refused(start.attempt))
@@ -180,7 +181,6 @@ class Attempts:
         self.table.add(router, start.attempt, attempt)
         self._world.to_router(router, Accepted(start.attempt))
         self._spans.open(start.attempt, start.job.trace)
-        sequence.kv.source = start.source
         self._scheduler.load_prefix(sequence, partial(self._prefill, attempt, start))
 
     def _prefill(self, attempt: Attempt, start: Start) -> None:

@@ -184,7 +184,8 @@ class Scheduler:
         for sequence in [s for s in self.running if s.scheduled >= s.kv.capacity and s.gap]:
             end = sequence.scheduled + 1
             while sequence.state is State.RUNNING and self.cache.grow(sequence.kv, end) < end:
-                if self.in_flight:  # a victim's blocks are of no use until that step is done, and it may free others
+                # A victim's blocks are of no use until the step in flight is done, and others may be free by then.
+                if self.in_flight or self.cache.is_freeing:
                     return False
                 self._preempt(max([victim for victim in reversed(self.running) if victim.preemptible], key=_rank))
         return True

@@ -1,5 +1,6 @@
 """Block allocation and the prefix cache. There are no tensors here: a block is a number."""
 
+import math
 from collections import OrderedDict
 from collections.abc import Iterable, KeysView, Sequence
 from itertools import islice, repeat, takewhile
@@ -21,12 +22,13 @@ class BlockPool:
         self.num_blocks = num_blocks
         self._holders = [0] * num_blocks
         self._free = list(reversed(range(num_blocks)))
-        self._cached: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._cached: OrderedDict[int, float] = OrderedDict()  # when each was last used, the earliest first
         self._unannounced: OrderedDict[int, None] = OrderedDict()  # the cached ones that `soon_evicted` has not named
         self._withdrawals = [0] * num_blocks
         self._block_of: dict[bytes, int] = {}
         self._hash_of: dict[int, bytes] = {}
         self.changes: set[bytes] | None = None  # if a listener sets it, it collects the hashes that come or go
+        self.now = 0.0  # keep it up to date, if `last_used` is to be called
         self.announces = False  # set it before any block is cached, if `soon_evicted` is to be called
 
     @property
@@ -48,6 +50,10 @@ class BlockPool:
     def longest_prefix(self, hashes: Iterable[bytes]) -> list[int]:
         blocks = map(self._block_of.get, hashes, repeat(-1))
         return list(takewhile((-1).__ne__, blocks))  # with no loop in Python, since a turn has thousands of blocks
+
+    def has_one_holder(self, block_hash: bytes, block: int) -> bool:
+        """Whether this is the block that the hash finds, and it is held only once."""
+        return self._block_of.get(block_hash) == block and self._holders[block] == 1
 
     def num_available(self, shared: Iterable[int] = ()) -> int:
         """How many new blocks could be taken beside the `shared` ones."""
@@ -83,7 +89,7 @@ class BlockPool:
             if self._holders[block] > 0:
                 continue
             if block in self._hash_of:
-                self._cached[block] = None
+                self._cached[block] = self.now
                 if self.announces:
                     self._unannounced[block] = None
             else:
@@ -117,13 +123,19 @@ class BlockPool:
     def refresh(self, block_hash: bytes) -> bool:
         """Make a block the last to be evicted, and return whether it is here."""
         if (block := self._block_of.get(block_hash, -1)) in self._cached:
+            self._cached[block] = self.now
             self._cached.move_to_end(block)
         return block >= 0
 
     def demote(self, block_hash: bytes) -> None:
         """Make a block the first to be evicted."""
         if (block := self._block_of.get(block_hash, -1)) in self._cached:
+            self._cached[block] = -math.inf
             self._cached.move_to_end(block, last=False)
+
+    def last_used(self, count: int) -> float:
+        """When the latest of the next `count` blocks to be evicted was used. A demoted block counts as never used."""
+        return max(islice(self._cached.values(), count), default=self.now)
 
     def soon_evicted(self, margin: int, most: int) -> list[bytes]:
         """The hashes that would go if `margin` blocks were taken, the first to go first. Each is given once."""

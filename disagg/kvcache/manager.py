@@ -4,12 +4,14 @@ from collections import deque
 from collections.abc import Callable, Container, Iterable
 from itertools import cycle, zip_longest
 
+from disagg.kvcache.blocks import BlockPool
 from disagg.kvcache.groups.policy import Hit
 from disagg.kvcache.groups.registry import make_policies
 from disagg.kvcache.hashing import chain_root, extend_chain, is_state
 from disagg.kvcache.layout import CacheLayout
 from disagg.kvcache.pools import KeyLog, Pools
 from disagg.kvcache.sequence import NO_BLOCK, SequenceKV, TableUpdate
+from disagg.kvcache.write_back import WriteBack
 
 
 class KVCacheManager:
@@ -32,9 +34,16 @@ class KVCacheManager:
         self.computed_keys: deque[bytes] = deque(maxlen=self.pool.num_blocks)  # the latest, for the store to take
         self.on_idle: Callable[[SequenceKV], None] = lambda kv: None  # it sees each chain that is left in the cache
         self.in_host: Container[bytes] = ()  # the keys of the host tier, which show where prompts part from each other
+        self.write_back = WriteBack(self.pool, self.policies)
         self._logs: list[KeyLog] = []
+        self._held_for_loads: dict[SequenceKV, list[tuple[BlockPool, list[int]]]] = {}
         self._checkpointed = [policy for policy in self.policies if not policy.resumes_anywhere]
         self.resumes_anywhere = not self._checkpointed
+
+    @property
+    def is_freeing(self) -> bool:
+        """Whether blocks of a sequence that has been freed are still on their way back to the pool."""
+        return self.write_back.is_due
 
     def follow(self) -> KeyLog:
         """A log of the keys that come into the pools, and of those that a sequence leaves behind when it ends."""
@@ -96,7 +105,11 @@ class KVCacheManager:
         counts = {policy: policy.blocks_to_reserve(kv, hit.blocks) for policy in self.policies}
         for pool in self.pools:
             users = [policy for policy in self.policies if policy.pool is pool]
-            if sum(counts[p] for p in users) > pool.num_available(block for p in users for block in reused[p]):
+            needed = sum(counts[p] for p in users)
+            # Waiting for another sequence to end is quicker than computing a prefix for want of room to load it.
+            if pool.num_held and (self._logs or kv.source):
+                needed += sum(p.blocks_to_load_into(kv, hit.blocks) for p in users)
+            if needed > pool.num_available(block for p in users for block in reused[p]):
                 return False
         for policy in self.policies:  # before any is taken, which might evict another group's
             policy.pool.take(0, reused[policy])
@@ -106,6 +119,7 @@ class KVCacheManager:
         for policy in self.policies:
             policy.admit(kv, hit, reused[policy], policy.pool.take_up_to(counts[policy]))
         self._resume_after(kv, hit.blocks, "pool")
+        self.write_back.on_admit(kv)
         return True
 
     def grow(self, kv: SequenceKV, end: int) -> int:
@@ -164,10 +178,13 @@ class KVCacheManager:
         return [key for own in keys.values() for key in own]
 
     def free(self, kv: SequenceKV) -> None:
-        if kv.tables and kv.num_published:
+        if not kv.tables:
+            return
+        self.write_back.on_free(kv)
+        if kv.num_published:
             self._retain(kv)
             self.on_idle(kv)
-        for pool in self.pools if kv.tables else ():
+        for pool in self.pools:
             # The groups' blocks go back position by position, so that a prefix is evicted from its end in all of them.
             columns = zip_longest(*[p.release(kv) for p in self.policies if p.pool is pool], fillvalue=NO_BLOCK)
             pool.give_back([block for column in columns for block in column if block != NO_BLOCK])
@@ -179,11 +196,21 @@ class KVCacheManager:
         return [key for policy in self.policies for key in policy.keys(kv, *span) if key not in policy.pool.hashes]
 
     def begin_load(self, kv: SequenceKV, available: Container[bytes]) -> tuple[int, dict[bytes, int]]:
-        """The longest hit that the `available` keys allow, in tokens, and the block to load each needed key into."""
+        """The longest hit that the `available` keys allow, in tokens, and the block to load each needed key into.
+
+        What the hit needs and the pools have already is held meanwhile, since losing one block could void all of it.
+        """
         hit, blocks = max(self.lookup(kv, available).blocks, kv.num_published), dict[bytes, int]()
-        for policy in self.policies if hit > kv.num_published else ():
-            cached = policy.pool.hashes
-            blocks |= {key: block for key, block in policy.begin_load(kv, hit).items() if key not in cached}
+        held = self._held_for_loads[kv] = []
+        # Windows take blocks to load into, which may evict. So full attention is the last to see what is cached.
+        for policy in reversed(self.policies) if hit > kv.num_published else ():
+            cached, needed = (
+                policy.pool.hashes,
+                policy.keys(kv, max(policy.first_needed(kv, hit), kv.num_published), hit),
+            )
+            held.append((policy.pool, policy.pool.hold(filter(cached.__contains__, needed))))
+            wanted = policy.begin_load(kv, hit).items()
+            blocks = {key: block for key, block in wanted if key not in cached and key in available} | blocks
         return hit * self.block_size, blocks
 
     def end_load(self, kv: SequenceKV, loaded: Iterable[tuple[bytes, int]], tier: str = "host") -> None:
@@ -195,6 +222,8 @@ class KVCacheManager:
         hit = max(self.lookup(kv).blocks, kv.num_published)
         for policy in self.policies:
             policy.end_load(kv, hit)
+        for pool, blocks in self._held_for_loads.pop(kv, ()):
+            pool.give_back(blocks)
         self._resume_after(kv, hit, tier if keys else "pool")
         if tier != "host":
             self.recommend(keys)

@@ -20,7 +20,7 @@ class Tier(Protocol):
     def has_work(self) -> bool: ...
 
     async def save_next(self) -> None:
-        """Save a batch of what is due. Its blocks are not held meanwhile, and one that is evicted is not saved."""
+        """Save a batch of what is due. A block that the pool evicts meanwhile is not saved."""
 
     def may_lengthen(self, kv: SequenceKV) -> bool:
         """Whether it may have more of an admitted sequence's prefix."""

@@ -34,7 +34,7 @@ class Tiers:
         recompute_s: Callable[[int, int], float],
         wake: Callable[[], None],
     ) -> None:
-        """`recompute_s` predicts the time for a span of positions, and `wake` is called after each load."""
+        """`recompute_s` predicts the time for a span of positions, and `wake` has the scheduler look again."""
         self._cache, self._ranks, self.metrics = cache, ranks, metrics
         self.recompute_s, self._wake = recompute_s, wake
         self._num_ranks = cache.layout.storages[0].shard[1]
@@ -69,11 +69,12 @@ class Tiers:
         except TransferError as error:
             logger.warning("going on without a host tier: %s", error)
             return False
-        self.host_sizes, self._host_bytes_a_second = sizes, min(rates[: self._num_ranks])
+        rate = min(rates[: self._num_ranks])
+        self.host_sizes, self._host_bytes_a_second = sizes, rate
         # With this margin no single request, and seldom a burst, evicts a block that has not been saved.
         longest = sum(g.layout.table_length(max_model_len) + g.layout.extra_blocks for g in layout.target_groups)
         margin = max(longest, cache.pool.num_blocks // 4)
-        tier = HostTier(cache, self.host, sizes, margin, self._host_bytes_a_second, self._ranks, self.metrics)
+        tier = HostTier(cache, self.host, sizes, margin, rate, self._ranks, self.metrics, self._wake)
         self._tiers["host"] = self._host_tier = tier
         await tier.grow()
         return True

@@ -20,9 +20,9 @@ PROMPT, HIT = random_prompt(200), 192
 NO_HOST = "--kv-host-cache-bytes", 0
 
 
-def ask(worker, model, prompt, salt, prefill=None, **more):
+def ask(worker, model, prompt, salt, prefill=None, max_tokens=4, **more):
     """Where the cached tokens came from, once the reply has been checked."""
-    tokens = worker.generate(prompt, prefill, salt, logprobs=0, max_tokens=4, **more)
+    tokens = worker.generate(prompt, prefill, salt, logprobs=0, max_tokens=max_tokens, **more)
     assert_greedy_matches(model, prompt, ids(tokens), [token.sample.logprobs.chosen for token in tokens])
     origin = tokens[0].origin
     assert sum(origin.cached_by_tier.values()) == origin.cached_tokens
@@ -91,6 +91,27 @@ def test_a_reply_is_the_cold_one_on_a_prefix_from_a_peer_the_host_the_disk_or_th
         assert replacement.metrics()["disagg_kv_load_bytes_per_second{disk}"] > 0
         assert reader.metrics()["disagg_kv_fetch_failures_total{unreachable}"] == 1
         assert not any("Traceback" in worker.log for worker in (first, other, replacement, reader))
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_a_reply_is_the_cold_one_on_a_prefix_that_was_written_back_to_a_full_host_tier(checkpoints, kind):
+    host_bytes = {"GQA": 70 * 8192, "MLA": 70 * 5120, "window": 70 * 8192, "hybrid": 100 * 16384}[kind]
+    model, flags = checkpoints(MODELS[kind]), ("--port", 0, *FLAGS, "--kv-host-cache-bytes", host_bytes)
+    with Worker("decode", model, *flags, env=ENV) as worker:
+        info = worker.wait_until_ready().info
+        assert 2 * info.capacity_tokens <= info.host_capacity_tokens < 4 * 380
+        flush_pool(worker)
+        prompt = PROMPT
+        for turn in range(3):
+            saved = worker.metrics()["disagg_kv_tier_blocks_total{host}{saved}"]
+            assert ask(worker, model, prompt, "same", max_tokens=100) == ({"host": HIT} if turn else {})
+            settle(worker)
+            assert worker.metrics()["disagg_kv_tier_blocks_total{host}{saved}"] - saved >= HIT // 16
+            for seed in range(2):  # which push it out of the pool
+                worker.generate(random_prompt(260, seed), max_tokens=1)
+                settle(worker)
+            prompt = PROMPT[:HIT] + random_prompt(9, turn)
+        assert "Traceback" not in worker.log
 
 
 @pytest.mark.parametrize(

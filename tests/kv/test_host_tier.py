@@ -2,6 +2,7 @@
 
 import asyncio
 import ctypes
+import time
 from types import SimpleNamespace
 from unittest.mock import Mock
 
@@ -26,6 +27,7 @@ from disagg.offload.tiers import Tiers
 from disagg.protocol.sampling import SamplingParams
 from disagg.protocol.step_time import StepTime
 from disagg.router.cluster.prefixes import Chain, PrefixIndex
+from disagg.transfer.interface import TransferError
 from disagg.worker.feed import BlockFeed
 from disagg.worker.prefix_sources import PrefixSources
 from disagg.worker.ranks import Ranks
@@ -45,16 +47,16 @@ def loaded(checkpoints):
 def worker(loaded, request):
     loaded.cache.reset()
     ranks, prefixes, loop, speed = Ranks(loaded.executor), PrefixIndex(256), asyncio.new_event_loop(), [STEP_TIME]
-    metrics = TierMetrics(CollectorRegistry())
-    tiers = Tiers(loaded.cache, ranks, metrics, lambda *span: speed[0].prompt_seconds(*span, 256), lambda: None)
+    metrics, wake = TierMetrics(CollectorRegistry()), Mock()
+    tiers = Tiers(loaded.cache, ranks, metrics, lambda *span: speed[0].prompt_seconds(*span, 256), wake)
     loop.run_until_complete(tiers.open_host(request.param * loaded.cache.layout.block_bytes, 160))
     engine = Engine(loaded.executor, lambda: loaded.scheduler(prefix_source=PrefixSources(tiers)))
     scheduler = engine.scheduler
     feed = BlockFeed(scheduler.cache.pool, lambda _, events: prefixes.apply(events, 0), tiers.host[0])
     feed.subscribe(b"router", 0)
 
-    async def submit(prompt):
-        job = engine.card.job(prompt, SamplingParams(temperature=0, max_tokens=5, ignore_eos=True))
+    async def submit(prompt, max_tokens=5):
+        job = engine.card.job(prompt, SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True))
         scheduler.submit(sequence := Sequence("", job))
         engine.step()
         return sequence
@@ -119,6 +121,104 @@ def test_blocks_that_are_being_loaded_stay_held_when_their_request_leaves(worker
         assert sequence.is_loading and worker.scheduler.cache.pool.num_held == 7
         while sequence.is_loading:
             await asyncio.sleep(0.001)
+
+    worker.run(main())
+
+
+with_room_for_six_conversations = pytest.mark.parametrize("worker", [24], indirect=True)
+
+
+async def fill_and_start_another(worker):
+    """Six idle conversations of four blocks each, and a seventh that runs."""
+    idle = [await worker.reply(random_prompt(75, seed)) for seed in range(1, 7)]
+    running = await worker.submit(random_prompt(75, 7))
+    await worker.save()
+    return idle, running
+
+
+def blocks_in_host(worker, sequences):
+    return [sum(key in worker.tiers.host for key in sequence.kv.hashes) for sequence in sequences]
+
+
+@with_room_for_six_conversations
+def test_a_full_tier_evicts_no_conversation_for_blocks_that_the_pool_must_keep(worker):
+    async def main():
+        idle, running = await fill_and_start_another(worker)
+        assert blocks_in_host(worker, [*idle, running]) == [4, 4, 4, 4, 4, 4, 0]
+        await worker.finish(running)
+        await worker.save()
+        assert blocks_in_host(worker, [*idle, running]) == [0, 4, 4, 4, 4, 4, 4]
+        await worker.reply(SECOND)
+        again = await worker.reply(running.tokens[:75])
+        assert (again.tokens, again.kv.cached_by_tier) == (running.tokens, {"pool": 32, "host": 32})
+
+    worker.run(main())
+
+
+@with_room_for_six_conversations
+def test_a_running_conversations_copy_makes_room_for_one_that_has_ended(worker):
+    async def main():
+        idle, ended = await fill_and_start_another(worker)
+        resumed = await worker.submit(idle[0].tokens[:75], max_tokens=20)
+        while ended.state is not State.ENDED or resumed.is_loading:
+            worker.engine.step()
+            await asyncio.sleep(0)
+        await worker.save()
+        assert blocks_in_host(worker, [*idle, ended]) == [0, 4, 4, 4, 4, 4, 4]
+        await worker.finish(resumed)
+        await worker.save()
+        assert blocks_in_host(worker, [resumed, idle[1]]) == [5, 0]
+
+    worker.run(main())
+
+
+@with_room_for_six_conversations
+@pytest.mark.parametrize("why", ["it has long been idle", "it has moved away"])
+def test_a_conversation_that_is_unlikely_to_return_is_evicted_and_nothing_is_written_back(worker, monkeypatch, why):
+    async def main():
+        idle = [await worker.reply(random_prompt(75, seed)) for seed in range(1, 7)]
+        if why == "it has moved away":
+            for key in idle[0].kv.hashes:
+                worker.tiers.host[0].demote(key)
+        else:
+            monkeypatch.setattr("disagg.offload.host_tier.time", Mock(monotonic=lambda: time.monotonic() + 601))
+        running = await worker.submit(random_prompt(75, 7))
+        await worker.save()
+        assert blocks_in_host(worker, [*idle, running]) == [0, 4, 4, 4, 4, 4, 4]
+        await worker.finish(running)
+        assert worker.scheduler.cache.pool.num_held == 0
+
+    worker.run(main())
+
+
+@with_room_for_six_conversations
+def test_others_wait_for_blocks_that_are_being_written_back_and_none_is_preempted(worker):
+    async def main():
+        _, ended = await fill_and_start_another(worker)
+        growing, waiting = await worker.submit(random_prompt(90, 8), max_tokens=60), await worker.submit(SECOND)
+        for _ in range(80):
+            worker.engine.step()
+        assert (ended.state, waiting.state, len(growing.tokens)) == (State.ENDED, State.WAITING, 8 * 16 + 1)
+        worker.wake.reset_mock()
+        await worker.save()
+        assert worker.wake.called and blocks_in_host(worker, [ended]) == [4]
+        while waiting.state is not State.ENDED:
+            worker.engine.step()
+            await worker.save()
+        assert (len(growing.tokens), worker.scheduler.preemptions) == (150, 0)
+
+    worker.run(main())
+
+
+@with_room_for_six_conversations
+def test_blocks_return_to_the_pool_when_writing_them_back_fails(worker):
+    async def main():
+        _, running = await fill_and_start_another(worker)
+        await worker.finish(running)
+        assert worker.scheduler.cache.pool.num_held == 4
+        worker.ranks.command = Mock(side_effect=TransferError("the bus is broken"))
+        await worker.save()
+        assert (worker.scheduler.cache.pool.num_held, blocks_in_host(worker, [running])) == (0, [0])
 
     worker.run(main())
 

@@ -46,6 +46,11 @@ class Tier:
     def pinned_hit(self, path: Path) -> int:
         return self.hit(tuple([step for step in path if step[0] in self._pins]))
 
+    def pinned_once(self, path: Path) -> int:
+        """The tokens of a pinned prompt that no other prompt has pinned."""
+        own = [segment for segment, _ in path if self._pins[segment] == 1 and segment in self.ends]
+        return sum([self.ends[segment] - self._starts[segment] for segment in own])
+
     def add(self, path: Path) -> int:
         """Cache a prefix as the most recently used, and return how many of its tokens are new."""
         used = self.used
@@ -159,13 +164,20 @@ class States:
 
 
 class Cache:
-    """The pool, and below it the host and disk tiers. Each of those gets every block as soon as it is computed."""
+    """The pool, and below it the host and disk tiers. Each of those gets every block as soon as it is computed.
+
+    A real host tier that is full gives up its copies of what the pool has pinned. Here it grows by as much instead.
+    """
 
     def __init__(self, capacities: dict[str, int], block_size: int, is_hybrid: bool) -> None:
         """`block_size` is that of the hints which routers are sent."""
+        pool, host = capacities["pool"], capacities["host"]
+        if 0 < host < 2 * pool:  # so small a tier has copies of only the pool's coldest blocks
+            capacities = capacities | {"host": host + pool - min(pool // 4, host // 2)}
         self._changed: dict[int, int] = {}  # by segment: its start
         self.tiers = {name: Tier(tokens, self._changed) for name, tokens in capacities.items() if tokens}
         self.pool, *self.below = self.tiers.values()
+        self._written_back_to = self.tiers["host"] if host >= 2 * pool else None
         self.states = States(block_size) if is_hybrid else None
         self._reported: dict[int, tuple[int, ...]] = {}  # by segment: the block at which it ends in each tier
         self._block_size, self._numbers = block_size, count()
@@ -186,7 +198,13 @@ class Cache:
     def save_below(self, path: Path) -> None:
         for tier in self.below:
             tier.add(path)
-            tier.evict_to(tier.capacity)
+            tier.evict_to(tier.capacity + (self.pool.pinned if tier is self._written_back_to else 0))
+
+    @property
+    def dirty_share(self) -> float:
+        """The share of the pool's pinned tokens that have no copy in the host tier."""
+        host = self._written_back_to
+        return min(max(host.used - host.capacity, 0) / max(self.pool.pinned, 1), 1.0) if host else 0.0
 
     def events(self, snapshot: bool = False) -> BlockEvents:
         """What has changed since the last call."""

@@ -76,8 +76,6 @@ class SimulatedWorker:
     def __init__(self, info: WorkerInfo, hardware: Hardware, hint_block_size: int, network: Network) -> None:
         self.info, self._hardware, self._network, self._clock = info, hardware, network, network.clock
         sizes = {"pool": info.capacity_tokens, "host": info.host_capacity_tokens, "disk": info.disk_capacity_tokens}
-        if 0 < sizes["host"] < 2 * sizes["pool"]:  # so small a tier has copies of only the pool's coldest blocks
-            sizes["host"] += sizes["pool"] - min(sizes["pool"] // 4, sizes["host"] // 2)
         self.cache = Cache(sizes, hint_block_size, is_hybrid=hardware.state_bytes > 0)
         self.engine = Engine(info, self._clock, self, hardware.noise)
         self.waiting: list[Sequence] = []  # by rank
@@ -85,6 +83,7 @@ class SimulatedWorker:
         self._tasks: dict[str, _Task] = {}
         self._reserved = self._num_admitted = 0
         self._links = {name: Link(rate) for name, rate in hardware.rates.items()}
+        self._write_backs, self._returning = Link(hardware.rates["host"]), 0  # and the tokens that they hold
         self._handoff_rate, self._fetch_rate, self._unmoved_bytes = LinkRate(), LinkRate(), 0.0
         self._token_bytes, self._reported_at = info.identity.token_bytes, 0.0
 
@@ -157,7 +156,7 @@ class SimulatedWorker:
         for sequence in ended:
             if not sequence.owner.is_lease:
                 self._release(sequence.owner)
-        while self.held_tokens > self.info.capacity_tokens and len(self.engine.decodes) > 1:
+        while self.held_tokens - self._returning > self.info.capacity_tokens and len(self.engine.decodes) > 1:
             self._preempt(max(reversed(self.engine.decodes), key=rank_of).owner)
         self._make_room()
         if ended or not self.engine.prompts or self._clock.now - self._reported_at > _REPORT_S:
@@ -361,7 +360,25 @@ class SimulatedWorker:
         if task.is_admitted:
             self._reserved -= task.reserved + max(sequence.known - task.admitted_tokens - 1, 0)
             task.is_admitted, self._num_admitted = False, self._num_admitted - 1
-            self.cache.pool.unpin(sequence.path)
+            self._unpin(sequence.path)
+
+    def _unpin(self, path: Path) -> None:
+        """A prompt that has given up its copy in the host tier stays pinned until it has been written back."""
+        pool, dirty_share = self.cache.pool, self.cache.dirty_share
+        if dirty_share and (tokens := pool.pinned_once(path)):
+            done_at = self._write_backs.carry(dirty_share * tokens * self._token_bytes, self._clock.now)
+            self._returning += tokens
+            self._clock.at(done_at, self._on_written_back, path, tokens)
+        else:
+            pool.unpin(path)
+
+    def _on_written_back(self, path: Path, tokens: int) -> None:
+        self._returning -= tokens
+        self.cache.pool.unpin(path)
+        self.cache.save_below(path)
+        self._make_room()
+        self._network.on_cache_changed(self)
+        self.engine.wake()
 
     def _preempt(self, task: _Task) -> None:
         self._free(task)

@@ -29,13 +29,13 @@ class FullAttention(Policy):
     def advance(self, kv: SequenceKV, whole: int) -> list[bytes]:
         if whole <= kv.num_published:
             return []
-        blocks = self._after_published(kv, whole)
+        blocks = self.blocks_by_key(kv, kv.num_published, whole)
         for key, block in blocks.items():
             self.pool.publish(block, key)
         return list(blocks)
 
     def begin_load(self, kv: SequenceKV, hit: int) -> dict[bytes, int]:
-        return self._after_published(kv, hit)
+        return self.blocks_by_key(kv, kv.num_published, hit)
 
     def end_load(self, kv: SequenceKV, hit: int) -> None:
         table, start, end = kv.tables[self.id], self.table_index(kv.num_published), self.table_index(hit)
@@ -44,6 +44,7 @@ class FullAttention(Policy):
         self.pool.give_back(own)
         self.pool.withdraw(table[end:])  # loaded in vain, and about to be computed
 
-    def _after_published(self, kv: SequenceKV, end: int) -> dict[bytes, int]:
-        blocks = kv.tables[self.id][self.table_index(kv.num_published) : self.table_index(end)]
-        return dict(zip(self.keys(kv, kv.num_published, end), blocks, strict=True))
+    def blocks_by_key(self, kv: SequenceKV, start: int, end: int) -> dict[bytes, int]:
+        """The pool's blocks that the sequence has for this range of its whole blocks."""
+        blocks = kv.tables[self.id][self.table_index(start) : self.table_index(end)]
+        return dict(zip(self.keys(kv, start, end), blocks, strict=True))

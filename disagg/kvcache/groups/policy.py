@@ -68,6 +68,10 @@ class Policy:
         """The new blocks that admission takes. They must let the sequence finish its prompt with no others."""
         return 0
 
+    def blocks_to_load_into(self, kv: SequenceKV, hit: int) -> int:
+        """The most blocks that `begin_load` may take from the pool, to lengthen this hit."""
+        return 0
+
     def admit(self, kv: SequenceKV, hit: Hit, reused: list[int], new: list[int]) -> None:
         """Make its block table, from blocks that are now held for it."""
         kv.tables[self.id] = reused + new

@@ -42,6 +42,9 @@ class SlidingWindow(Policy):
         leased = total - kv.keep_from.get(self.id, total)
         return min(total - hit, max(window, leased))
 
+    def blocks_to_load_into(self, kv: SequenceKV, hit: int) -> int:
+        return min(kv.reusable_tokens // self.block_size - hit, blocks_for(self.group.window, self.block_size))
+
     def admit(self, kv: SequenceKV, hit: Hit, reused: list[int], new: list[int]) -> None:
         self._holdings[kv] = _Holding(new, hit)
         self._move_window(kv, hit.blocks - len(reused), reused, hit.blocks)
