@@ -76,8 +76,14 @@ def test_a_profile_of_any_model_can_be_planned_with(checkpoints, tmp_path):
     assert "disagg plan --profile" in run("profile", checkpoints("deepseek_v2"), "--output", path, *SMALL)
     profile = Profile.load(str(path))
     assert (profile.capacity_tokens, profile.max_num_seqs, profile.layouts[0].kind) == (4096, 16, "mla")
+    assert profile.held_share(1000) == 1
     table = run("plan", "--profile", path, "--gpus", 2, "--limit", 60, "--input-len", 40, "--output-len", 8)
     assert all(word in table for word in ("Simulated", "auto", "round-robin", "No verdict")) and "pay" not in table
+
+
+def test_a_profile_has_its_models_windows(checkpoints, tmp_path):
+    run("profile", checkpoints("qwen2"), "--output", path := tmp_path / "profile.json", *SMALL)
+    assert Profile.load(str(path)).windows == (0, 21)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")

@@ -163,6 +163,11 @@ def test_simulated_tiers_spare_what_a_pool_alone_computes_again(long_trace, layo
         assert 1 <= report["computed_over_ideal"] < 1.25 and report["cached_share_by_tier"][tier] > 0.2
 
 
+def test_a_simulated_pool_holds_more_conversations_of_a_windowed_model(long_trace):
+    windowed = msgspec.structs.replace(H100, windows=(0, *[1024] * 5))
+    assert measure(long_trace, 20, profile=windowed)["computed_over_ideal"] < 1.25  # and over 5 with no windows
+
+
 def test_a_simulated_conversation_moves_by_fetching_where_a_baseline_would_recompute(long_trace):
     restless = RoutingPolicy(Sticky(affinity=0), fetches=False)
     ours, theirs = (measure(long_trace, 24, policy, host_bytes=200 * 10**9) for policy in (POLICIES["auto"], restless))

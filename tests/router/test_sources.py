@@ -53,6 +53,18 @@ def test_a_request_stays_fetches_or_recomputes_whichever_is_quickest(holder, oth
     assert last_start(bench)[::2] == expected
 
 
+@pytest.mark.parametrize(("windows", "source"), [((), None), ((0, 1, 1, 1, 1, 1), "holder")])
+def test_a_fetch_is_costed_by_the_windows_that_it_would_move(windows, source):
+    holder = worker("holder", 19, running=1, backlog_s=1.9, windows=windows)
+    (bench := cluster(holder, worker("other", load_rates={"peer": 4e5}, windows=windows))).submit("r", **PROMPT)
+    assert last_start(bench)[::2] == ("other", source)
+
+
+def test_a_pool_counts_as_holding_more_long_requests_of_a_windowed_model():
+    full, windowed = (worker("d", windows=windows).largest_batch(8000) for windows in ((), (0, 32)))
+    assert full == 2 and 3.9 < windowed < 4
+
+
 def test_a_prefill_worker_fetches_a_conversation_from_the_worker_that_decodes_it():
     (bench := cluster(worker("d", 10), worker("p"), remote_prefill="always")).submit("r", **PROMPT)
     assert last_start(bench) == ("d", "p", None, "d")

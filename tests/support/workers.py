@@ -24,7 +24,9 @@ def load(step_time=STEP_TIME, free=1000, **gauges):
     return Load(step_time, blocks={"free": free, "cached": 0}, **gauges)
 
 
-def worker_view(name, role, weights="w", card=CARD, budget=100, places=64, fetches=False, layouts=(LAYOUT,), **gauges):
+def worker_view(
+    name, role, weights="w", card=CARD, budget=100, places=64, fetches=False, layouts=(LAYOUT,), windows=(), **gauges
+):
     identity = Identity(model="m", weights=weights, layouts=layouts)
     sizes = {"max_num_batched_tokens": budget, "max_num_seqs": places, "capacity_tokens": 16000}
     info = WorkerInfo(
@@ -36,6 +38,7 @@ def worker_view(name, role, weights="w", card=CARD, budget=100, places=64, fetch
         card=card,
         step_time=STEP_TIME,
         fetches=fetches,
+        windows=windows,
         **sizes,
     )
     view = WorkerView(info, "host")

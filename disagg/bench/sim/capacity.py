@@ -124,7 +124,8 @@ class CapacitySearch:
         """As many as the workers' time allows if nothing is computed twice, and as their caches hold."""
         setting, profile, turns, busy_s = self._setting, self._setting.profile, self._trace.turns, 0.0
         step, prompt_tokens = profile.step_time, fmean(turn.prompt_tokens for turn in turns)
-        batch = max(min(profile.max_num_seqs, profile.capacity_tokens / prompt_tokens) / 2, 1)
+        held_tokens = prompt_tokens * profile.held_share(prompt_tokens)
+        batch = max(min(profile.max_num_seqs, profile.capacity_tokens / held_tokens) / 2, 1)
         for conversation in self._trace.conversations:
             cache = UnboundedCache()
             for turn in all_turns(conversation):
@@ -132,6 +133,6 @@ class CapacitySearch:
                 busy_s += turn.output_tokens * step.seconds(batch, batch * turn.prompt_tokens) / batch
         token_bytes = Identity(model="", weights="", layouts=profile.layouts).token_bytes
         tier_bytes = 0 if self._policy == "pool-only" else max(setting.host_bytes, setting.disk_bytes)
-        held = max(profile.capacity_tokens, tier_bytes / token_bytes / profile.kv_copies) / prompt_tokens
+        held = max(profile.capacity_tokens, tier_bytes / token_bytes / profile.kv_copies) / held_tokens
         workers = self._gpus / profile.tensor_parallel_size
         return max(int(workers * min(self._cycle_s * len(turns) / busy_s, 0.8 * held)), 1)

@@ -11,7 +11,7 @@ from disagg.bench.sim.collectives import Links, ModelSizes, collectives_of, nccl
 from disagg.config.errors import DisaggError
 from disagg.config.parallelism import Parallelism
 from disagg.config.settings import EngineSettings
-from disagg.protocol.layout import KVLayout
+from disagg.protocol.layout import KVLayout, held_tokens
 from disagg.protocol.step_time import StepTime
 
 if TYPE_CHECKING:
@@ -42,6 +42,7 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True):
     timings: list[tuple[int, int, int, float]]  # that it was fitted to: tokens, context, pairs, seconds
     capacity_states: _Count = 0  # of a hybrid: the recurrent states that its pool holds
     load_rates: dict[str, _Rate] = {}  # bytes a second into the pool: from "host", "disk" and "peer"
+    windows: tuple[_Count, ...] = ()  # of its pool's cache groups, with 0 for full attention
     enable_expert_parallel: bool = False
     one_rank: ModelSizes | None = None  # if only the first rank's share of each step was timed, without collectives
 
@@ -53,6 +54,10 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True):
     def kv_copies(self) -> int:
         """How many ranks hold the same KV."""
         return max(self.layouts[0].ranks_per_head // self.layouts[0].context_ranks, 1)
+
+    def held_share(self, tokens: float) -> float:
+        """How much of a prompt's KV is kept. That is all of it, unless some layers keep only a window."""
+        return held_tokens(tokens, self.windows, self.layouts[0].block_size) / tokens
 
     def over(self, links: Links) -> "Profile":
         """The whole worker's profile. If one rank was timed, the collectives are modelled on these links."""
@@ -119,7 +124,7 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True):
             model=model,
             device=torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU",
             tensor_parallel_size=settings.tensor_parallel_size,
-            max_model_len=min(executor.card.max_model_len, loaded.cache.capacity_tokens),  # a profile has no windows
+            max_model_len=min(executor.card.max_model_len, loaded.cache.capacity_tokens),
             max_num_seqs=loaded.max_num_seqs,
             max_num_batched_tokens=executor.runner.limits.max_tokens,
             capacity_tokens=loaded.cache.capacity_tokens,
@@ -128,6 +133,7 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True):
             timings=[(*work, round(seconds, 7)) for work, seconds in timings],
             capacity_states=loaded.cache.pools[-1].num_blocks if loaded.cache.layout.state_bytes else 0,
             load_rates={"host": round(host.prove() * settings.tensor_parallel_size)},
+            windows=loaded.cache.layout.windows,
             enable_expert_parallel=shape.has_whole_experts,
             one_rank=sizes,
         )

@@ -93,8 +93,9 @@ class Simulation:
         self._names = count()
         # The router's hints are coarse, for speed, but small beside the prompts.
         self._block_size = min(max(2 ** int(math.log2(mean_prompt_tokens / 16)), 16), PREFIX_BLOCK)
-        # Of the profile's layouts, only their sizes matter here.
-        width = Identity(model="", weights="", layouts=setting.profile.layouts).token_bytes // 2
+        # Of the profile's layouts, only their sizes matter here. A model with windows is taken to have smaller tokens.
+        self._held_share = setting.profile.held_share(mean_prompt_tokens)
+        width = int(Identity(model="", weights="", layouts=setting.profile.layouts).token_bytes * self._held_share / 2)
         blocks = KVLayout(kind="mla", layers=1, heads=1, head_dim=width, dtype="float16", block_size=self._block_size)
         states = [own.unsharded for own in setting.profile.layouts if own.kind == "state"]
         self._identity = Identity(model="", weights="", layouts=(blocks, *states))
@@ -117,6 +118,7 @@ class Simulation:
         state_share = STATE_SHARE if identity.state_bytes else 0
         tier_states = int(max(host, disk) * state_share / (identity.state_bytes or 1))
         host, disk = (int(size * (1 - state_share) / identity.token_bytes / profile.kv_copies) for size in (host, disk))
+        capacity = int(profile.capacity_tokens / self._held_share)
         card = ModelCard(
             source="", revision=None, vocab_size=1, eos_token_ids=(), sampling_defaults={},
             max_model_len=min(profile.max_model_len, profile.capacity_tokens),
@@ -124,7 +126,7 @@ class Simulation:
         info = WorkerInfo(
             id=f"{role}-{len(self.workers)}", role=role, pid=0, control_port=1, identity=identity, card=card,
             max_num_batched_tokens=profile.max_num_batched_tokens, max_num_seqs=profile.max_num_seqs,
-            capacity_tokens=profile.capacity_tokens, step_time=profile.step_time, fetches=self._policy.fetches,
+            capacity_tokens=capacity, step_time=profile.step_time, fetches=self._policy.fetches,
             host_capacity_tokens=host, disk_capacity_tokens=disk, host_bytes_a_second=rates["host"] if host else 0.0,
         )  # fmt: skip
         pool_states = profile.capacity_states or profile.max_num_seqs * 4 // 3

@@ -134,6 +134,15 @@ class WorkerView:
         """How much of a request's KV its pool must hold. That is all of it, unless some layers keep only a window."""
         return held_tokens(tokens, self.info.windows, self.block_size) / tokens if tokens else 1.0
 
+    def largest_batch(self, context_tokens: float) -> float:
+        """How many requests of this length it can decode at once."""
+        held = held_tokens(context_tokens, self.info.windows, self.block_size)
+        return min(self.info.max_num_seqs, self.info.capacity_tokens / held)
+
+    def moved_bytes(self, tokens: int) -> float:
+        """What it takes to lengthen a prefix by so many tokens. Only the last window or recurrent state is moved."""
+        return (held_tokens(tokens, self.info.windows, self.block_size) + self.state_tokens) * self.token_bytes
+
     def running_tokens(self, chains: HashChains, most: int) -> int:
         """How many of a prompt's first tokens running requests hold already, so that they take no more room."""
         ends = range(self.block_size, most + 1, self.block_size)

@@ -64,8 +64,7 @@ def with_transfer(estimate: Estimate, prefill: WorkerView, decode: WorkerView, t
     The link works while the prompt is computed, so only the time that it needs beyond the prefill is exposed.
     """
     backlog_s = max(prefill.link_bytes / prefill.link_bytes_a_second, decode.link_bytes / decode.link_bytes_a_second)
-    tokens += decode.state_tokens
-    moving_s = tokens * decode.token_bytes / min(prefill.link_bytes_a_second, decode.link_bytes_a_second)
+    moving_s = decode.moved_bytes(tokens) / min(prefill.link_bytes_a_second, decode.link_bytes_a_second)
     exposed_s = HANDOFF_S + max(max(backlog_s - estimate.queue_s, 0) + moving_s - estimate.prefill_s, 0)
     return Estimate(estimate.prefix, estimate.compute_s, estimate.queue_s, estimate.prefill_s, exposed_s)
 

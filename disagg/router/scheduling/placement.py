@@ -52,7 +52,7 @@ class Placement:
             (prefix.source, computing, prefix.tokens - prefix.own_tokens),
         ):
             for end in (sender, receiver) if sender else ():
-                loads.setdefault(end, InFlightLoad()).link_bytes += (tokens + end.state_tokens) * end.token_bytes
+                loads.setdefault(end, InFlightLoad()).link_bytes += end.moved_bytes(tokens)
         return loads
 
 

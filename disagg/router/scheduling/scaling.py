@@ -106,8 +106,7 @@ class Scaling:
 
 def _most_tokens_a_second(worker: WorkerView, context_tokens: float, targets: Targets) -> float:
     """A decode worker's throughput with the largest batch that holds the inter-token target."""
-    info, step = worker.info, worker.step_time
-    batch = max(int(_FULLEST * min(info.max_num_seqs, info.capacity_tokens / context_tokens)), 1)
+    step, batch = worker.step_time, max(int(_FULLEST * worker.largest_batch(context_tokens)), 1)
     # Drafts gain less as a batch grows, so a gain seen at this load is not counted on for the fullest.
     while batch > 1 and step.seconds(batch, batch * context_tokens) > _FULLEST * targets.itl_s:
         batch = batch * 15 // 16

@@ -32,7 +32,7 @@ class Shares:
         """Each new token costs its part of a step, on a worker that is full of requests like this one."""
         if request.placement and (new := len(request.output) - request.num_charged):
             worker, context, request.num_charged = request.placement.decode, request.num_tokens, len(request.output)
-            batch = max(min(worker.info.max_num_seqs, worker.info.capacity_tokens / context), 1)
+            batch = max(worker.largest_batch(context), 1)
             self.charge(request.group.tenant, new * worker.step_time.seconds(batch, batch * context) / batch)
 
     def on_arrival(self, tenant: Tenant) -> None:

@@ -84,7 +84,7 @@ class Sources:
             return Prefix(total, total)
         if _disk_s(worker, total - in_memory) > worker.step_time.compute_seconds(in_memory, total):
             total = in_memory  # the worker leaves a disk alone that is slower than computing
-        load_s = (in_memory - in_pool + worker.state_tokens) * worker.token_bytes / worker.load_rates["host"]
+        load_s = worker.moved_bytes(in_memory - in_pool) / worker.load_rates["host"]
         return Prefix(total, total, load_s + _disk_s(worker, total - in_memory))
 
     def best(self, worker: WorkerView) -> Prefix:
@@ -159,8 +159,9 @@ def _fetch_rate(worker: WorkerView, source: WorkerView) -> float:
 
 
 def _fetch_s(worker: WorkerView, tokens: int, source: WorkerView) -> float:
-    return (tokens + worker.state_tokens) * worker.token_bytes / _fetch_rate(worker, source)
+    return worker.moved_bytes(tokens) / _fetch_rate(worker, source)
 
 
 def _disk_s(worker: WorkerView, tokens: int) -> float:
-    return tokens * worker.token_bytes / worker.load_rates.get("disk", math.inf) if tokens > 0 else 0.0
+    size = max(tokens, 0) * worker.held_share(tokens) * worker.token_bytes
+    return size / worker.load_rates.get("disk", math.inf)
