@@ -42,19 +42,28 @@ def test_between_two_degrees_with_mtp_and_hits_on_either_side(drafters, degrees,
     assert metrics["disagg_draft_tokens_total{accepted}"] > 0 < metrics["disagg_draft_tokens_total{rejected}"]
 
 
-def test_a_stream_outlives_its_decode_worker_and_goes_back_to_the_saved_state(drafters, tmp_path):
+@pytest.mark.slow
+@pytest.mark.parametrize("tier", ["pool", "peer"])
+def test_a_stream_outlives_its_decode_worker_and_goes_back_to_the_saved_state(drafters, tmp_path, tier):
+    """A fetch of so little is as quick as staying, so one prefill worker is made to look busy."""
     source, prompt, params = drafters("mtp-hybrid")[0], random_prompt(300), WARM | {"max_tokens": 200}
     with start_fleet(source, tmp_path, ["prefill0", "prefill1", "decode0", "decode1"], *SMALL) as fleet:
         fleet.restore(router := fleet.router("--remote-prefill", "always"))
         for name in ("decode0", "decode1"):
             fleet.order(name, "sluggish")
         with router.stream(prompt, **params) as (response, stream):
+            first = fleet.named(response.headers["x-disagg-prefill"])
+            (other,) = {"prefill0", "prefill1"} - {first}
+            free, busy = (first, other) if tier == "pool" else (other, first)
+            fleet.order(free, "alike")
+            fleet.order(busy, "moan")
             tokens = [next(stream) for _ in range(20)]
             fleet.signal(fleet.named(response.headers["x-disagg-decode"]), signal.SIGKILL)
             for name in ("decode0", "decode1"):
                 fleet.order(name, "")
             tokens += stream
         assert tokens == Undisturbed(source)(prompt, **params)
-        first = fleet.workers[fleet.named(response.headers["x-disagg-prefill"])]
-        wait_for(lambda: not first.metrics()["disagg_kv_blocks{leased}"])
-        assert first.metrics()["disagg_prompt_tokens_total{cached}"] == 288
+        wait_for(lambda: not fleet.workers[free].metrics()["disagg_kv_blocks{leased}"])
+        metrics = fleet.workers[free].metrics()
+        assert metrics["disagg_prompt_tokens_total{cached}"] == 288
+        assert metrics[f"disagg_cached_prompt_tokens_total{{{tier}}}"] == 288
