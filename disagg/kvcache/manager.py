@@ -204,11 +204,8 @@ class KVCacheManager:
         held = self._held_for_loads[kv] = []
         # Windows take blocks to load into, which may evict. So full attention is the last to see what is cached.
         for policy in reversed(self.policies) if hit > kv.num_published else ():
-            cached, needed = (
-                policy.pool.hashes,
-                policy.keys(kv, max(policy.first_needed(kv, hit), kv.num_published), hit),
-            )
-            held.append((policy.pool, policy.pool.hold(filter(cached.__contains__, needed))))
+            cached, first = policy.pool.hashes, max(policy.first_needed(kv, hit), kv.num_published)
+            held.append((policy.pool, policy.pool.hold(filter(cached.__contains__, policy.keys(kv, first, hit)))))
             wanted = policy.begin_load(kv, hit).items()
             blocks = {key: block for key, block in wanted if key not in cached and key in available} | blocks
         return hit * self.block_size, blocks
