@@ -48,7 +48,7 @@ def flush_pool(worker):
     settle(worker)
     for seed in range(5):
         worker.generate(random_prompt(380, seed), max_tokens=1)
-    settle(worker)
+        settle(worker)  # or it might refuse the next while it writes these blocks back
 
 
 @pytest.mark.parametrize("kind", MODELS)
