@@ -48,7 +48,7 @@ lint: $(INSTALLED)
 	$(BIN)/lint-imports
 
 chaos: $(INSTALLED)
-	$(BIN)/pytest tests/faults/test_chaos.py --full-size --timeout 0 --capture no
+	$(BIN)/pytest tests/faults/test_chaos.py -m '' --full-size --timeout 0 --capture no
 
 parity: $(INSTALLED)
 	$(BIN)/pytest tests/handoff/test_parity.py::test_a_named_checkpoint --timeout 0 --checkpoint $(MODEL)
