@@ -121,8 +121,13 @@ def test_decisions_and_wishes_are_published(fleet, router):
 
 def test_a_slowed_worker_loses_its_share(fleet, router):
     slowed, _ = burst(fleet, router, 12, 60).most_common(1)[0]
-    fleet.order(slowed, "sluggish")
-    burst(fleet, router, 12, 30)
+    # It finds out only from steps of its own, so the others look busy until it has had a request.
+    for name in fleet.workers:
+        fleet.order(name, "sluggish" if name == slowed else "moan")
+    time.sleep(0.3)
+    wait_for(lambda: slowed in burst(fleet, router, 1, 30))
+    for name in fleet.workers.keys() - {slowed}:
+        fleet.order(name, "")
     wait_for(lambda: fleet.workers[slowed].metrics()["disagg_step_model_seconds{base}"] > 0.05, timeout=2)
     time.sleep(0.3)
     assert slowed not in burst(fleet, router, 12, 60)
