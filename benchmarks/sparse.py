@@ -73,12 +73,17 @@ def one_layer(
 
 
 def deepseek(device: torch.device, shrink: int) -> None:
-    formats: list[Format] = ["plain", "fp8"]
+    """The published checkpoint is quantised, so its indexer's keys are FP8 whatever the KV is."""
+    formats: dict[str, tuple[Format, Format]] = {
+        "Sparse, ms": ("plain", "fp8"),
+        "With fp8 KV, ms": ("fp8", "fp8"),
+        "With 16-bit indexer keys, ms": ("plain", "plain"),
+    }
     shapes = [latent_shape(128)]
-    for each in formats:
-        build = Builder(DummyWeights(torch.bfloat16, device), kernels_for(device), each, 16, 1)
-        shapes.append(replace(latent_shape(128, each), index=build.index_shape(1, V32.index_head_dim, 2048 // shrink)))
-    print_header("DeepSeek-V3.2's attention, one layer", "Dense MLA, ms", "Sparse, ms", "Sparse with fp8 KV, ms")
+    for of_kv, of_keys in formats.values():
+        build = Builder(DummyWeights(torch.bfloat16, device), kernels_for(device), of_keys, 16, 1)
+        shapes.append(replace(latent_shape(128, of_kv), index=build.index_shape(1, V32.index_head_dim, 2048 // shrink)))
+    print_header("DeepSeek-V3.2's attention, one layer", "Dense MLA, ms", *formats)
     for name, (requests, count) in {"decode 32 x 100k": (32, 1), "a 2k chunk over 100k": (1, 2048 // shrink)}.items():
         dense, *sparse = seconds(
             [one_layer(shape, requests, 100_000 // shrink, count, device) for shape in shapes], device

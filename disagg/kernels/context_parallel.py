@@ -50,11 +50,8 @@ class _ContextParallel:
     ) -> Tensor:
         (tokens, heads, key), layout = q.shape, metadata.layout
         absorbed, out = q.new_empty(tokens, heads, layout.head_dim), q.new_empty(tokens, heads, up.shape[1] - key)
-        torch.bmm(q.transpose(0, 1), up[:, :key], out=absorbed[..., : layout.latent_dim].transpose(0, 1))
-        absorbed[..., layout.latent_dim :] = q_rotary
-        latents = self.attend(absorbed, cache, metadata, scale)
-        torch.bmm(latents.transpose(0, 1), up[:, key:].mT, out=out.transpose(0, 1))
-        return out
+        latents = self.attend(self._kernels.project_heads(q, up[:, :key], absorbed, q_rotary), cache, metadata, scale)
+        return self._kernels.project_heads(latents, up[:, key:].mT, out)
 
 
 def _views(parts: Tensor, width: int) -> tuple[Tensor, Tensor]:

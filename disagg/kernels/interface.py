@@ -1,6 +1,7 @@
 """The operations that models are written in. `reference` and `gpu` each implement all of them."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
 from importlib import import_module
@@ -296,6 +297,12 @@ class Kernels(Protocol):
     def prepare_up(self, up: Tensor) -> Tensor:
         """Turn MLA's up-projection into the one for the latents as they are cached. It may overwrite `up`."""
 
+    def project_heads(self, x: Tensor, weights: Tensor, out: Tensor, appended: Tensor | None = None) -> Tensor:
+        """Multiply `[token, head, input]` by `[head, input, output]`, into `out`, which it returns.
+
+        Each head's result is followed by its part of `appended`. That and `out` are contiguous.
+        """
+
     def attend_latent(
         self, q: Tensor, q_rotary: Tensor, up: Tensor, cache: Tensor, metadata: AttentionMetadata, scale: float
     ) -> Tensor:
@@ -366,6 +373,12 @@ class Kernels(Protocol):
     def gated_norm(self, x: Tensor, gate: Tensor, norm: Norm, sigmoid: bool = False) -> Tensor:
         """Norm each head of `[token, head, head_dim]`, flatten them, and multiply by the SiLU or sigmoid of `gate`."""
 
+    def side_stream(self, x: Rows) -> AbstractContextManager[Callable[[], None]]:
+        """Let the kernels that the block launches on `x` run beside later ones, if that is quicker.
+
+        It gives a function, which must be called before their results are read and before `x` is dropped.
+        """
+
     def route(
         self,
         x: Rows,
@@ -393,11 +406,12 @@ class Kernels(Protocol):
         activation: Activation = SILU,
         biases: tuple[Tensor | None, Tensor | None] = (None, None),
         held: Shard | None = None,
+        wait_for_base: Callable[[], None] = ...,
     ) -> Tensor:
         """The weighted sum of each token's chosen experts, plus `base` times the sigmoid of `base_gate`.
 
         `biases` has `[expert, out]` for each of the two matrices. If the matrices have only the experts that are
-        `held`, the others add nothing.
+        `held`, the others add nothing. `wait_for_base` is called before `base` or its gate is read.
         """
 
     def copy_rows(self, source: Tensor, destination: Tensor, pairs: Tensor) -> None:

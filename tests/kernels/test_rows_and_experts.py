@@ -83,6 +83,17 @@ def test_expert_gemms_match_the_reference(random, tokens):
     assert_near(triton_kernels().experts(*arguments), reference.experts(*arguments))
 
 
+@pytest.mark.parametrize(("tokens", "heads", "latent"), [(1, 3, 40), (19, 2, 300), (4, 600, 16)])
+def test_each_head_is_projected_by_its_own_matrix_and_back(random, tokens, heads, latent):
+    kernels, q, up = triton_kernels(), random(tokens, heads, 24 + 6), random(heads, 24 + 20, latent) / 5
+    absorbed, out = (q.new_full((tokens, heads, width), torch.nan) for width in (latent + 6, 20))
+    kernels.project_heads(q[..., :24], up[:, :24], absorbed, q[..., 24:].contiguous())
+    kernels.project_heads(absorbed[..., :latent], up[:, 24:].mT, out)
+    assert_near(absorbed[..., :latent], torch.einsum("thk,hkl->thl", q[..., :24].double(), up[:, :24].double()))
+    assert torch.equal(absorbed[..., latent:], q[..., 24:])
+    assert_near(out, torch.einsum("thl,hvl->thv", absorbed[..., :latent].double(), up[:, 24:].double()))
+
+
 @pytest.mark.parametrize("tokens", [1, 12])
 def test_the_ranks_that_hold_whole_experts_add_up_to_one_that_holds_them_all(random, tokens):
     x, gate_up, down = random(tokens, 64), random(7, 64, 64) / 8, random(7, 64, 32) / 6

@@ -62,3 +62,18 @@ def test_they_are_not_if_the_indexers_keys_are_left_behind(checkpoints, tmp_path
         check(source, decode, random_prompt(147, 1))
         with pytest.raises(AssertionError, match="not close"):
             check(source, decode, random_prompt(147), prefill.peer)
+
+
+def test_a_quantised_checkpoints_indexer_has_fp8_keys_beside_16_bit_kv_and_they_travel_too(checkpoints):
+    source, prompt = checkpoints("deepseek_v32"), random_prompt(147)
+    roles = {"prefill": ("prefill", source), "decode": ("decode", source)}
+    with start_workers(roles, "--device", "cpu", *FLAGS, "--quantization", "fp8", "--dtype", "bfloat16") as workers:
+        prefill, decode = workers.values()
+        assert [(each.kind, each.format) for each in decode.info.identity.layouts] == [
+            ("mla", "plain"),
+            ("index", "fp8"),
+        ]
+        alone = decode.generate(prompt, salt="alone", **PARAMS)
+        handed_off = decode.generate(prompt, prefill.peer, salt="handed off", **PARAMS)
+        assert handed_off[0].origin.prefill_worker
+        assert [token.sample for token in handed_off] == [token.sample for token in alone]

@@ -1,5 +1,7 @@
 """Sparse attention's kernels, beside their definition in float64."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -79,19 +81,18 @@ def test_index_keys_are_pooled_across_steps_blocks_and_rejected_drafts(kernels, 
         assert_near(cache[table.tolist(), 0, 0].flatten(0, 1)[pooled - 1 : length : pooled], expected[:, 0])
 
 
-def test_index_keys_in_fp8_are_near_the_plain_ones(kernels, monkeypatch):
-    if not ON_GPU:
-        monkeypatch.setattr("triton.runtime.interpreter._convert_float", convert_as_a_gpu_does)
+def test_index_keys_in_fp8_are_the_plain_ones_rounded_to_the_nearest_code(kernels):
     shapes = [make_shape("mla", "float32", 8, 1, each) for each in ("plain", "fp8")]
     sequences = Sequences(shapes[0], kernels, [BLOCK], DEVICE)
     metadata, heads = sequences.advance([BLOCK]), sequences.random(BLOCK, 2, INDEX_HEAD)
-    norm, rows = Norm(1000 * sequences.random(INDEX_HEAD), 1e-5), []
+    norm, rows = Norm(torch.logspace(3, -4, INDEX_HEAD, device=DEVICE), 1e-5), []  # down to subnormal codes
     for shape in shapes:
         rule, cache = IndexRule(shape.index, rotary_table(False), norm), index_cache(shape, sequences)
         kernels.write_index(heads[:, :1], heads[:, 1], cache, metadata, rule)
         rows.append(cache[sequences.tables[0, 0]].flatten())
     codes, scales = rows[1][: BLOCK * INDEX_HEAD].view(torch.float8_e4m3fn), rows[1][-4 * BLOCK :].view(torch.float32)
-    assert (codes.float() * scales.repeat_interleave(INDEX_HEAD) - rows[0]).norm() < 0.04 * rows[0].norm()
+    assert torch.equal(codes.float(), (rows[0] / scales.repeat_interleave(INDEX_HEAD)).to(codes.dtype).float())
+    assert codes.float().view(BLOCK, -1).abs().amax(1).tolist() == [448] * BLOCK
 
 
 def seen_by(q, weights, keys, position, index):
@@ -164,6 +165,32 @@ def test_each_query_attends_to_its_best_groups_and_to_the_tokens_after_them(kern
                 )
             attention = (torch.einsum("thd,hd->th", k, query) * 0.05).softmax(0)
             assert_near(out[token][None], torch.einsum("th,thd->hd", attention, v)[None])
+
+
+@pytest.mark.parametrize("has_fp8", [True, False])
+def test_fp8_keys_pick_what_their_values_do_for_queries_of_any_scale(monkeypatch, has_fp8):
+    kernels, shape = triton_kernels(), make_shape("mla", DTYPES[0], 9, 1, "fp8")
+    from disagg.kernels.gpu.hardware import hardware
+
+    card = replace(hardware(DEVICE), capability=(8, 9) if has_fp8 else (8, 0))
+    monkeypatch.setattr("disagg.kernels.gpu.sparse.pick.hardware", lambda device: card)
+    if not ON_GPU:
+        monkeypatch.setattr("triton.runtime.interpreter._convert_float", convert_as_a_gpu_does)
+    torch.manual_seed(0)
+    sequences = Sequences(shape, kernels, [10 * BLOCK], DEVICE)
+    cache, table = index_cache(shape, sequences), sequences.tables[0].tolist()[:10]
+    (stored, scales), codes = indexer.views(cache, shape.index), torch.randn(10, BLOCK, INDEX_HEAD, device=DEVICE)
+    stored[table], scales[table] = codes.to(torch.float8_e4m3fn).view(torch.uint8), 0.5 + torch.rand_like(codes[..., 0])
+    keys = (stored[table].view(torch.float8_e4m3fn).float() * scales[table][..., None]).flatten(0, 1)
+    sizes = torch.tensor([2.0**-12, 1, 2.0**12], device=DEVICE)  # the first and the last are beyond FP8's range
+    unit = sequences.random(4, INDEX_HEADS, INDEX_HEAD)
+    q, weights = (unit * sizes[:, None]).to(unit.dtype), (1 / sizes).repeat(4, 1).to(unit.dtype)
+    sequences.lengths += 10 * BLOCK - 4
+    kernels.pick_keys(q, weights, cache, metadata := sequences.advance([4]), shape.index)
+    rounded = (unit * 32).to(torch.float8_e4m3fn).float() if has_fp8 else unit
+    for token, picks in enumerate(metadata.plan.picks[:4, :9].tolist()):
+        best = seen_by(rounded[token], None, keys, 10 * BLOCK - 4 + token, shape.index)
+        assert sorted(picks) == sorted(table[each // BLOCK] * 2 * BLOCK + each % BLOCK for each in best)
 
 
 ROWS = {

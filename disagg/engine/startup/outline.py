@@ -41,7 +41,10 @@ def outline(
     quantised: bool = True,
     rank: int = 0,
 ) -> Outline:
-    """With `quantised` off every matrix is taken to be plain, which is far quicker for thousands of experts."""
+    """With `quantised` off every matrix is taken to be plain, which is far quicker for thousands of experts.
+
+    An indexer's keys then have the format that they would in a 16-bit checkpoint.
+    """
     opened: list[Weights] = []
 
     def open_shapes(of: ModelConfig) -> Weights:

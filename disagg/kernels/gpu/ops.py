@@ -12,6 +12,7 @@ from disagg.kernels.gpu.attention.partial import attend_partial, group_partials,
 from disagg.kernels.gpu.attention.partial_plan import PartialPlanner
 from disagg.kernels.gpu.attention.plan import Planner as DensePlanner
 from disagg.kernels.gpu.attention.write import rotate_queries, write_kv, write_latent
+from disagg.kernels.gpu.gemm.by_head import project_heads
 from disagg.kernels.gpu.gemm.linear import linear, quantized_linear
 from disagg.kernels.gpu.linear_attention.convolve import gated_norm
 from disagg.kernels.gpu.linear_attention.recurrence import recur
@@ -20,6 +21,7 @@ from disagg.kernels.gpu.moe.routing import route
 from disagg.kernels.gpu.ngrams import look_back, look_up
 from disagg.kernels.gpu.rows import activate, copy_rows, rms_norm
 from disagg.kernels.gpu.sampling import sample
+from disagg.kernels.gpu.side_stream import side_stream
 from disagg.kernels.gpu.sparse.attend import attend_picked, attend_picked_latent
 from disagg.kernels.gpu.sparse.pick import pick_keys
 from disagg.kernels.gpu.sparse.plan import SparsePlanner
@@ -50,12 +52,14 @@ __all__ = [
     "pick_keys",
     "planner",
     "prepare_up",
+    "project_heads",
     "quantized_linear",
     "recur",
     "rms_norm",
     "rotate_queries",
     "route",
     "sample",
+    "side_stream",
     "write_index",
     "write_kv",
     "write_latent",

@@ -8,8 +8,9 @@ from disagg.kernels.reference.attention import (
     group_partials,
     merge_partials,
     prepare_up,
+    project_heads,
 )
-from disagg.kernels.reference.experts import experts, route
+from disagg.kernels.reference.experts import experts, route, side_stream
 from disagg.kernels.reference.indexer import pick_keys, write_index
 from disagg.kernels.reference.ngrams import look_back, look_up
 from disagg.kernels.reference.quantized import quantized_linear
@@ -43,12 +44,14 @@ __all__ = [
     "pick_keys",
     "planner",
     "prepare_up",
+    "project_heads",
     "quantized_linear",
     "recur",
     "rms_norm",
     "rotate_queries",
     "route",
     "sample",
+    "side_stream",
     "write_index",
     "write_kv",
     "write_latent",

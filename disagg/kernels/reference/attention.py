@@ -192,5 +192,13 @@ def merge_partials(partials: Tensor, lse: Tensor, metadata: AttentionMetadata) -
     return (partials.masked_fill(is_empty[..., None], 0) * weights[..., None]).sum(dim=0).to(partials.dtype)
 
 
+def project_heads(x: Tensor, weights: Tensor, out: Tensor, appended: Tensor | None = None) -> Tensor:
+    outputs = weights.shape[2]
+    torch.bmm(x.transpose(0, 1), weights, out=out[..., :outputs].transpose(0, 1))
+    if appended is not None:
+        out[..., outputs:] = appended
+    return out
+
+
 def prepare_up(up: Tensor) -> Tensor:
     return up

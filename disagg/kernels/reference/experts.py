@@ -1,5 +1,8 @@
 """Routing tokens to experts, and running the experts."""
 
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -37,6 +40,10 @@ def route(
     return topk_weights * routing.scale, topk_ids.int()
 
 
+def side_stream(x: Rows) -> AbstractContextManager[Callable[[], None]]:
+    return nullcontext(lambda: None)
+
+
 def experts(
     x: Rows,
     gate_up: Matrix,
@@ -48,8 +55,10 @@ def experts(
     activation: Activation = SILU,
     biases: tuple[Tensor | None, Tensor | None] = (None, None),
     held: Shard | None = None,
+    wait_for_base: Callable[[], None] = lambda: None,
 ) -> Tensor:
     x = as_tensor(x)
+    wait_for_base()
     out = torch.zeros_like(x, dtype=torch.float32) if base is None else base.to(torch.float32, copy=True)
     if base_gate is not None:
         out *= base_gate.float().sigmoid()

@@ -10,6 +10,8 @@ from disagg.kernels.reference.fp8 import FP8_MAX, MIN_SCALE
 from disagg.kernels.reference.rows import rms_norm
 from disagg.kernels.reference.write import rotate
 
+QUERY_CODE_UNIT = 128.0  # a query is scaled so that its largest channel lies between this and twice this
+
 
 def write_index(q: Tensor, k: Tensor, cache: Tensor, metadata: AttentionMetadata, rule: IndexRule) -> Tensor:
     pooled, positions, slots = rule.shape.pooled, metadata.positions, metadata.slot_mapping
@@ -31,12 +33,12 @@ def write_index(q: Tensor, k: Tensor, cache: Tensor, metadata: AttentionMetadata
 
 
 def pick_keys(q: Tensor, weights: Tensor | None, cache: Tensor, metadata: AttentionMetadata, shape: IndexShape) -> None:
-    pooled = shape.pooled
+    pooled, queries = shape.pooled, _rounded_to_fp8(q) if shape.layout.format == "fp8" else q
     for bucket in metadata.plan:
         keys = _load(cache, bucket.slots[:, pooled - 1 :: pooled], shape)
         scores = keys.new_zeros(*bucket.tokens.shape, keys.shape[1])
         for head in range(q.shape[1]):
-            own = (q[bucket.tokens, head].float() @ keys.mT).relu_()
+            own = (queries[bucket.tokens, head].float() @ keys.mT).relu_()
             scores += own if weights is None else own * weights[bucket.tokens, head, None]
         lengths = metadata.positions[bucket.tokens, None] + 1
         positions = torch.arange(bucket.slots.shape[1], device=q.device)
@@ -55,6 +57,13 @@ def views(cache: Tensor, shape: IndexShape) -> tuple[Tensor, Tensor | None]:
         return cache[:, 0, 0], None
     size, rows = shape.layout.block_size, cache[:, 0]
     return rows[:, : size * shape.layout.head_dim].unflatten(1, (size, -1)), rows[:, -4 * size :].view(torch.float32)
+
+
+def _rounded_to_fp8(q: Tensor) -> Tensor:
+    """Beside FP8 keys the queries are FP8 too, as in DeepSeek's own kernels. Each head's scale is a power of two."""
+    largest = q.float().abs().amax(dim=2, keepdim=True).clamp(min=2.0**-100)
+    scales = torch.exp2(largest.frexp().exponent - 1.0) / QUERY_CODE_UNIT
+    return (q / scales).to(FP8).float() * scales
 
 
 def _store(k: Tensor, cache: Tensor, slots: Tensor, shape: IndexShape) -> None:

@@ -58,12 +58,17 @@ class Builder:
         return layout
 
     def index_shape(self, layers: int, head_dim: int, budget: int, pooled: int = 1) -> IndexShape:
-        """The shape of an indexer. Every rank has all its keys, which have the KV's format unless they are pooled."""
+        """The shape of an indexer. Every rank has all its keys.
+
+        Keys that are not pooled are FP8 if the KV is. So are those of a quantised checkpoint, except in float32:
+        DeepSeek trained and serves its indexer in FP8, and reading the keys takes most of a long decode.
+        """
         if self.kv_format == "kvarn4":
             raise DisaggError("--kv-cache-dtype kvarn4 does not work with sparse attention: give fp8 or auto")
         if min(head_dim, budget, pooled) < 1:
             raise DisaggError(f"an indexer cannot have heads of width {head_dim} and a budget of {budget} tokens")
-        build = replace(self, kv_format="plain") if pooled > 1 else self
+        is_quantized = self.weights.quantization is not None and self.weights.dtype != torch.float32
+        build = replace(self, kv_format="fp8" if pooled == 1 and (is_quantized or self.kv_format == "fp8") else "plain")
         return IndexShape(build.layout("index", layers, 1, head_dim), budget, pooled)
 
     def query_heads(self, heads: int, key_heads: int) -> Shard:

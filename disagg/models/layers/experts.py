@@ -1,5 +1,7 @@
 """A mixture of experts in place of an MLP."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -41,9 +43,13 @@ class Experts:
         self.gate_up, self.down, self.held = load_experts(f"{name}.experts", build, count, hidden, inner)
 
     def __call__(self, x: Rows, metadata: AttentionMetadata) -> Tensor:
-        routed = self.kernels.route(x, self.gate, self.bias, self.routing, metadata.slot_mapping)
-        shared, shared_gate = (layer(x) if layer else None for layer in (self.shared, self.shared_gate))
-        return self.kernels.experts(x, self.gate_up, self.down, *routed, shared, shared_gate, held=self.held)
+        kernels, matrices = self.kernels, (self.gate_up, self.down)
+        route = partial(kernels.route, x, self.gate, self.bias, self.routing, metadata.slot_mapping)
+        if self.shared is None:
+            return kernels.experts(x, *matrices, *route(), held=self.held)
+        with kernels.side_stream(x) as wait:
+            shared = self.shared(x), self.shared_gate(x) if self.shared_gate else None
+        return kernels.experts(x, *matrices, *route(), *shared, held=self.held, wait_for_base=wait)
 
 
 def divide_experts(ranks: TensorParallelGroup, count: int, inner: int) -> tuple[Shard, Shard]:

@@ -21,6 +21,7 @@ from disagg.kernels.gpu.attention.softmax import (
     read_segment,
     update_softmax,
 )
+from disagg.kernels.gpu.gemm.by_head import project_heads
 from disagg.kernels.gpu.launching import pdl_arguments, wait_for_earlier_kernels
 from disagg.kernels.gpu.tiles import Tiling, launch_largest, padded
 from disagg.kernels.interface import AttentionMetadata, Layer
@@ -206,9 +207,8 @@ def _prefill(
 def attend_absorbed(q: Tensor, up: Tensor, out: Tensor, attend: Layer) -> None:
     """Take queries into the latent space, `attend` with them there, and expand the results into `out`."""
     (tokens, heads, key), latent = q.shape, up.shape[2]
-    absorbed = q.new_empty(tokens, heads, latent)
-    torch.bmm(q.transpose(0, 1), up[:, :key], out=absorbed.transpose(0, 1))
-    torch.bmm(attend(absorbed).transpose(0, 1), up[:, key:].mT, out=out.transpose(0, 1))
+    absorbed = project_heads(q, up[:, :key], q.new_empty(tokens, heads, latent))
+    project_heads(attend(absorbed), up[:, key:].mT, out)
 
 
 def attend_latent(

@@ -14,11 +14,22 @@ from disagg.kernels.gpu.launching import pdl_arguments, wait_for_earlier_kernels
 from disagg.kernels.gpu.tiles import padded
 from disagg.kernels.interface import AttentionMetadata
 
+_HEADS_PER_PROGRAM = tl.constexpr(8)  # with one each, starting the programs would take longer than their copies
+
 
 @triton.jit
-def _copy_vector(source: tl.tensor, destination: tl.tensor, WIDTH: tl.constexpr, PADDED: tl.constexpr) -> None:
-    columns = tl.arange(0, PADDED)
-    tl.store(destination + columns, tl.load(source + columns, columns < WIDTH), columns < WIDTH)
+def _own_heads(HEADS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    heads = tl.program_id(2) * _HEADS_PER_PROGRAM + tl.arange(0, _HEADS_PER_PROGRAM)[:, None]
+    return heads, heads < HEADS
+
+
+@triton.jit
+def _copy_vectors(
+    sources: tl.tensor, destinations: tl.tensor, valid: tl.tensor, WIDTH: tl.constexpr, PADDED: tl.constexpr
+) -> None:
+    columns = tl.arange(0, PADDED)[None, :]
+    in_bounds = valid & (columns < WIDTH)
+    tl.store(destinations + columns, tl.load(sources + columns, in_bounds), in_bounds)
 
 
 @triton.jit(do_not_specialize=["rank_vectors"])
@@ -34,21 +45,22 @@ def _split_queries(
     PADDED_ROTARY: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    token, rank, head = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64), tl.program_id(2)
+    token, rank = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
+    head, valid = _own_heads(HEADS)
     source = q + (rank * rank_vectors + token * HEADS + head) * (LATENT + ROTARY)
     vector = (token * tl.num_programs(1) + rank) * HEADS + head
     wait_for_earlier_kernels(USE_PDL)
-    _copy_vector(source, absorbed + vector * LATENT, LATENT, PADDED_LATENT)
-    _copy_vector(source + LATENT, q_rotary + vector * ROTARY, ROTARY, PADDED_ROTARY)
+    _copy_vectors(source, absorbed + vector * LATENT, valid, LATENT, PADDED_LATENT)
+    _copy_vectors(source + LATENT, q_rotary + vector * ROTARY, valid, ROTARY, PADDED_ROTARY)
 
 
 def _latent_queries(q: Tensor, latent: int, rotary: int) -> tuple[Tensor, Tensor]:
     """The absorbed and the rotary queries as `[token, every rank's heads, width]`. Each rank's `q` is contiguous."""
     tokens, ranks, heads, width = q.shape
     absorbed, q_rotary = (q.new_empty(tokens, ranks * heads, each) for each in (latent, rotary))
-    _split_queries[(tokens, ranks, heads)](
+    _split_queries[(tokens, ranks, triton.cdiv(heads, _HEADS_PER_PROGRAM.value))](
         q, absorbed, q_rotary, q.stride(1) // width, heads, latent, padded(latent), rotary, padded(rotary),
-        num_warps=1, **pdl_arguments(q.device),
+        **pdl_arguments(q.device),
     )  # fmt: skip
     return absorbed, q_rotary
 
@@ -81,23 +93,26 @@ def _group_by_rank(
     grouped_lse: tl.tensor,
     STRIDE: tl.constexpr,
     LSE_STRIDE: tl.constexpr,
+    HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     PADDED_DIM: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
-    token, rank, head = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64), tl.program_id(2)
-    source = (token * tl.num_programs(1) + rank) * tl.num_programs(2) + head
-    row = (rank * tl.num_programs(0) + token) * tl.num_programs(2) + head
+    token, rank = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
+    head, valid = _own_heads(HEADS)
+    source = (token * tl.num_programs(1) + rank) * HEADS + head
+    row = (rank * tl.num_programs(0) + token) * HEADS + head
     wait_for_earlier_kernels(USE_PDL)
-    _copy_vector(partials + source * HEAD_DIM, grouped + row * STRIDE, HEAD_DIM, PADDED_DIM)
-    tl.store(grouped_lse + row * LSE_STRIDE, tl.load(lse + source))
+    own_lse = tl.load(lse + source, valid)
+    _copy_vectors(partials + source * HEAD_DIM, grouped + row * STRIDE, valid, HEAD_DIM, PADDED_DIM)
+    tl.store(grouped_lse + row * LSE_STRIDE, own_lse, valid)
 
 
 def group_partials(partials: Tensor, lse: Tensor, grouped: Tensor, grouped_lse: Tensor) -> None:
     ranks, tokens, heads, head_dim = grouped.shape
-    _group_by_rank[(tokens, ranks, heads)](
-        partials, lse, grouped, grouped_lse, grouped.stride(2), grouped_lse.stride(2), head_dim, padded(head_dim),
-        num_warps=1, **pdl_arguments(lse.device),
+    _group_by_rank[(tokens, ranks, triton.cdiv(heads, _HEADS_PER_PROGRAM.value))](
+        partials, lse, grouped, grouped_lse, grouped.stride(2), grouped_lse.stride(2), heads, head_dim,
+        padded(head_dim), **pdl_arguments(lse.device),
     )  # fmt: skip
 
 

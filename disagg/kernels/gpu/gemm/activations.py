@@ -40,6 +40,8 @@ def _prepare(
     # Rows past the end repeat the last row.
     row = tl.minimum(tl.program_id(0) * ROWS + tl.arange(0, ROWS), count - 1).to(tl.int64)[:, None]
     columns = tl.arange(0, PADDED)[None, :]
+    if norm[1] is not None:
+        gain = tl.load(norm[1] + columns, columns < INPUTS, 0.0)
     wait_for_earlier_kernels(USE_PDL)
     source = x + row // COPIES * INPUTS
     if order is None:
@@ -48,10 +50,9 @@ def _prepare(
             values += tl.load(norm[0] + row * INPUTS + columns, columns < INPUTS, 0.0)
             tl.store(norm[4] + row * INPUTS + columns, values, columns < INPUTS)
         if norm[1] is not None:
-            upcast, gain = values.to(tl.float32), tl.load(norm[1] + columns, columns < INPUTS, 0.0).to(tl.float32)
-            values = (upcast * tl.rsqrt(tl.sum(upcast * upcast, 1, keep_dims=True) / INPUTS + norm[2]) * gain).to(
-                values.dtype
-            )
+            upcast = values.to(tl.float32)
+            inverse_rms = tl.rsqrt(tl.sum(upcast * upcast, 1, keep_dims=True) / INPUTS + norm[2])
+            values = (upcast * inverse_rms * gain).to(values.dtype)
             tl.store(norm[3] + row * INPUTS + columns, values, columns < INPUTS)
     else:
         expert_order = order if topk_ids is None else order + tl.maximum(tl.load(topk_ids + row), 0) * WIDTH

@@ -1,5 +1,7 @@
 """The experts' grouped GEMMs, and their weighted sum. Nothing waits for the host, so all of it runs in a graph."""
 
+from collections.abc import Callable
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -179,6 +181,7 @@ def experts(
     activation: Activation = SILU,
     biases: tuple[Tensor | None, Tensor | None] = (None, None),
     held: Shard | None = None,
+    wait_for_base: Callable[[], None] = lambda: None,
 ) -> Tensor:
     x, (tokens, top_k) = as_tensor(x), topk_ids.shape
     count, width = len(down.codes if isinstance(down, QuantizedMatrix) else down), x.shape[1]
@@ -187,10 +190,12 @@ def experts(
     own_ids = number_held(topk_ids, held.local) if held and len(held) < held.total else None
     if is_sparse and own_ids is None and gemv.takes(gate_up) and gemv.takes(down):
         inner = gemv.gemv(x, gate_up, biases[0], activation, topk_ids=topk_ids)
+        wait_for_base()
         return gemv.gemv(inner, down, biases[1], topk_ids=topk_ids, combine=(topk_weights, base, base_gate))
     sorted_tokens = SortedTokens(topk_ids if own_ids is None else own_ids, count, held.total if held else count)
     results, scales = grouped_gemms(x, gate_up, down, sorted_tokens, activation, biases)
     out = x.new_empty(tokens, width)
+    wait_for_base()
     _weighted_sum[(tokens, triton.cdiv(width, 1024))](
         results, scales, topk_weights, own_ids, base, base_gate, out, width, top_k, 1024, **pdl_arguments(x.device)
     )

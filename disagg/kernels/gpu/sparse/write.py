@@ -51,6 +51,16 @@ def _rotate(
     return x[0] * cos + x[1] * tl.where(own < partner, -sin, sin)
 
 
+@triton.jit
+def _fp8_bytes(x: tl.tensor) -> tl.tensor:
+    """Round to e4m3 with integers, so that it also works on a GPU that has no such type.
+
+    Once the exponent's bias is that of e4m3, the code is in bits 20 to 26. A tie goes to the even code.
+    """
+    bits = (tl.abs(x) * 2.0**-120).to(tl.int32, bitcast=True)
+    return (bits + 0x7FFFF + (bits >> 20 & 1) >> 20 | tl.where(x < 0, 0x80, 0)).to(tl.uint8)
+
+
 @triton.jit(do_not_specialize=["table_stride"])
 def _write_index(
     q: tl.tensor,
@@ -111,7 +121,7 @@ def _write_index(
             key = _rotate(normed, angles + (position - (POOLED - 1)) * 2 * HALF, channels, HALF, INTERLEAVED)
         if scales is not None:
             scale = tl.maximum(tl.max(tl.abs(key)) / FP8_MAX, MIN_SCALE)
-            key = tl.clamp(key / scale, -FP8_MAX, FP8_MAX).to(tl.float8e4nv).to(tl.uint8, bitcast=True)
+            key = _fp8_bytes(tl.clamp(key / scale, -FP8_MAX, FP8_MAX))
             tl.store(scales + slot // BLOCK_SIZE * (block_stride // 4) + slot % BLOCK_SIZE, scale)
         tl.store(cache + slot // BLOCK_SIZE * block_stride + slot % BLOCK_SIZE * DIM + columns, key, valid)
 
