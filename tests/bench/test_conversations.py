@@ -175,6 +175,13 @@ def test_a_simulated_conversation_moves_by_fetching_where_a_baseline_would_recom
     assert "peer" not in theirs["cached_share_by_tier"] and theirs["computed_over_ideal"] > 1.3
 
 
+def test_a_simulated_turn_counts_as_finished_only_once_it_has_ended(long_trace):
+    loop = ClosedLoop(Setting(H100, Targets(1, 0.04)), POLICIES["auto"], (0, 1), long_trace, 24, warm_up_s=0)
+    report = loop.measure(20)
+    assert report["errors"][STILL_WAITING] > 0
+    assert 0 < round(report["turns_per_s"] * 20) <= report["turns"] - report["errors"][STILL_WAITING]
+
+
 def test_a_cluster_with_twice_the_conversations_that_it_holds_does_not_thrash(tmp_path):
     shape = LONG | {"turns": 100, "first": 60_000, "growth": 100}
     trace = Conversations.select(read_conversations(save_conversations(tmp_path / "traces", 4, **shape)), None, 30)

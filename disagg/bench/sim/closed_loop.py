@@ -59,7 +59,7 @@ class ClosedLoop(Simulation):
             each for each in self.outcomes if each.due_s < end_s and (each.due_s >= start_s or not each.first_s)
         ]
         waiting = sum(not outcome.first_s and outcome.due_s < end_s - targets.ttft_s for outcome in measured)
-        finished = sum(start_s <= outcome.last_s < end_s for outcome in self.outcomes)
+        finished = sum(start_s < outcome.last_s < end_s for outcome in self.outcomes)  # it is 0 for an unfinished turn
         # The load goes on until each of them has ended, or has surely missed.
         self._run_until(end_s + targets.ttft_s)
         while any(outcome.first_s and not outcome.last_s for outcome in measured):
