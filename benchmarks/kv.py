@@ -1,4 +1,4 @@
-"""Packed KV and the host tier: `python -m benchmarks.kv formats`, `python -m benchmarks.kv host [MODEL]`."""
+"""Packed KV and the host tier: `python -m benchmarks.kv formats`, `python -m benchmarks.kv host|write-back [MODEL]`."""
 
 import argparse
 import gc
@@ -6,15 +6,17 @@ import random
 import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 
 import torch
 
 from benchmarks.loads import Load, start, step_seconds
 from benchmarks.measure import print_header, print_row
 from benchmarks.shapes import SHAPES, save_shape
-from tests.support.workers_live import Worker
+from tests.support.workers_live import NotServed, Worker
 
 SAVED = "disagg_kv_tier_blocks_total{host}{saved}"
+REPLY_TOKENS = 64
 
 
 def formats(profile: bool) -> None:
@@ -35,12 +37,17 @@ def formats(profile: bool) -> None:
         torch.cuda.empty_cache()
 
 
-def host(model: str, length: int) -> None:
-    """The pool holds three such prompts. Streams run beside short prompts, whose blocks are spilled or just dropped."""
+def small_worker(model: str, length: int, *more: object) -> Worker:
+    """Its pool holds three requests of about that length."""
     flags = "decode", model, "--load-format", "dummy", "--port", 0, "--max-model-len", length + 16, "--max-num-seqs", 16
+    return Worker(*flags, "--num-kv-blocks", 3 * (length // 16 + 1), *more)
+
+
+def host(model: str, length: int) -> None:
+    """Streams run beside short prompts, whose blocks are spilled or just dropped."""
     print_header("Host tier", "An evicted prompt's first token, ms", "A stream's token, ms", "Spilled, GB/s")
     for name, more in (("off", ("--kv-host-cache-bytes", 0)), ("on", ())):
-        with Worker(*flags, "--num-kv-blocks", 3 * (length // 16 + 1), *more) as worker:
+        with small_worker(model, length, *more) as worker:
             worker.wait_until_ready()
             print_row(name, f"{returning_s(worker, length) * 1e3:.1f}", *beside_spills(worker, length))
 
@@ -72,9 +79,42 @@ def beside_spills(worker: Worker, length: int) -> tuple[str, str]:
     )
 
 
+def write_back(model: str, length: int) -> None:
+    """Seven conversations take turns, two at a time. The last tier holds them only if it gives up the running ones."""
+    print_header("Host tier", "Turns a second", "A turn, ms", "Cached", "Saved a turn, MB")
+    token_bytes = 0
+    for name, held in (("Off", 0), ("With room to spare", 9), ("Full", 6.5)):
+        with small_worker(model, length, "--kv-host-cache-bytes", int(held * length * token_bytes)) as worker:
+            token_bytes = worker.wait_until_ready().info.identity.token_bytes
+            print_row(name, *take_turns(worker, [prompt(worker, length - REPLY_TOKENS) for _ in range(7)]))
+
+
+def take_turns(worker: Worker, prompts: list[list[int]]) -> tuple[str, ...]:
+    def turn(each: list[int]) -> tuple[float, float]:
+        began = time.perf_counter()
+        while True:
+            with suppress(NotServed):  # a router would also try again, once the worker had room
+                tokens = worker.generate(each, salt="same", max_tokens=REPLY_TOKENS)
+                return time.perf_counter() - began, tokens[0].origin.cached_tokens / len(each)
+            assert worker.popen.poll() is None, worker.log
+
+    with ThreadPoolExecutor(2) as threads:
+        list(threads.map(turn, prompts * 2))
+        saved, began = worker.metrics()[SAVED], time.perf_counter()
+        times, shares = zip(*threads.map(turn, prompts * 4), strict=True)
+    rate, blocks = len(times) / (time.perf_counter() - began), worker.metrics()[SAVED] - saved
+    size = blocks * worker.info.identity.layouts[0].block_bytes / len(times)
+    return (
+        f"{rate:.2f}",
+        f"{statistics.median(times) * 1e3:.0f}",
+        f"{statistics.fmean(shares):.0%}",
+        f"{size / 1e6:.0f}",
+    )
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("table", choices=["formats", "host"])
+    parser.add_argument("table", choices=["formats", "host", "write-back"])
     parser.add_argument("model", nargs="?", default="llama-8b", help=f"one of {', '.join(SHAPES)}, or any model")
     parser.add_argument("--tokens", type=int, default=8192)
     parser.add_argument("--profile", action="store_true", help="list each step's kernels above its row")
@@ -82,4 +122,5 @@ if __name__ == "__main__":
     if arguments.table == "formats":
         formats(arguments.profile)
     else:
-        host(save_shape(arguments.model) if arguments.model in SHAPES else arguments.model, arguments.tokens)
+        table = host if arguments.table == "host" else write_back
+        table(save_shape(arguments.model) if arguments.model in SHAPES else arguments.model, arguments.tokens)

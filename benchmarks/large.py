@@ -1,11 +1,12 @@
 """One rank's share of DeepSeek-V3, without its collectives: `python -m benchmarks.large [--profile]`.
 
 The worker has 16 ranks, expert parallelism and context parallelism of 4. A step is compared with the longer of the
-times to read its bytes and to do its arithmetic. `--dry-run` does the same on a CPU, with a small model whose times
-mean nothing.
+times to read its bytes and to do its arithmetic. `--tokens` instead compares the tokens that the worker holds with and
+without context parallelism. `--dry-run` does either on a CPU, with a small model whose figures mean nothing.
 """
 
 import argparse
+import gc
 from unittest.mock import patch
 
 import torch
@@ -14,6 +15,7 @@ from benchmarks.bandwidth import read_bytes_a_second
 from benchmarks.loads import Load, running, step_seconds
 from benchmarks.measure import print_header, print_row
 from benchmarks.shapes import FP8_BLOCKS, save_shape
+from disagg.bench.sim.collectives import nccl_bytes
 from disagg.config.settings import EngineSettings
 from disagg.engine.engine import Engine
 from disagg.engine.startup.build import load_share
@@ -43,14 +45,35 @@ def routed(engine: Engine, load: Load) -> tuple[int, int, int]:
     return tuple(counts.tolist())
 
 
-def main(is_dry_run: bool, profile: bool) -> None:
-    folder = save_shape("deepseek-v3", quantization=FP8_BLOCKS, **SMALL if is_dry_run else {})
-    loads = [Load(4, 256, decodes=4)] if is_dry_run else [Load(64, 8192), Load(8, 100_000), Load(1, 1024)]
-    settings = EngineSettings.parse(
-        load_format="dummy", dtype="bfloat16", device="cpu" if is_dry_run else "cuda", max_num_seqs=64,
-        max_num_batched_tokens=64 if is_dry_run else 2048, max_model_len=max(load.context for load in loads) + 256,
-        tensor_parallel_size=RANKS, decode_context_parallel_size=CONTEXT_RANKS, enable_expert_parallel=True,
+def worker_settings(is_dry_run: bool, context_ranks: int, **more: object) -> EngineSettings:
+    return EngineSettings.parse(
+        load_format="dummy", dtype="bfloat16", device="cpu" if is_dry_run else "cuda", tensor_parallel_size=RANKS,
+        decode_context_parallel_size=context_ranks, enable_expert_parallel=True, **more,
     )  # fmt: skip
+
+
+def tokens_held(folder: str, is_dry_run: bool) -> None:
+    """With the default limits. No rank has joined, so an estimate of NCCL's memory is taken off each pool."""
+    print_header("Context parallelism", "Pool, GB", "NCCL, GB", "Tokens", "Ratio")
+    counts, limits = [], {"max_num_batched_tokens": 64, "max_num_seqs": 8, "max_model_len": 512} if is_dry_run else {}
+    for context_ranks in (1, CONTEXT_RANKS):
+        settings = worker_settings(is_dry_run, context_ranks, **limits)
+        cache, nccl = load_share(folder, settings).cache, 0 if is_dry_run else nccl_bytes(settings.parallelism)
+        size = cache.pool.num_free * cache.layout.pool_block_bytes
+        counts.append(int(cache.capacity_tokens * (1 - nccl / size)))
+        print_row(
+            context_ranks, f"{size / 1e9:.2f}", f"{nccl / 1e9:.2f}", f"{counts[-1]:,}", f"{counts[-1] / counts[0]:.2f}"
+        )
+        gc.collect()
+        torch.cuda.empty_cache()
+
+
+def decode_steps(folder: str, is_dry_run: bool, profile: bool) -> None:
+    loads = [Load(4, 256, decodes=4)] if is_dry_run else [Load(64, 8192), Load(8, 100_000), Load(1, 1024)]
+    limits = {"max_num_seqs": 64, "max_num_batched_tokens": 64 if is_dry_run else 2048}
+    settings = worker_settings(
+        is_dry_run, CONTEXT_RANKS, **limits, max_model_len=max(load.context for load in loads) + 256
+    )
     rate = 1e10 if is_dry_run else read_bytes_a_second()  # before the engine takes the memory
     loaded, config = load_share(folder, settings), read_config(folder, settings)
     engine, model = Engine(loaded.executor, loaded.scheduler), config.values
@@ -77,6 +100,11 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--dry-run", action="store_true")
     parser.add_argument("--profile", action="store_true")
+    parser.add_argument("--tokens", action="store_true")
     arguments = parser.parse_args()
     print("a dry run on the CPU" if arguments.dry_run else torch.cuda.get_device_name())
-    main(arguments.dry_run, arguments.profile)
+    model = save_shape("deepseek-v3", quantization=FP8_BLOCKS, **SMALL if arguments.dry_run else {})
+    if arguments.tokens:
+        tokens_held(model, arguments.dry_run)
+    else:
+        decode_steps(model, arguments.dry_run, arguments.profile)
