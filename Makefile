@@ -31,7 +31,7 @@ test-more: $(INSTALLED)
 test-gpu: $(INSTALLED)
 	@$(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and "torch sees no GPU: run disagg doctor")'
 	$(BIN)/python -m pytest -rPfEs -n auto --dist loadgroup -m 'not alone' tests/gpu tests/quant/test_hopper.py
-	$(BIN)/python -m pytest -rPfEs -m alone tests/gpu
+	$(BIN)/python -m pytest -rPfEs -m alone tests/gpu tests/quant/test_hopper.py
 
 test-slow: $(CLIENTS)/.installed $(NODE_CLIENTS)/.installed quantisers
 	$(WITH_TOOLS) -m slow --ignore tests/k8s
