@@ -10,7 +10,7 @@ import torch
 from disagg.engine.startup.meters import usable_cores
 from tests.support.devices import ON_GPU
 
-GIB_A_TEST = 7
+GIB_A_TEST = 12  # with 7, eleven tests at once have run out of an 80 GB card's memory
 
 
 @pytest.hookimpl(optionalhook=True)

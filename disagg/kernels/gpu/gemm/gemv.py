@@ -16,7 +16,7 @@ from torch import Tensor
 from disagg.kernels.activation import Activation
 from disagg.kernels.gpu.gemm.activations import take_norm
 from disagg.kernels.gpu.gemm.gemv_inputs import ELEMENTS, Shape, measure_inputs
-from disagg.kernels.gpu.gemm.gemv_mainloop import load_tile, multiply, stack
+from disagg.kernels.gpu.gemm.gemv_mainloop import load_tile, locate_vectors, multiply, stack
 from disagg.kernels.gpu.hardware import hardware
 from disagg.kernels.gpu.launching import pdl_arguments, prefetch, wait_for_earlier_kernels, wait_then_let_next_start
 from disagg.kernels.gpu.rows import activated
@@ -42,6 +42,19 @@ def _of_each_expert(values: tl.tensor, channels: tl.tuple, experts: tl.tensor, S
     for part in tl.static_range(len(channels)):
         parts += (tl.load(values + experts * S.outputs + channels[part]).to(tl.float32),)
     return stack(parts).reshape(parts[0].shape[0], parts[0].shape[1], len(parts))
+
+
+@triton.jit
+def _prefetch_tile(
+    matrix: tl.tuple, first: tl.tensor, experts: tl.tensor, vectors: tl.tensor, S: tl.constexpr, USE_PDL: tl.constexpr
+) -> None:
+    """Start to bring a later tile into the L2 cache. Eight lanes share 64 bytes, so each asks for other channels."""
+    for eighth in tl.static_range((S.channels + 7) // 8):
+        channel = _channels(first + (8 * eighth + vectors % 8) % S.channels, S)
+        words, scales = locate_vectors(matrix, experts, tl.minimum(vectors, S.vectors - 1), S)
+        prefetch(words + channel * S.group_vectors, USE_PDL)
+        if eighth == 0:
+            prefetch(scales + channel * max(S.fp4_blocks, 1), USE_PDL)
 
 
 @triton.jit
@@ -84,6 +97,12 @@ def _gemv(
             wait_for_earlier_kernels(USE_PDL)
             return
     tile = load_tile(matrix, channels, experts, vectors, S)
+    STEPS: tl.constexpr = (S.vectors + S.lanes - 1) // S.lanes
+    if S.prefetches and STEPS > 1:
+        _prefetch_tile(matrix, first, experts, S.lanes + vectors, S, USE_PDL)
+    for index in tl.static_range(2, 4):  # the biases and the outputs' scales, which would otherwise stall the last step
+        if matrix[index] is not None:
+            prefetch(matrix[index] + experts * S.outputs + _channels(first + vectors % CHANNELS, S), USE_PDL)
     if norm[1] is not None:
         prefetch(norm[1] + tl.minimum(lanes * 32, S.inputs - 1), USE_PDL)
     if not FOLLOWS_ROUTING:
@@ -92,8 +111,10 @@ def _gemv(
     x += pairs // S.outputs_per_row * X_STRIDE
     factors = measure_inputs(x, norm, row, vectors, S)
     sums = multiply(tile, x, norm, row, vectors, factors, S)
-    for step in tl.range(1, (S.vectors + S.lanes - 1) // S.lanes, num_stages=1):
+    for step in tl.range(1, STEPS, num_stages=1):
         later = step * S.lanes + vectors
+        if S.prefetches and STEPS > 2:
+            _prefetch_tile(matrix, first, experts, later + S.lanes, S, USE_PDL)
         sums += multiply(load_tile(matrix, channels, experts, later, S), x, norm, row, later, factors, S)
     gains = factors[1]
     if topk_weights is not None:
@@ -180,6 +201,11 @@ def _tiled(shape: Shape, rows: int, device: torch.device) -> tuple[Shape, int]:
         channels, warps = 8, 8
     elif shape.fp4_blocks and shape.outputs_per_row > 1:  # the experts' first product, which cannot load ahead
         channels, warps = 8, 2
+    elif shape.is_4_bit and shape.gated and shape.outputs_per_row == 1 and shape.outputs > 16384:
+        # Here programs of two warps are the quickest, but only if they prefetch. Elsewhere prefetching costs time.
+        shape, channels, warps = shape._replace(prefetches=True), 16 if shape.fp4_blocks else 8, 2
+    elif shape.fp4_blocks and max(shape.inputs, shape.outputs) <= 4096:
+        channels, warps = 8, 4
     elif shape.is_4_bit:
         channels, warps = (8, 8) if shape.inputs > 8192 else (16, 4)
     elif shape.summed > 1:

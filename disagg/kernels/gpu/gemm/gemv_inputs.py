@@ -30,6 +30,7 @@ class Shape(NamedTuple):
     channels: int = 0  # that one program takes
     parts: int = 0  # the tensors among which they are divided
     lanes: int = 0  # for each of the experts that are summed
+    prefetches: bool = False  # whether each step asks the L2 cache for the next one's weights
 
 
 @triton.jit

@@ -73,39 +73,63 @@ _FP8_RANGE, _INT4_RANGE, _FP4_RANGE = tl.constexpr(8.0), tl.constexpr(2.0**14), 
 
 
 @triton.jit
+def locate_vectors(matrix: tl.tuple, experts: tl.tensor, vectors: tl.tensor, S: tl.constexpr) -> tl.tuple:
+    """Where the first channel of a quantised matrix has these vectors' codes, and their scales."""
+    codes, scales = matrix[0], matrix[1]
+    if S.fp4_blocks:  # the scales of a vector's two halves are read together
+        scales = scales.to(tl.pointer_type(tl.uint16))
+    elif S.is_4_bit:  # a scale and its zero point are read as one word
+        scales = scales.to(tl.pointer_type(tl.uint64 if scales.dtype.element_ty == tl.float32 else tl.uint32))
+    groups = vectors // S.group_vectors
+    within = groups * (S.outputs * S.group_vectors) + vectors % S.group_vectors
+    words = codes.to(tl.pointer_type(tl.uint64)) + experts * (S.outputs * S.vectors) + within
+    if S.fp4_blocks:
+        blocks = vectors % S.group_vectors // (S.group_vectors // S.fp4_blocks)
+        scales += (experts * S.scales + groups) * (S.outputs * S.fp4_blocks) + blocks
+    else:
+        scales += (experts * S.scales + (groups if S.scales > 1 else 0 * groups)) * S.outputs
+    return words, scales
+
+
+@triton.jit
+def _of_part(
+    first: tl.tensor, channels: tl.tuple, PART: tl.constexpr, STRIDE: tl.constexpr, S: tl.constexpr
+) -> tl.tensor:
+    """Move pointers from the first channel to this part's. A constant distance from part 0 costs no instruction."""
+    if S.outputs % S.channels:
+        pointers = first + channels[PART] * STRIDE
+    else:
+        DISTANCE: tl.constexpr = PART // 2 + PART % 2 * (S.outputs // 2) if S.gated else PART
+        pointers = first + channels[0] * STRIDE + DISTANCE * STRIDE
+    return pointers
+
+
+@triton.jit
 def load_tile(
     matrix: tl.tuple, channels: tl.tuple, experts: tl.tensor, vectors: tl.tensor, S: tl.constexpr
 ) -> tl.tuple:
     """Load each part's weights, and if they are quantised their scales. Vectors past the end repeat the last."""
-    codes, scales = matrix[0], matrix[1]
     if S.vectors % S.lanes:
         vectors = tl.minimum(vectors, S.vectors - 1)
     tile: tl.tuple = ()
     if S.group_vectors:
-        if S.fp4_blocks:  # the scales of a vector's two halves are read together
-            scales = scales.to(tl.pointer_type(tl.uint16))
-        elif S.is_4_bit:  # a scale and its zero point are read as one word
-            scales = scales.to(tl.pointer_type(tl.uint64 if scales.dtype.element_ty == tl.float32 else tl.uint32))
-        groups = vectors // S.group_vectors
-        within = groups * (S.outputs * S.group_vectors) + vectors % S.group_vectors
-        words = codes.to(tl.pointer_type(tl.uint64)) + experts * (S.outputs * S.vectors) + within
-        if S.fp4_blocks:
-            blocks = vectors % S.group_vectors // (S.group_vectors // S.fp4_blocks)
-            scales += (experts * S.scales + groups) * (S.outputs * S.fp4_blocks) + blocks
-        else:
-            scales += (experts * S.scales + (groups if S.scales > 1 else 0 * groups)) * S.outputs
+        words, scales = locate_vectors(matrix, experts, vectors, S)
         for part in tl.static_range(len(channels)):
             if S.fp4_blocks:
-                scale = tl.load(scales + channels[part] * S.fp4_blocks).to(tl.uint32)
-            elif S.shared_rows == 1 or part < (2 if S.gated else 1):
+                scale = tl.load(_of_part(scales, channels, part, S.fp4_blocks, S)).to(tl.uint32)
+            elif S.shared_rows == 1:
+                scale = tl.load(_of_part(scales, channels, part, 1, S))
+            elif part < (2 if S.gated else 1):
                 scale = tl.load(scales + channels[part] // S.shared_rows * S.shared_rows)
             else:
                 scale = tile[part % 2 if S.gated else 0][1]
-            tile += ((tl.load(words + channels[part] * S.group_vectors, eviction_policy="evict_first"), scale),)
+            tile += (
+                (tl.load(_of_part(words, channels, part, S.group_vectors, S), eviction_policy="evict_first"), scale),
+            )
     else:
         columns = vectors * ELEMENTS + tl.arange(0, ELEMENTS)[None, None, :]
         for part in tl.static_range(len(channels)):
-            pointers = codes + (experts * S.outputs + channels[part].to(tl.int64)) * S.inputs + columns
+            pointers = matrix[0] + (experts * S.outputs + channels[part].to(tl.int64)) * S.inputs + columns
             if S.inputs % ELEMENTS.value:
                 tile += ((tl.load(pointers, columns < S.inputs, 0.0),),)
             else:
