@@ -9,7 +9,8 @@ from benchmarks.measure import print_header, print_row, seconds_in_turn
 from benchmarks.shapes import FP8_BLOCKS
 from disagg.kernels.gpu import ops as gpu
 from disagg.kernels.gpu.attention.mla import decode_latent
-from disagg.kernels.interface import AttentionShape, kernel_set
+from disagg.kernels.interface import AttentionShape
+from disagg.kernels.selection import kernel_set
 from disagg.protocol.layout import KVLayout
 from tests.support.attention import PagedStep
 

@@ -21,7 +21,7 @@ from benchmarks.measure import print_header, print_row
 from benchmarks.shapes import SHAPES
 from disagg.config.settings import EngineSettings
 from disagg.distributed.sharding import Dimension, full_size
-from disagg.kernels.interface import kernels_for
+from disagg.kernels.selection import kernels_for
 from disagg.models.families import FAMILIES
 from disagg.models.interface import Model
 from disagg.models.layers.builder import Builder

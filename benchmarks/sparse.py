@@ -20,7 +20,8 @@ from benchmarks.shapes import FP8_BLOCKS, save_shape
 from disagg.config.kv_formats import Format
 from disagg.config.settings import EngineSettings
 from disagg.engine.startup.build import start_engine
-from disagg.kernels.interface import AttentionShape, Norm, Rotary, kernels_for
+from disagg.kernels.interface import AttentionShape, Norm, Rotary
+from disagg.kernels.selection import kernels_for
 from disagg.kvcache.storage import KVStorage
 from disagg.models.deepseek_v32 import Indexer
 from disagg.models.layers.builder import Builder

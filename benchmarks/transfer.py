@@ -13,7 +13,7 @@ import msgspec
 import torch
 
 from benchmarks.measure import print_header, print_row
-from disagg.kernels.interface import kernels_for
+from disagg.kernels.selection import kernels_for
 from disagg.kvcache.storage import KVStorage
 from disagg.protocol.layout import KVLayout
 from disagg.protocol.messages import Export

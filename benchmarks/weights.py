@@ -9,7 +9,8 @@ import torch
 from benchmarks.loads import Load, start, step_seconds
 from benchmarks.measure import print_header, print_row, seconds_in_turn
 from benchmarks.shapes import AWQ, FP8_BLOCKS
-from disagg.kernels.interface import Routing, kernels_for
+from disagg.kernels.interface import Routing
+from disagg.kernels.selection import kernels_for
 from disagg.models.layers.builder import Builder
 from disagg.models.layers.experts import Experts
 from disagg.models.loader.schemes import read_quantization

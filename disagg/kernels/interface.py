@@ -4,17 +4,13 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import cached_property
-from importlib import import_module
-from types import ModuleType, SimpleNamespace
-from typing import Any, NamedTuple, Protocol, cast
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from disagg.config.errors import DisaggError
-from disagg.config.kv_formats import Format
 from disagg.distributed.sharding import Shard
 from disagg.kernels.activation import SILU, Activation
 from disagg.kernels.quantized import Matrix, QuantizedMatrix
@@ -419,38 +415,3 @@ class Kernels(Protocol):
 
     def sample(self, logits: Tensor, params: SamplingTensors, out: Tensor) -> None:
         """Sample by Gumbel-max from what is left after min-p, top-k and top-p. Tokens that tie at a cut are kept."""
-
-
-def kernels_for(device: torch.device, kv_format: Format = "plain") -> Kernels:
-    if device.type != "cuda":
-        from disagg.kernels import reference
-
-        return in_format(reference, kv_format)
-    try:
-        from disagg.kernels.gpu import ops as gpu
-    except ImportError as error:
-        raise DisaggError(f"a GPU needs Triton, which did not load ({error}): install it or use --device cpu") from None
-    if kv_format == "fp8" and torch.cuda.get_device_capability(device) < (8, 9):
-        raise DisaggError("--kv-cache-dtype fp8 needs a GPU of compute capability 8.9 or later: give kvarn4 or auto")
-    return in_format(gpu, kv_format)
-
-
-def kernel_set(device: torch.device) -> tuple[str, str | None]:
-    """The name of the kernels that a device gets, and a warning if it could have faster ones."""
-    if device.type != "cuda":
-        return "the reference kernels, in plain torch", None
-    kernels_for(device)  # raises a DisaggError if Triton does not load
-    from disagg.kernels.gpu import hardware
-
-    return hardware.kernel_set(device)
-
-
-def in_format(kernels: Kernels, kv_format: Format) -> Kernels:
-    """The kernels for a KV format. A quantised format is a module in `KV_FORMATS`, with the kernels it replaces."""
-    if kv_format == "plain":
-        return kernels
-    package = cast(ModuleType, kernels)
-    own = import_module(f"{package.KV_FORMATS}.{kv_format}")
-    return cast(
-        Kernels, SimpleNamespace(**{name: getattr(own, name, getattr(kernels, name)) for name in package.__all__})
-    )

@@ -8,7 +8,8 @@ import torch
 
 from benchmarks.sparse import HEAD, LATENT, ROTARY, SCALE, latent_shape
 from disagg.kernels import reference
-from disagg.kernels.interface import IndexShape, Norm, in_format
+from disagg.kernels.interface import IndexShape, Norm
+from disagg.kernels.selection import in_format
 from disagg.kvcache.storage import KVStorage
 from disagg.protocol.layout import KVLayout
 from tests.support.attention import Sequences

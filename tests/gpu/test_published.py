@@ -12,7 +12,8 @@ from disagg import LLM, SamplingParams
 from disagg.distributed.collectives import TensorParallelGroup
 from disagg.engine.forward import Batch, Forward, Limits, ModelPass, SharedInputs, cache_layout
 from disagg.kernels import reference as reference_kernels
-from disagg.kernels.interface import Norm, in_format
+from disagg.kernels.interface import Norm
+from disagg.kernels.selection import in_format
 from disagg.kvcache.sequence import TableUpdate
 from disagg.kvcache.storage import KVStorage
 from disagg.models.families import FAMILIES, build_model

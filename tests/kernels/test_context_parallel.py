@@ -8,7 +8,8 @@ import torch
 from disagg.distributed.collectives import RankGroup
 from disagg.kernels import reference
 from disagg.kernels.context_parallel import over_context_ranks
-from disagg.kernels.interface import AttentionShape, Norm, in_format
+from disagg.kernels.interface import AttentionShape, Norm
+from disagg.kernels.selection import in_format
 from disagg.protocol.layout import KVLayout
 from tests.support.attention import Sequences
 from tests.support.devices import DEVICE, ON_GPU, assert_near, slow_if_interpreted, triton_kernels

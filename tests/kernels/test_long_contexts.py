@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from disagg.kernels import reference
-from disagg.kernels.interface import AttentionShape, Spans, in_format
+from disagg.kernels.interface import AttentionShape, Spans
+from disagg.kernels.selection import in_format
 from disagg.protocol.layout import KVLayout
 from tests.kv.test_quantized_kernels import convert_as_a_gpu_does
 from tests.support.attention import Sequences

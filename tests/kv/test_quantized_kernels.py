@@ -5,8 +5,9 @@ import pytest
 import torch
 
 from disagg.kernels import reference
-from disagg.kernels.interface import AttentionShape, Norm, Rotary, in_format
+from disagg.kernels.interface import AttentionShape, Norm, Rotary
 from disagg.kernels.reference.kvarn4 import quantize
+from disagg.kernels.selection import in_format
 from disagg.protocol.layout import KVLayout
 from tests.support.absent_gpu import built_for_an_h100
 from tests.support.attention import Sequences

@@ -6,7 +6,8 @@ import torch
 
 from disagg import LLM, SamplingParams
 from disagg.kernels import reference
-from disagg.kernels.interface import AttentionShape, Norm, in_format
+from disagg.kernels.interface import AttentionShape, Norm
+from disagg.kernels.selection import in_format
 from disagg.protocol.layout import KVLayout
 from tests.support.attention import Sequences
 from tests.support.checkpoints import random_prompt, reference_logprobs

@@ -7,9 +7,10 @@ import pytest
 import torch
 
 from disagg.kernels import reference
-from disagg.kernels.interface import AttentionShape, IndexRule, IndexShape, Norm, Rotary, in_format
+from disagg.kernels.interface import AttentionShape, IndexRule, IndexShape, Norm, Rotary
 from disagg.kernels.recurrence import StatePlanner, StateShape
 from disagg.kernels.reference import fp8, indexer
+from disagg.kernels.selection import in_format
 from disagg.kvcache.storage import KVStorage
 from disagg.protocol.layout import KVLayout
 from tests.kv.test_quantized_kernels import convert_as_a_gpu_does

@@ -18,7 +18,8 @@ from disagg.kernels.context_parallel import over_context_ranks
 from disagg.kernels.gpu import ops as gpu
 from disagg.kernels.gpu import tiles
 from disagg.kernels.gpu.hardware import hardware
-from disagg.kernels.interface import SamplingTensors, in_format
+from disagg.kernels.interface import SamplingTensors
+from disagg.kernels.selection import in_format
 from disagg.kvcache.storage import KVStorage
 from disagg.models.families import FAMILIES, build_model
 from disagg.models.layers.builder import Builder

@@ -7,7 +7,8 @@ import torch
 
 from disagg.kernels.gpu import hardware
 from disagg.kernels.gpu import ops as gpu
-from disagg.kernels.interface import AttentionShape, Norm, Rotary, Routing, SamplingTensors, in_format
+from disagg.kernels.interface import AttentionShape, Norm, Rotary, Routing, SamplingTensors
+from disagg.kernels.selection import in_format
 from disagg.protocol.layout import KVLayout
 from tests.support.absent_gpu import compile_only
 from tests.support.attention import Sequences

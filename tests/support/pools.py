@@ -5,7 +5,7 @@ import sys
 import msgspec
 import torch
 
-from disagg.kernels.interface import kernels_for
+from disagg.kernels.selection import kernels_for
 from disagg.kvcache.storage import KVStorage
 from disagg.protocol.layout import KVLayout
 from disagg.protocol.messages import Export

@@ -11,7 +11,7 @@ from disagg.cli.doctor.finding import Finding
 from disagg.config.errors import DisaggError
 from disagg.engine.startup.meters import CpuMeter, usable_cores
 from disagg.engine.startup.sizing import in_units
-from disagg.kernels.interface import kernel_set
+from disagg.kernels.selection import kernel_set
 
 _OLDEST_GPU = (8, 0)  # Ampere, the first with bfloat16
 

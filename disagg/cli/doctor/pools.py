@@ -10,7 +10,7 @@ import torch
 import xxhash
 
 from disagg.config.errors import DisaggError
-from disagg.kernels.interface import kernels_for
+from disagg.kernels.selection import kernels_for
 from disagg.kvcache.storage import KVStorage
 from disagg.protocol.layout import KVLayout
 from disagg.protocol.messages import Export

@@ -12,7 +12,7 @@ from disagg.config.speculative import SpeculativeConfig
 from disagg.engine.forward import Batch, Limits, ModelPass
 from disagg.engine.launch import Span
 from disagg.kernels.context_parallel import over_context_ranks
-from disagg.kernels.interface import kernels_for
+from disagg.kernels.selection import kernels_for
 from disagg.models.families import FAMILIES
 from disagg.models.interface import Model
 from disagg.models.layers.builder import Builder

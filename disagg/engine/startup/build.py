@@ -47,7 +47,7 @@ from disagg.engine.startup.sizing import (
 from disagg.engine.startup.warm_up import warm_up
 from disagg.engine.timing import Timing, fit
 from disagg.kernels.context_parallel import over_context_ranks
-from disagg.kernels.interface import kernel_set, kernels_for
+from disagg.kernels.selection import kernel_set, kernels_for
 from disagg.kvcache.manager import KVCacheManager
 from disagg.kvcache.storage import SPARE_BLOCKS
 from disagg.models.families import build_model, read_config

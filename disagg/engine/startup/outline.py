@@ -15,7 +15,7 @@ from disagg.engine.forward import Limits, cache_layout
 from disagg.engine.speculation.methods import METHODS
 from disagg.engine.speculation.proposer import Target
 from disagg.engine.startup.context_check import check_context_parallelism
-from disagg.kernels.interface import kernels_for
+from disagg.kernels.selection import kernels_for
 from disagg.kvcache.layout import CacheLayout
 from disagg.models.families import build_model
 from disagg.models.layers.builder import Builder
