@@ -58,6 +58,19 @@ def test_a_linear_layer_computes_the_norm_before_it_and_the_activation_after_it(
     assert_near(out.bfloat16() if narrow and ON_GPU else out, expected)
 
 
+@pytest.mark.parametrize(("outputs", "activation"), [(16, SILU), (16, None), (14, SILU)])
+@pytest.mark.parametrize("name", ["int4", "nvfp4", "mxfp4", "fp8-channel"])
+def test_a_gemv_gives_each_channel_a_part_of_its_own_as_it_does_on_a_gpu(gpu, monkeypatch, name, outputs, activation):
+    """The interpreter otherwise takes one part, and only the widest matrices prefetch. Here there are three steps."""
+
+    def tiled(shape, rows, device):
+        return shape._replace(channels=8, parts=8, lanes=64 if shape.is_4_bit else 128, prefetches=True), 2
+
+    monkeypatch.setattr("disagg.kernels.gpu.gemm.gemv._tiled", tiled)
+    matrix, bias, x = stack(name, False, 1, outputs, 2880)[0], random(outputs), random(1, 2880)
+    assert_near(*(kernels.quantized_linear(matrix, bias, activation)(x) for kernels in (gpu, reference)))
+
+
 @pytest.mark.parametrize("tokens", [1, 2, 9])
 @pytest.mark.parametrize(("name", "narrow"), FORMATS)
 def test_experts_add_a_gated_base_and_skip_a_graphs_padding(gpu, name, narrow, tokens):
