@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from tests.quant.packers import change_config
-from tests.support.checkpoints import LONG_TAIL, random_prompt, reference_logprobs
+from tests.support.checkpoints import AS_PUBLISHED, LONG_TAIL, random_prompt, reference_logprobs
 from tests.support.faulty import POISON
 from tests.support.fleet import start_fleet
 
@@ -40,7 +40,7 @@ def assert_matches(source, prompt, tokens, logprobs):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [*OURS, *LONG_TAIL])
+@pytest.mark.parametrize("name", [*OURS, *LONG_TAIL, *AS_PUBLISHED])
 def test_logprobs_are_transformers_when_cold_resumed_cached_and_preempted(checkpoints, tmp_path, name):
     source, prompt = checkpoints(name), random_prompt(100)
     served = shutil.copytree(source, tmp_path / "model")

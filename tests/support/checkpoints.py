@@ -136,6 +136,32 @@ LONG_TAIL = {
     ),
     "olmoe": ("olmoe", {**GQA, "num_experts": 6, "num_experts_per_tok": 2}),
 }
+MHA, FOUR_LAYERS = {**GQA, "num_key_value_heads": 4}, {**GQA, "num_hidden_layers": 4}
+# Published configs with only their sizes cut. What is left out is transformers' default.
+AS_PUBLISHED = {
+    "gemma-3-27b": (
+        "gemma3_text",
+        {**GEMMA, "query_pre_attn_scalar": 168, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+    ),
+    "glm-4.5-air": (
+        "glm4_moe",
+        {**GLM, "n_group": 1, "topk_group": 1, "routed_scaling_factor": 1.0, "rope_theta": 1000000}
+        | {"partial_rotary_factor": 0.5, "num_nextn_predict_layers": 1},
+    ),
+    "phi-3-mini-4k": ("phi3", {**MHA, "sliding_window": 23, "original_max_position_embeddings": 1024}),
+    "granite-3.3-2b": (
+        "granite",
+        {**GQA, "attention_multiplier": 0.015625, "embedding_multiplier": 12.0, "residual_multiplier": 0.22}
+        | {"logits_scaling": 8.0, "rms_norm_eps": 1e-5, "rope_theta": 1e7, "tie_word_embeddings": True},
+    ),
+    "olmo-2-7b": ("olmo2", {**MHA, "rms_norm_eps": 1e-6, "rope_theta": 500000}),
+    "smollm3-3b": ("smollm3", {**FOUR_LAYERS, "no_rope_layers": [1, 1, 1, 0], "rope_theta": 5e6}),
+    "starcoder2-15b": ("starcoder2", {**GQA, "sliding_window": 24, "rope_theta": 100000, "tie_word_embeddings": False}),
+    "command-r7b": (
+        "cohere2",
+        {**FOUR_LAYERS, "sliding_window": 24, "sliding_window_pattern": 4, "logit_scale": 0.25, "rope_theta": 50000},
+    ),
+}
 EIGHT_HEADS = {"num_attention_heads": 8, "vocab_size": VOCAB + 3}  # a vocabulary that no degree divides
 VARIANTS = {
     "llama-8-heads": ("llama", {**GQA, **EIGHT_HEADS, "attention_bias": True, "mlp_bias": True}),
@@ -248,7 +274,7 @@ def byte_tokenizer():
 
 
 def random_model(name, seed=0, spread=0.15, **changes):
-    family, fields = (FAMILIES | VARIANTS | LONG_TAIL)[name]
+    family, fields = (FAMILIES | VARIANTS | LONG_TAIL | AS_PUBLISHED)[name]
     torch.manual_seed(seed)
     config = AutoConfig.for_model(family, **copy.deepcopy(fields | changes))  # which changes the dicts that it is given
     model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)

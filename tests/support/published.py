@@ -71,7 +71,13 @@ PUBLISHED = {
     "gemma-4-26b-a4b": SHAPES["gemma-4-26b-a4b"] | _FEW_GEMMA | {"num_experts": 32},  # of 128, to fit beside the others
     "gemma-4-26b-a4b-nvfp4": SHAPES["gemma-4-26b-a4b"] | _FEW_GEMMA | {"quantization_config": NVFP4},
     "gemma-4-shared-kv": {"model_type": "gemma4_text", "num_kv_shared_layers": 2, **_FEW_GEMMA},
-    "gemma-3": {"model_type": "gemma3_text", **_FEW_GEMMA},
+    "gemma-3-4b": {
+        "model_type": "gemma3_text",
+        "hidden_size": 2560,
+        "intermediate_size": 10240,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+        **_FEW_GEMMA,
+    },
     "llama-3.1-8b-nvfp4": SHAPES["llama-8b"] | _FEW | {"quantization_config": NVFP4},
     "phi-3-mini": {"model_type": "phi3", "sliding_window": 512, **_FEW},  # through transformers' module
     "gemma-2-2b": {"model_type": "gemma2", **_FEW_GEMMA, "num_hidden_layers": 2, "layer_types": None},  # likewise
