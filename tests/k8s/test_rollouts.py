@@ -98,7 +98,10 @@ def test_no_stream_fails_while_pods_scale_die_upgrade_and_roll_back(release):
         doomed = [names[hosts[stream[role]]] for role in ("prefill", "decode")]
         inside("kubectl", "delete", "pod", *doomed, "--grace-period", 1)
         stage("deleted both Pods of a stream", prefill=2, decode=2)
-        assert counted("disagg_resumes_total") >= 1
+        # The stream moves if the grace period is long enough to copy its KV, and otherwise it resumes.
+        moves, resumes = counted("disagg_moved_streams_total"), counted("disagg_resumes_total")
+        print(f"{moves:.0f} streams moved and {resumes:.0f} resumed")
+        assert moves + resumes >= 1
 
         release.upgrade(*ON_CPU, "decode.replicas=2")
         stage("scaled routers and prefill down", router=1, prefill=1, decode=2)
