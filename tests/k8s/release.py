@@ -29,6 +29,13 @@ def pods(component):
     return sorted(found, key=lambda pod: pod["metadata"]["creationTimestamp"])
 
 
+def kill(pod_name):
+    """End a Pod's container with no warning. Nothing inside a container can do that to its first process."""
+    (status,) = get("pod", pod_name)["status"]["containerStatuses"]
+    command = 'ctr --address "$S/containerd.sock" --namespace k8s.io tasks kill --signal SIGKILL "$1"'
+    inside("bash", "-c", command, "-", status["containerID"].partition("://")[2])
+
+
 def settle(**counts):
     """Until there are just so many Pods of each component, all ready."""
 

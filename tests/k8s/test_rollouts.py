@@ -6,7 +6,7 @@ import time
 from contextlib import contextmanager
 
 from tests.k8s import streams
-from tests.k8s.release import CHART, IMAGE, INSIDE, KEY, NAME, RELEASED_IMAGE, get, inside, pods, settle
+from tests.k8s.release import CHART, IMAGE, INSIDE, KEY, NAME, RELEASED_IMAGE, get, inside, kill, pods, settle
 from tests.support.cluster import Process, wait_for
 
 # Workers ask for a GPU each and roll as GPU workers do, but the last --device wins, and the node's GPUs are a number.
@@ -96,12 +96,10 @@ def test_no_stream_fails_while_pods_scale_die_upgrade_and_roll_back(release):
         names = {pod["status"]["podIP"]: pod["metadata"]["name"] for pod in pods("prefill") + pods("decode")}
         stream = traffic.await_next("began", length=streams.LONG)
         doomed = [names[hosts[stream[role]]] for role in ("prefill", "decode")]
+        kill(doomed[1])  # even the shortest grace period would let the stream move, and it would not have to resume
         inside("kubectl", "delete", "pod", *doomed, "--grace-period", 1)
         stage("deleted both Pods of a stream", prefill=2, decode=2)
-        # The stream moves if the grace period is long enough to copy its KV, and otherwise it resumes.
-        moves, resumes = counted("disagg_moved_streams_total"), counted("disagg_resumes_total")
-        print(f"{moves:.0f} streams moved and {resumes:.0f} resumed")
-        assert moves + resumes >= 1
+        assert counted("disagg_resumes_total") >= 1
 
         release.upgrade(*ON_CPU, "decode.replicas=2")
         stage("scaled routers and prefill down", router=1, prefill=1, decode=2)
