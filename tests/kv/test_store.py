@@ -77,16 +77,22 @@ def total(cluster, name):
     return sum(read_metrics(worker["metrics_url"])[f"disagg_{name}"] for worker in cluster.workers())
 
 
+def saved_by_prefill(cluster):
+    """The size of the store does not show that the prompts are in it, since the decode worker writes to it too."""
+    return cluster.metrics("prefill")["disagg_kv_tier_blocks_total{store}{saved}"]
+
+
 def flush_pools(cluster):
     ask(cluster, [random_prompt(1000, seed) for seed in range(2)], cache_salt=os.urandom(4).hex())
 
 
 def test_96_prefixes_outlive_every_worker(cluster, server):
     server.client.flushall()
+    before = saved_by_prefill(cluster)
     first, cached = ask(cluster, PROMPTS)
     reusable = [(len(prompt) - 1) // 16 * 16 for prompt in PROMPTS]
     assert cached == [0] * 96
-    wait_for(lambda: server.client.dbsize() >= sum(reusable) // 16)
+    wait_for(lambda: saved_by_prefill(cluster) - before == sum(reusable) // 16)
     for worker in (old := cluster.workers()):
         os.kill(worker["pid"], signal.SIGKILL)
     wait_for(lambda: len({w["id"] for w in cluster.workers()} - {w["id"] for w in old}) == 2, timeout=200)
