@@ -7,7 +7,7 @@ from itertools import cycle, zip_longest
 from disagg.kvcache.blocks import BlockPool
 from disagg.kvcache.groups.policy import Hit
 from disagg.kvcache.groups.registry import make_policies
-from disagg.kvcache.hashing import chain_root, extend_chain, is_state
+from disagg.kvcache.hashing import chain_root, extend_chain
 from disagg.kvcache.layout import CacheLayout
 from disagg.kvcache.pools import KeyLog, Pools
 from disagg.kvcache.sequence import NO_BLOCK, SequenceKV, TableUpdate
@@ -236,11 +236,11 @@ class KVCacheManager:
     def _retain(self, kv: SequenceKV) -> None:
         """Have every level of the cache keep what the next turn needs, and evict a conversation from its end."""
         for policy in self.policies if self._logs else self._checkpointed:
-            kept, outdated = policy.retention(kv)
+            kept, outdated, new = policy.retention(kv)
             # Any of a prefix's blocks is useless without those before it, but the latest state is the most useful one.
             self.recommend(order := kept if policy.pool is not self.pool else kept[::-1])
             if not policy.resumes_anywhere:  # the others still hold all their blocks, and are about to give them back
-                self.computed_keys += filter(is_state, kept[-1:])  # a reply's state has not been announced before
+                self.computed_keys += new
                 for key in order:
                     policy.pool.refresh(key)
                 for key in outdated:

@@ -8,7 +8,7 @@ import torch
 
 from disagg import LLM
 from disagg.offload.worker import Copy, Get, OffloadWorker, OpenArea, Put
-from tests.kv.test_store import ask, total
+from tests.kv.test_store import ask, saved_by_prefill, total
 from tests.support.checkpoints import random_prompt
 from tests.support.cluster import SMALL, serve, wait_for
 from tests.support.redis import redis_server
@@ -50,7 +50,7 @@ def test_96_prefixes_outlive_every_worker(checkpoints, server):
         first, cached = ask(cluster, PROMPTS)
         reusable = [(len(prompt) - 1) // 16 * 16 for prompt in PROMPTS]
         assert cached == [0] * 96
-        wait_for(lambda: server.client.dbsize() >= sum(reusable) // 16 + 96)
+        wait_for(lambda: saved_by_prefill(cluster) == sum(reusable) // 16 + 96)  # and a state for each prompt
         for worker in (old := cluster.workers()):
             os.kill(worker["pid"], signal.SIGKILL)
         wait_for(lambda: len({w["id"] for w in cluster.workers()} - {w["id"] for w in old}) == 2, timeout=200)

@@ -4,6 +4,7 @@ import pytest
 from msgspec.structs import replace
 
 from disagg.engine.sequence import Sequence
+from disagg.kvcache.hashing import STATE_SUFFIX, is_state
 from disagg.protocol.sampling import SamplingParams
 from tests.support import world
 from tests.support.workers import CARD
@@ -35,6 +36,16 @@ def test_a_busy_conversations_old_states_go_before_a_quiet_ones_and_before_its_m
     assert [hit(engine, [*busy[:end], 4, 4], 8, end) for end in range(16, 108, 8)] == [*range(8, 100, 8)]
     edits = [[*busy[:end], 5, 5] for end in (103, 63, 11)]
     assert [hit(engine, prompt, max_tokens=1) for prompt in ([*quiet, 5], *edits)] == [16, 96, 60, 8]
+
+
+@pytest.mark.parametrize(("max_tokens", "positions"), [(1, [8, 16]), (7, [8, 16, 20])])
+def test_the_store_is_given_each_state_once(max_tokens, positions):
+    engine, prompt = FakeEngine(200, MODELS["hybrid"]), [1] * 8 + [2] * 8 + [4, 4]
+    cache = engine.scheduler.cache
+    assert [hit(engine, prompt, 8, 16, max_tokens=tokens) for tokens in (max_tokens, 1)] == [0, 16]
+    blocks = [key for key in cache.computed_keys if not is_state(key)]
+    expected = [blocks[position // cache.block_size - 1] + STATE_SUFFIX for position in positions]
+    assert list(filter(is_state, cache.computed_keys)) == expected
 
 
 def test_the_windows_that_a_long_prompt_passed_through_go_before_an_older_conversation():

@@ -22,6 +22,7 @@ class Retention(NamedTuple):
 
     kept: list[bytes]  # the keys that a later turn may resume from, in the order of their positions
     outdated: list[bytes]  # those that are unlikely to be used again, the least likely last
+    new: tuple[bytes, ...] = ()  # those that it computed, and that `advance` has not returned
 
 
 class Policy:

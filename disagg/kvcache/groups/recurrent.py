@@ -140,7 +140,7 @@ class RecurrentState(Policy):
         while len(self._turns) > _REMEMBERED:
             self._turns.popitem(last=False)
         kept = list(dict.fromkeys(shared + before + own + holding.latest))
-        return Retention(kept, [key for key in last.before + last.in_reply if key not in kept])
+        return Retention(kept, [key for key in last.before + last.in_reply if key not in kept], tuple(holding.latest))
 
     def release(self, kv: SequenceKV) -> list[int]:
         return [kv.tables[self.id][1], *(saved.block for saved in self._holdings.pop(kv).saved)]
