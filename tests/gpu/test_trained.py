@@ -49,6 +49,7 @@ class Case(NamedTuple):
 
 CASES = {
     "plain KV": Case(1.2),
+    "no graphs": Case(1.2, ("--enforce-eager",)),
     "fp8 KV": Case(3.0, ("--kv-cache-dtype", "fp8")),
     "kvarn4": Case(3.0, ("--kv-cache-dtype", "kvarn4")),
     "ngram drafts": Case(1.2, drafts(method="ngram")),
@@ -128,4 +129,5 @@ def test_smollm2s_logprobs_are_near_those_of_float32(name, tmp_path):
     assert decode["disagg_prompt_tokens_total{transferred}"] == sum(map(len, prompts))
     if "draft" in name:
         assert decode["disagg_draft_tokens_total{accepted}"] > REPLY_TOKENS / 2
-    assert decode["disagg_kv_received_bytes_total{cuda-ipc}"] > 0 < decode["disagg_steps_total{graph}"]
+    assert decode["disagg_kv_received_bytes_total{cuda-ipc}"] > 0
+    assert (decode["disagg_steps_total{graph}"] > 0) == (name != "no graphs")
