@@ -69,7 +69,7 @@ def check_gqa(step, graph_tokens=None, **options):
     [
         (5, 32, "float32"),
         (40, 32, "float32"),
-        *[(5, 64, "bfloat16"), (128, 64, "bfloat16"), (500, 256, "bfloat16")] * ON_GPU,
+        *[(5, 64, "bfloat16"), (128, 64, "bfloat16"), (500, 256, "bfloat16"), (500, 512, "float16")] * ON_GPU,
     ],
 )
 def test_a_window_reads_no_block_that_lies_before_it(window, width, dtype):

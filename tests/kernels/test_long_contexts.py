@@ -17,6 +17,8 @@ from tests.support.devices import DEVICE, DTYPES, ON_GPU, assert_near, triton_ke
 FORMATS = ["plain", "fp8", "kvarn4"]
 # query heads, KV heads, head_dim
 SHAPES = [(2, 1, 64)] + [(32, 8, 128), (16, 2, 256), (14, 2, 128)] * ON_GPU
+CASES = [(kv_format, shape) for kv_format in FORMATS for shape in SHAPES]
+CASES += [(kv_format, (16, 2, 512)) for kv_format in ("plain", "fp8")] * ON_GPU
 SCALE = 8 if ON_GPU else 1  # of the contexts
 
 
@@ -66,8 +68,7 @@ class Pool(Sequences):
         return spans, getattr(plan, "attention", plan)
 
 
-@pytest.mark.parametrize("shape", SHAPES, ids=str)
-@pytest.mark.parametrize("kv_format", FORMATS)
+@pytest.mark.parametrize(("kv_format", "shape"), CASES, ids=str)
 def test_a_few_tokens_over_a_long_context_split_it(kv_format, shape, monkeypatch):
     contexts, counts = [1400 * SCALE + 3, 50, 1270, 0], [20, 1, 3 + 97 * ON_GPU, 5]
     pool = Pool(shape_of(*shape, kv_format), np.add(contexts, counts), monkeypatch)
@@ -77,8 +78,7 @@ def test_a_few_tokens_over_a_long_context_split_it(kv_format, shape, monkeypatch
     assert plan.prefills.merges[0, 0] >= counts[0]
 
 
-@pytest.mark.parametrize("shape", SHAPES, ids=str)
-@pytest.mark.parametrize("kv_format", FORMATS)
+@pytest.mark.parametrize(("kv_format", "shape"), CASES, ids=str)
 def test_decodes_read_the_prefixes_that_they_share_once(kv_format, shape, monkeypatch):
     """Sixteen share a system prompt, and every other one of them also shares a conversation. Two share nothing."""
     monkeypatch.setattr("disagg.kernels.gpu.attention.shared_prefixes._MIN_SAVED_BYTES", 0)

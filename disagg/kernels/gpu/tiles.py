@@ -137,12 +137,14 @@ def prefill_tiling(shape: AttentionShape, device: torch.device) -> Tiling:
     layout, element_bytes = shape.layout, ELEMENT_BYTES[shape.layout.dtype]
     min_rows, query_dim = padded(shape.gqa_ratio), padded(layout.head_dim)
     plain_heads = layout.head_dim in (64, 128, 256) and shape.gqa_ratio <= 128
+    wide_heads = layout.head_dim == 512 and shape.gqa_ratio <= 64 and layout.format != "kvarn4"
     if layout.kind == "mla":
         tiling, min_rows = Tiling(128, 64, 8, 3), 16
         query_dim = padded(shape.qk_nope_head_dim) + padded(layout.rope_head_dim)
-    elif plain_heads and element_bytes == 2 and hardware(device).runs_gluon:
-        stages = 2 if layout.head_dim > 128 and layout.format != "plain" else 3
-        return Tiling(128, 128 if layout.head_dim <= 128 else 64, 4, stages, specialized=True)
+    elif (plain_heads or wide_heads) and element_bytes == 2 and hardware(device).runs_gluon:
+        stages = 2 if wide_heads or (layout.head_dim > 128 and layout.format != "plain") else 3
+        keys = {256: 64, 512: 32}.get(layout.head_dim, 128)
+        return Tiling(64 if wide_heads else 128, keys, 4, stages, specialized=True)
     elif layout.head_dim > 256:
         tiling = Tiling(64, 32, 4, 5)
     elif layout.format != "plain":  # dequantising takes registers. 64 rows on 8 warps crash in Triton 3.6

@@ -1,4 +1,4 @@
-"""GQA prefill for Hopper. Each of the two consumer warp groups takes half of a tile's rows.
+"""GQA prefill for Hopper. Each of the two consumer warp groups takes half of a tile's rows, or of a wide head.
 
 A consumer issues two matmuls together: the scores of the next tile, and the weighted values of the previous one. The
 tensor cores run them while the other consumer computes its softmax. Plain Triton waits for each matmul in turn, which
@@ -17,6 +17,7 @@ from disagg.kernels.gpu import hopper
 from disagg.kernels.gpu.attention.plan import Plan
 from disagg.kernels.gpu.attention.prefill_work import Work, find_vectors, own_waves, read_work
 from disagg.kernels.gpu.attention.softmax import LOG2_E, MIN_ROW_SUM, cap_scores, share_of_keys
+from disagg.kernels.gpu.attention.wide_hopper import MAX_CHANNELS, exchange_scores, make_exchange_barrier, own_channels
 from disagg.kernels.gpu.hopper import ROWS, Ring
 from disagg.kernels.gpu.launching import pdl_arguments, wait_for_earlier_kernels
 from disagg.kernels.gpu.tiles import Tiling
@@ -38,6 +39,7 @@ class Shared(NamedTuple):
     value_tiles: gl.shared_memory_descriptor
     key_ring: Ring
     value_ring: Ring
+    exchange_barrier: gl.shared_memory_descriptor | None  # only for wide heads
 
 
 @gluon.jit
@@ -111,9 +113,25 @@ def _produce(
 
 
 @gluon.jit
-def _start_scores(shared: Shared, query: gl.shared_memory_descriptor, step: gl.tensor) -> gl.tensor:
-    keys = shared.key_tiles.index(hopper.wait_full(shared.key_ring, step))
+def _start_scores(
+    shared: Shared, query: gl.shared_memory_descriptor, step: gl.tensor, CONSUMER: gl.constexpr
+) -> gl.tensor:
+    keys = own_channels(shared.key_tiles.index(hopper.wait_full(shared.key_ring, step)), CONSUMER)
     return warpgroup_mma(query, keys.permute((1, 0)), hopper.zeros(keys.shape[0]), use_acc=False, is_async=True)
+
+
+@gluon.jit
+def _finish_scores(shared: Shared, scores: gl.tensor, step: gl.tensor, CONSUMER: gl.constexpr) -> gl.tensor:
+    if shared.exchange_barrier is not None:
+        keys = shared.key_tiles.index(step % shared.key_tiles.shape[0])
+        scores = exchange_scores(scores, keys, shared.exchange_barrier, step, CONSUMER)
+    hopper.mark_empty(shared.key_ring, step)
+    return scores
+
+
+@gluon.jit
+def _wait_for_values(shared: Shared, step: gl.tensor, CONSUMER: gl.constexpr) -> gl.shared_memory_descriptor:
+    return own_channels(shared.value_tiles.index(hopper.wait_full(shared.value_ring, step)), CONSUMER)
 
 
 @gluon.jit
@@ -151,14 +169,13 @@ def _step(
     last_visible: gl.tensor,
     scale: float,
     SIZES: gl.constexpr,
+    CONSUMER: gl.constexpr,
 ) -> gl.tuple:
     packed, row_max, row_sum, acc = state
     previous_weights = _unpack(packed, query.dtype, query.shape[1])
-    scores = _start_scores(shared, query, step)
-    values = shared.value_tiles.index(hopper.wait_full(shared.value_ring, step - 1))
-    acc = warpgroup_mma(previous_weights, values, acc, is_async=True)
-    scores = warpgroup_mma_wait(1, deps=[scores])
-    hopper.mark_empty(shared.key_ring, step)
+    scores = _start_scores(shared, query, step, CONSUMER)
+    acc = warpgroup_mma(previous_weights, _wait_for_values(shared, step - 1, CONSUMER), acc, is_async=True)
+    scores = _finish_scores(shared, warpgroup_mma_wait(1, deps=[scores]), step, CONSUMER)
     scores = _cap_and_mask(scores, last_visible, SIZES)
     weights, decay, row_max, row_sum = hopper.softmax(scores, row_max, row_sum, scale)
     acc, previous_weights = warpgroup_mma_wait(0, deps=[acc, previous_weights])
@@ -175,35 +192,35 @@ def _attend(
     scale: float,
     SIZES: gl.constexpr,
     CONSUMER: gl.constexpr,
+    FIRST_ROW: gl.constexpr,
 ) -> gl.tuple:
     """Attend over a work's tiles, which take the rings' stages from `first` on. Return the result and its lse."""
     KEYS: gl.constexpr = shared.key_tiles.shape[1]
     last_tile = gl.cdiv(work.end_key, KEYS) - 1
     steps = last_tile + 1 - work.first_key // KEYS
     masked_steps = gl.minimum(gl.maximum(last_tile + 1 - (work.position + 1) // KEYS, 1), steps)
-    rows = CONSUMER * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, hopper.accumulator(KEYS)))
+    rows = FIRST_ROW + gl.arange(0, ROWS, gl.SliceLayout(1, hopper.accumulator(KEYS)))
     # This is counted from the last tile's start.
     last_visible = (work.position - last_tile * KEYS + rows // (SIZES.heads // SIZES.kv_heads))[:, None]
-    scores = _start_scores(shared, query, first)
-    scores = warpgroup_mma_wait(0, deps=[scores])
-    hopper.mark_empty(shared.key_ring, first)
+    scores = _start_scores(shared, query, first, CONSUMER)
+    scores = _finish_scores(shared, warpgroup_mma_wait(0, deps=[scores]), first, CONSUMER)
     row_max, row_sum = hopper.init_softmax(KEYS)
     scores = _cap_and_mask(scores, last_visible, SIZES)
     weights, _, row_max, row_sum = hopper.softmax(scores, row_max, row_sum, scale)
     state = _pack(weights, query.dtype), row_max, row_sum, hopper.zeros(query.shape[1])
     for step in range(1, masked_steps):
-        state = _step(state, shared, query, first + step, last_visible + step * KEYS, scale, SIZES)
+        state = _step(state, shared, query, first + step, last_visible + step * KEYS, scale, SIZES, CONSUMER)
     inner_steps = steps  # after these come the oldest tiles, which the window of some query cuts
     if SIZES.window > 0:
         seen_by_all = gl.cdiv(gl.maximum(work.position + work.queries - SIZES.window, 0), KEYS)
         inner_steps = gl.maximum(last_tile + 1 - seen_by_all, masked_steps)
     for step in range(first + masked_steps, first + inner_steps):
-        state = _step(state, shared, query, step, None, scale, SIZES)
+        state = _step(state, shared, query, step, None, scale, SIZES, CONSUMER)
     if SIZES.window > 0:
         for step in range(inner_steps, steps):
-            state = _step(state, shared, query, first + step, last_visible + step * KEYS, scale, SIZES)
+            state = _step(state, shared, query, first + step, last_visible + step * KEYS, scale, SIZES, CONSUMER)
     packed, row_max, row_sum, acc = state
-    values = shared.value_tiles.index(hopper.wait_full(shared.value_ring, first + steps - 1))
+    values = _wait_for_values(shared, first + steps - 1, CONSUMER)
     acc = warpgroup_mma(_unpack(packed, query.dtype, query.shape[1]), values, acc)
     hopper.mark_empty(shared.value_ring, first + steps - 1)
     row_sum = gl.maximum(row_sum, MIN_ROW_SUM)
@@ -222,24 +239,27 @@ def _consume(
     SIZES: gl.constexpr,
     CONSUMER: gl.constexpr,
 ) -> None:
-    HEAD_DIM: gl.constexpr = query.shape[1]
+    HEAD_DIM: gl.constexpr = shared.key_tiles.shape[2]
+    CHANNELS: gl.constexpr = query.shape[1]
+    FIRST_ROW: gl.constexpr = CONSUMER * ROWS if CHANNELS == HEAD_DIM else 0
+    FIRST_CHANNEL: gl.constexpr = CONSUMER * (HEAD_DIM - CHANNELS)
     GQA_RATIO: gl.constexpr = SIZES.heads // SIZES.kv_heads
     layout: gl.constexpr = hopper.row_major(64)
     out, partials, partial_lse, sinks = results
     step = 0
     for wave in range(own_waves(tiles, SIZES.kv_heads)):
         work = _read_work(tiles, wave, shared.key_tiles.shape[1], SIZES)
-        rows = CONSUMER * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, layout))[:, None]
-        columns = gl.arange(0, HEAD_DIM, gl.SliceLayout(0, layout))[None, :]
+        rows = FIRST_ROW + gl.arange(0, ROWS, gl.SliceLayout(1, layout))[:, None]
+        columns = FIRST_CHANNEL + gl.arange(0, CHANNELS, gl.SliceLayout(0, layout))[None, :]
         vectors, valid = find_vectors(queries, work, rows, 0, SIZES.heads, GQA_RATIO)
         query.store(gl.load(q + vectors.to(gl.int64) * HEAD_DIM + columns, valid, 0.0).to(query.dtype))
         fence_async_shared()
         hopper.barrier()
-        result, lse = _attend(shared, query, step, work, scale, SIZES, CONSUMER)
+        result, lse = _attend(shared, query, step, work, scale, SIZES, CONSUMER, FIRST_ROW)
         step += gl.cdiv(work.end_key - work.first_key, shared.key_tiles.shape[1])
         if work.split < 0:
             if sinks is not None:
-                heads = work.kv_head * GQA_RATIO + (CONSUMER * ROWS + gl.arange(0, ROWS, lse.type.layout)) % GQA_RATIO
+                heads = work.kv_head * GQA_RATIO + (FIRST_ROW + gl.arange(0, ROWS, lse.type.layout)) % GQA_RATIO
                 result = hopper.scale_rows(result, share_of_keys(lse, sinks, heads))
             # Through shared memory, so that each thread stores a whole vector.
             query.store(result.to(out.dtype.element_ty).to(query.dtype, bitcast=True))
@@ -247,8 +267,8 @@ def _consume(
             rounded = query.load(layout).to(out.dtype.element_ty, bitcast=True)
             gl.store(out + vectors.to(gl.int64) * HEAD_DIM + columns, rounded, valid)
         else:
-            own_rows = CONSUMER * ROWS + gl.arange(0, ROWS, gl.SliceLayout(1, result.type.layout))
-            own_columns = gl.arange(0, HEAD_DIM, gl.SliceLayout(0, result.type.layout))[None, :]
+            own_rows = FIRST_ROW + gl.arange(0, ROWS, gl.SliceLayout(1, result.type.layout))
+            own_columns = FIRST_CHANNEL + gl.arange(0, CHANNELS, gl.SliceLayout(0, result.type.layout))[None, :]
             parts, has_part = find_vectors(queries, work, own_rows, 1, SIZES.heads, GQA_RATIO)
             gl.store(partials + parts[:, None] * HEAD_DIM + own_columns, result, has_part[:, None])
             gl.store(partial_lse + parts, gl.convert_layout(lse, parts.type.layout), has_part)
@@ -277,14 +297,15 @@ def _prefill(
     keys = hopper.make_tiles(dtype, 2, KEYS, HEAD_DIM)
     # Values are used a step later than their keys. With only two stages, the producer would wait for one of them.
     values = hopper.make_tiles(dtype, VALUE_STAGES, KEYS, HEAD_DIM)
-    upper = hopper.make_tiles(dtype, 1, ROWS, HEAD_DIM).index(0)
-    lower = hopper.make_tiles(dtype, 1, ROWS, HEAD_DIM).index(0)
-    shared = Shared(keys, values, hopper.make_ring(2), hopper.make_ring(VALUE_STAGES))
+    first_query = hopper.make_tiles(dtype, 1, ROWS, min(HEAD_DIM, MAX_CHANNELS)).index(0)
+    second_query = hopper.make_tiles(dtype, 1, ROWS, min(HEAD_DIM, MAX_CHANNELS)).index(0)
+    exchange_barrier = make_exchange_barrier() if HEAD_DIM > MAX_CHANNELS else None
+    shared = Shared(keys, values, hopper.make_ring(2), hopper.make_ring(VALUE_STAGES), exchange_barrier)
     wait_for_earlier_kernels(USE_PDL)
     gl.warp_specialize(
         [
-            (_consume, (shared, upper, tiles, queries, q, results, scale, SIZES, gl.constexpr(0))),
-            (_consume, (shared, lower, tiles, queries, q, results, scale, SIZES, gl.constexpr(1))),
+            (_consume, (shared, first_query, tiles, queries, q, results, scale, SIZES, gl.constexpr(0))),
+            (_consume, (shared, second_query, tiles, queries, q, results, scale, SIZES, gl.constexpr(1))),
             (_produce, (shared, tiles, cache, tables, table_stride, extra, SIZES, FETCH)),
         ],
         worker_num_warps=[4, 4],
