@@ -9,7 +9,7 @@ import torch
 
 from benchmarks.loads import Load, print_profile, sequence, start, step_seconds
 from benchmarks.measure import print_header, print_row
-from benchmarks.shapes import AWQ, FP8_BLOCKS
+from benchmarks.shapes import AWQ, FP8_BLOCKS, MXFP4, NVFP4
 from disagg.engine.engine import Engine
 from disagg.engine.graphs import StepKind
 from disagg.engine.sequence import Sequence
@@ -25,10 +25,13 @@ MODELS = {
     "llama-8b-fp8-kv": ("llama-8b", None, "fp8"),
     "llama-8b-kvarn4": ("llama-8b", None, "kvarn4"),
     "llama-8b-awq": ("llama-8b", AWQ, "auto"),
+    "llama-8b-nvfp4": ("llama-8b", NVFP4, "auto"),
     "qwen3-1.7b": ("qwen3-1.7b", None, "auto"),
     "deepseek-v2-lite": ("deepseek-v2-lite", None, "auto"),
     "moe": ("qwen3-30b-a3b", FP8_BLOCKS, "auto"),
     "hybrid": ("qwen3.5-35b-a3b", FP8_BLOCKS, "auto"),
+    "gpt-oss-20b": ("gpt-oss-20b", MXFP4, "auto"),
+    "gemma-4-26b-a4b": ("gemma-4-26b-a4b", None, "auto"),
 }
 # Most are just past a graph's size, where the padding is worst.
 SWEEP = (1, 3, 5, 9, 17, 33, 65, 129, 257, 513, 641, 720, 1025, 1537, 2049, 3073, 4097, 6145, 8192)

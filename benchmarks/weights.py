@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.loads import Load, start, step_seconds
 from benchmarks.measure import print_header, print_row, seconds_in_turn
-from benchmarks.shapes import AWQ, FP8_BLOCKS
+from benchmarks.shapes import AWQ, FP8_BLOCKS, NVFP4
 from disagg.kernels.interface import Routing
 from disagg.kernels.selection import kernels_for
 from disagg.models.layers.builder import Builder
@@ -34,6 +34,7 @@ FORMATS = {
     "FP8, blocks": (FP8_BLOCKS, "always"),
     "W4A16": (AWQ, "never"),
     "W4A8": (AWQ, "always"),
+    "NVFP4": (NVFP4, "never"),
 }
 LOADS = {"decode 1 x 1k": Load(1, 1024), "decode 64 x 2k": Load(64, 2048), "prefill 8k": Load(chunk=8192)}
 QWEN3_30B_A3B = {"routing": Routing(8, normalize=True), "count": 128, "hidden": 2048, "inner": 768}

@@ -69,6 +69,12 @@ def test_an_h100_gets_the_hopper_kernels_and_the_tiles_that_were_measured():
     assert all(tile["given"] == tile["asked"] for result in results for tile in result["tiles"])
 
 
+@pytest.mark.slow
+def test_an_h100_gets_the_hopper_kernels_for_fp4_and_for_heads_of_512():
+    assert "quantized_hopper._hopper_gemm" in names(compiled("H100", SINKS))
+    assert "gqa._prefill" not in names(compiled("H100", "gemma-4-26b-a4b"))
+
+
 @pytest.mark.parametrize("card", ["L4", pytest.param("A100", marks=pytest.mark.slow)])
 def test_a_smaller_cards_prefill_tile_takes_over_half_of_its_shared_memory(card):
     result = compiled(card, MLA)

@@ -7,11 +7,13 @@ import pytest
 import torch
 
 from disagg.kernels import reference
+from disagg.kernels.activation import GELU_TANH, Activation
 from tests.quant.experts import beside_references
-from tests.quant.matrices import every_code, random_stack, with_odd_scales
+from tests.quant.matrices import every_code, every_fp4_code, random_stack, with_odd_scales
 from tests.support.devices import DEVICE, ON_GPU, assert_near, triton_kernels
 
 CASES = [("fp8-block", True), ("fp8-channel", True), ("int4", False), ("int4", True), ("int4-act-order", True)]
+CASES += [("mxfp4", False), ("nvfp4", False)]
 RIVAL = "import torch\nx = torch.ones(4096, 4096).cuda()\nprint(flush=True)\nwhile True: (x @ x).sum().item()"
 
 
@@ -70,6 +72,22 @@ def test_every_code_less_every_zero_is_exact(gpu, narrow):
     assert torch.equal(gpu.quantized_linear(weight)(x), expected.repeat(8, 1))
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("name", ["mxfp4", "nvfp4"])
+def test_every_fp4_code_is_exact_in_every_place(gpu, name, dtype):
+    weight, expected = every_fp4_code(name, 256, dtype)
+    x = torch.eye(256, device=DEVICE, dtype=dtype).repeat(4, 1)
+    assert torch.equal(gpu.quantized_linear(weight)(x), expected.repeat(4, 1))
+
+
+@pytest.mark.parametrize("name", ["int4", "nvfp4"])
+def test_a_row_may_end_within_its_last_group(gpu, name):
+    """The padding of one token's row is where the next token's starts."""
+    x, weight = random(1024, 2880), random_stack(name, 1, 144, 2880, torch.bfloat16, False)[0][0]
+    x[1::2] = torch.nan
+    assert_near(*(kernels.quantized_linear(weight)(x)[::2] for kernels in (gpu, reference)))
+
+
 @pytest.mark.parametrize("name", ["fp8-block", "int4"])
 def test_a_scale_may_be_zero_or_negative(gpu, name):
     x, weight = random(1024, 512), with_odd_scales(random_stack(name, 1, 128, 512, torch.bfloat16, True)[0][0])
@@ -95,6 +113,29 @@ def test_expert_gemms_match_the_reference(gpu, name, narrow, count, tokens, widt
     )
     assert down.quantize_inputs or ((ours - expected).norm(dim=1) < 0.025 * expected.norm(dim=1)).all()
     assert (ours - expected).norm() < 0.025 * expected.norm()
+
+
+@pytest.mark.parametrize(
+    ("name", "tokens", "activation"),
+    [
+        ("mxfp4", 100, Activation(slope=1.702, up_offset=1.0, limit=1.5)),
+        ("mxfp4", 2500, Activation(slope=1.702, up_offset=1.0, limit=1.5)),
+        ("nvfp4", 2500, GELU_TANH),
+        ("int4", 2500, GELU_TANH),
+        ("fp8-block", 2500, Activation(slope=1.702, up_offset=1.0, limit=1.5)),
+    ],
+)
+def test_experts_of_gpt_oss_widths_take_biases_and_any_activation(gpu, name, tokens, activation):
+    """A row ends within its last group, so one token's NaN lies in the padding of the token before it."""
+    count, width, narrow = 8, 2880, name == "fp8-block"
+    x, biases = random(tokens, width), (random(count, 2 * width), random(count, width) / 4)
+    x[1::2] = torch.nan
+    gate_up, down = (random_stack(name, count, outputs, width, x.dtype, narrow)[0] for outputs in (2 * width, width))
+    weights, chosen = torch.rand(tokens, count, device=DEVICE).topk(4)
+    arguments = x, gate_up, down, weights, chosen.int()
+    results = [each.experts(*arguments, activation=activation, biases=biases)[::2] for each in (gpu, reference)]
+    # Between the two GEMMs, a last bit may choose another FP8 code. Then only the whole result is steady enough.
+    assert_near(*(each.flatten()[None] if narrow else each for each in results))
 
 
 @pytest.mark.parametrize("size", [0.3, 10])

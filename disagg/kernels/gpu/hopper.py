@@ -72,10 +72,14 @@ def wait_empty(ring: Ring, step: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def fetch_rows(tile: gl.shared_memory_descriptor, rows: gl.tensor, valid: gl.tensor) -> None:
-    """Start loading rows into a tile. Invalid rows become 0, so a NaN in an unwritten slot is never read."""
-    columns = gl.arange(0, tile.shape[1], gl.SliceLayout(0, rows.type.layout.parent))
-    async_load(tile, rows[:, None] + columns[None, :], valid[:, None], cache_modifier=".cg")
+def fetch_rows(tile: gl.shared_memory_descriptor, rows: gl.tensor, valid: gl.tensor, length: gl.tensor = None) -> None:
+    """Start loading rows into a tile. Invalid rows become 0, so a NaN in an unwritten slot is never read.
+
+    So do the columns past the rows' `length`, if that is given.
+    """
+    columns = gl.arange(0, tile.shape[1], gl.SliceLayout(0, rows.type.layout.parent))[None, :]
+    mask = valid[:, None] if length is None else valid[:, None] & (columns < length)
+    async_load(tile, rows[:, None] + columns, mask, cache_modifier=".cg")
 
 
 @gluon.jit

@@ -50,8 +50,8 @@ def rms_norm(x: Tensor, norm: Norm, residual: Tensor | None = None) -> tuple[Ten
 
 
 @triton.jit
-def activation_factors(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, ...]:
-    """The three factors of an `Activation`: the gate, the sigmoid and the up projection."""
+def activation_terms(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tuple[tl.tensor, ...]:
+    """The three terms of an `Activation`: the gate, the sigmoid's argument and the up projection."""
     if ACTIVATION.limit > 0:
         gate, up = tl.minimum(gate, ACTIVATION.limit), tl.clamp(up, -ACTIVATION.limit, ACTIVATION.limit)
     argument = gate
@@ -59,13 +59,13 @@ def activation_factors(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr)
         argument *= ACTIVATION.slope + ACTIVATION.cubic * gate * gate
     if ACTIVATION.up_offset != 0:
         up += ACTIVATION.up_offset
-    return gate, tl.sigmoid(argument), up
+    return gate, argument, up
 
 
 @triton.jit
 def activated(gate: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
-    gate, sigmoid, up = activation_factors(gate, up, ACTIVATION)
-    return gate * sigmoid * up
+    gate, argument, up = activation_terms(gate, up, ACTIVATION)
+    return gate * tl.sigmoid(argument) * up
 
 
 @triton.jit

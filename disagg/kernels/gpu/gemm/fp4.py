@@ -59,6 +59,33 @@ def _spread(scales: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def unpack_scales(words: tl.tensor, DTYPE: tl.constexpr, PTX: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The two scales in each 16-bit word, in the form that `scale_codes` takes."""
+    if PTX and tl.bfloat16 == DTYPE:
+        first, second = tl.inline_asm_elementwise(
+            _SCALES_TO_BFLOAT16, "=h,=h,h", [words], (tl.int16, tl.int16), True, 1
+        )
+        first, second = first.to(DTYPE, bitcast=True), second.to(DTYPE, bitcast=True)
+    else:
+        first, second = unpack_scale(words, 0), unpack_scale(words, 1)
+    return first, second
+
+
+@triton.jit
+def scale_codes(
+    pairs: tl.tensor, first_scales: tl.tensor, second_scales: tl.tensor, DTYPE: tl.constexpr, PTX: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """Each byte's two weights, exactly, but times `CODE_UNIT` and without their outputs' scales."""
+    if PTX:
+        code: tl.constexpr = _TO_BFLOAT16 if tl.bfloat16 == DTYPE else _TO_FLOAT16
+        first, second = tl.inline_asm_elementwise(code, "=r,=r,h", [pairs], (tl.int16, tl.int16), True, 2)
+        first, second = first.to(first_scales.dtype, bitcast=True), second.to(first_scales.dtype, bitcast=True)
+    else:
+        first, second = unpack_codes(pairs)
+    return (first * first_scales).to(DTYPE), (second * second_scales).to(DTYPE)
+
+
+@triton.jit
 def dequantize_fp4(
     pairs: tl.tensor,
     scales: tl.tensor,
@@ -67,22 +94,10 @@ def dequantize_fp4(
     DTYPE: tl.constexpr,
     PTX: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:
-    """The two halves of a group's weights, exactly, but times `CODE_UNIT` and without their outputs' scales.
+    """The two halves of a group's weights, as `scale_codes` gives them.
 
     Each half has so many `BLOCKS`, and `rows` index the scales by group and channel together.
     """
     words = tl.load(scales.to(tl.pointer_type(tl.uint16)) + (rows[:, None] * BLOCKS + tl.arange(0, BLOCKS)[None, :]))
-    IN_BFLOAT16: tl.constexpr = PTX and tl.bfloat16 == DTYPE
-    if IN_BFLOAT16:
-        both = tl.inline_asm_elementwise(_SCALES_TO_BFLOAT16, "=h,=h,h", [words], (tl.int16, tl.int16), True, 1)
-        both = both[0].to(DTYPE, bitcast=True), both[1].to(DTYPE, bitcast=True)
-    else:
-        both = unpack_scale(words, 0), unpack_scale(words, 1)
-    first_scales, second_scales = _spread(both[0], pairs.shape[1]), _spread(both[1], pairs.shape[1])
-    if PTX:
-        code: tl.constexpr = _TO_BFLOAT16 if IN_BFLOAT16 else _TO_FLOAT16
-        first, second = tl.inline_asm_elementwise(code, "=r,=r,h", [pairs], (tl.int16, tl.int16), True, 2)
-        first, second = first.to(first_scales.dtype, bitcast=True), second.to(first_scales.dtype, bitcast=True)
-    else:
-        first, second = unpack_codes(pairs)
-    return (first * first_scales).to(DTYPE), (second * second_scales).to(DTYPE)
+    first, second = unpack_scales(words, DTYPE, PTX)
+    return scale_codes(pairs, _spread(first, pairs.shape[1]), _spread(second, pairs.shape[1]), DTYPE, PTX)

@@ -15,6 +15,7 @@ from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warp
 
 from disagg.kernels.gpu import hopper
 from disagg.kernels.gpu.gemm.activations import TL_FP8_MAX
+from disagg.kernels.gpu.gemm.fp4 import scale_codes, unpack_scales
 from disagg.kernels.gpu.gemm.mainloop import FP8_CODE_UNIT, scale_and_zero, unpack_int4
 from disagg.kernels.gpu.hopper import ROWS, Ring
 from disagg.kernels.quantized import MIN_SCALE
@@ -23,6 +24,7 @@ GROUP_SIZE = gl.constexpr(128)  # inputs that share a scale
 
 _MAX_GROUPS_IN_PLACE = gl.constexpr(16)
 _SEPARATE_TOKENS = gl.constexpr(128)
+_ROW_MAJOR = gl.constexpr(gl.SwizzledSharedLayout(1, 1, 1, [1, 0]))
 # Gives a scale, clamped away from 0, and its inverse. Triton's comparison and division take four times the
 # instructions.
 _INVERT = gl.constexpr(f"max.NaN.xorsign.abs.f32 $0, $2, {MIN_SCALE}; rcp.approx.ftz.f32 $1, $0;")
@@ -31,8 +33,10 @@ _INVERT = gl.constexpr(f"max.NaN.xorsign.abs.f32 $0, $2, {MIN_SCALE}; rcp.approx
 class Sizes(NamedTuple):
     width: int  # output channels
     columns: int  # tiles across the output channels
+    inputs: int  # in a row, which may end within its last group
     groups: int  # groups of inputs
     scales: int  # scales for each channel
+    fp4_blocks: int  # as in `QuantizedMatrix`
     outputs_per_row: int  # output rows for each input row
     token_scales: bool  # whether the tokens have scales. Without them, the largest FP8 code stands for 1
 
@@ -40,7 +44,7 @@ class Sizes(NamedTuple):
 class Shared(NamedTuple):
     inputs: gl.shared_memory_descriptor
     codes: gl.shared_memory_descriptor  # [stage, part, channel, byte]: two parts are the gate and the up projection
-    scales: gl.shared_memory_descriptor  # [stage, part, channel], in words
+    scales: gl.shared_memory_descriptor  # [stage, part, run of channels, word]
     ring: Ring
     token_scales: gl.shared_memory_descriptor  # the tokens' scales, for two tiles
     token_scale_ring: Ring
@@ -48,8 +52,30 @@ class Shared(NamedTuple):
 
 
 @gluon.jit
+def _join_halves(first: gl.tensor, second: gl.tensor, operand: gl.constexpr) -> gl.tensor:
+    weights = gl.join(first, second).permute(0, 2, 1).reshape(ROWS, GROUP_SIZE)
+    return gl.convert_layout(weights, operand, assert_trivial=True)
+
+
+@gluon.jit
+def _fp4_weights(
+    codes: gl.shared_memory_descriptor, scales: gl.shared_memory_descriptor, operand: gl.constexpr, DTYPE: gl.constexpr
+) -> gl.tensor:
+    """`scales` is `[channel, block]`. A thread has codes in each block of its channels, and needs every scale."""
+    pairs = codes.load(operand).reshape(ROWS, scales.shape[1], codes.shape[1] // scales.shape[1])
+    first, second = unpack_scales(scales.load(gl.SliceLayout(2, pairs.type.layout)), DTYPE, True)
+    first, second = scale_codes(pairs, first[:, :, None], second[:, :, None], DTYPE, True)
+    return _join_halves(first.reshape(codes.shape), second.reshape(codes.shape), operand)
+
+
+@gluon.jit
 def _weights(
-    shared: Shared, stage: gl.tensor, acc: gl.tensor, MODEL_DTYPE: gl.constexpr, BLOCK: gl.constexpr
+    shared: Shared,
+    stage: gl.tensor,
+    acc: gl.tensor,
+    SIZES: gl.constexpr,
+    MODEL_DTYPE: gl.constexpr,
+    BLOCK: gl.constexpr,
 ) -> gl.tuple:
     """Load a block of weights as a tensor-core operand, with its scales. For 16-bit inputs it is already scaled."""
     DTYPE: gl.constexpr = shared.inputs.dtype
@@ -59,15 +85,20 @@ def _weights(
     by_channel: gl.constexpr = gl.SliceLayout(1, acc.type.layout)
     codes = hopper.reinterpret(shared.codes.index(stage), shared.codes.dtype, [BLOCKS, ROWS, BYTES], swizzled)
     codes = codes.index(BLOCK)
-    words = hopper.reinterpret(shared.scales.index(stage), gl.int32, [BLOCKS, ROWS], hopper.UNSWIZZLED).index(BLOCK)
-    if BYTES == GROUP_SIZE:
+    operand: gl.constexpr = gl.DotOperandLayout(0, acc.type.layout, 32 // DTYPE.primitive_bitwidth)
+    if SIZES.fp4_blocks:
+        words = hopper.reinterpret(shared.scales.index(stage), gl.uint16, [BLOCKS, ROWS, SIZES.fp4_blocks], _ROW_MAJOR)
+    else:
+        words = hopper.reinterpret(shared.scales.index(stage), gl.int32, [BLOCKS, ROWS], hopper.UNSWIZZLED)
+    words = words.index(BLOCK)
+    if SIZES.fp4_blocks:
+        weights, scale = _fp4_weights(codes, words, operand, DTYPE), gl.full([ROWS], 1.0, gl.float32, by_channel)
+    elif BYTES == GROUP_SIZE:
         weights, scale = codes, words.load(by_channel).to(gl.float32, bitcast=True)
     else:
-        operand: gl.constexpr = gl.DotOperandLayout(0, acc.type.layout, 32 // DTYPE.primitive_bitwidth)
         model_scale, zero = scale_and_zero(words.load(gl.SliceLayout(1, operand)), MODEL_DTYPE)
         low, high = unpack_int4(codes.load(operand), zero[:, None], DTYPE, True)
-        weights = gl.join(low, high).permute(0, 2, 1).reshape(ROWS, GROUP_SIZE)
-        weights = gl.convert_layout(weights, operand, assert_trivial=True)
+        weights = _join_halves(low, high, operand)
         scale = gl.convert_layout(model_scale.to(gl.float32), by_channel, assert_trivial=True)
         if DTYPE == MODEL_DTYPE:
             weights *= model_scale[:, None]
@@ -105,7 +136,7 @@ def _sum_separately(
         stage = hopper.wait_full(shared.ring, first + group)
         added: gl.tuple = ()
         for block in gl.static_range(len(accs)):
-            weights, scale = _weights(shared, stage, accs[block], MODEL_DTYPE, 2 * block + CONSUMER)
+            weights, scale = _weights(shared, stage, accs[block], SIZES, MODEL_DTYPE, 2 * block + CONSUMER)
             # Read from shared memory, they would make ptxas spill the accumulators.
             if shared.codes.shape[3] == GROUP_SIZE and len(accs) == 2:
                 weights = weights.load(gl.DotOperandLayout(0, accs[block].type.layout, 4))
@@ -135,7 +166,7 @@ def _add_in_place(
     scales: gl.tuple = ()
     for block in gl.static_range(len(accs)):
         acc = accs[block]
-        weights, scale = _weights(shared, stage, acc, MODEL_DTYPE, 2 * block + CONSUMER)
+        weights, scale = _weights(shared, stage, acc, SIZES, MODEL_DTYPE, 2 * block + CONSUMER)
         if inputs.dtype != MODEL_DTYPE and SIZES.scales > 1:
             scale, inverse = gl.inline_asm_elementwise(_INVERT, "=f,=f,f", [scale], (gl.float32, gl.float32), True, 1)
             if units is not None:

@@ -5,6 +5,8 @@ can work for the other one. Plain Triton would keep the two in lockstep. A progr
 tile, so the next tile is loaded while this one is stored.
 """
 
+import math
+
 import torch
 from torch import Tensor
 from triton.experimental import gluon
@@ -12,12 +14,15 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
+from disagg.kernels.activation import Activation
 from disagg.kernels.gpu import hopper
+from disagg.kernels.gpu.gemm.fp4 import CODE_UNIT
 from disagg.kernels.gpu.gemm.hopper_mainloop import GROUP_SIZE, Shared, Sizes, accumulate
 from disagg.kernels.gpu.gemm.tiles import locate
 from disagg.kernels.gpu.hardware import hardware
 from disagg.kernels.gpu.hopper import ROWS
 from disagg.kernels.gpu.launching import pdl_arguments, wait_for_earlier_kernels
+from disagg.kernels.gpu.rows import activation_terms
 from disagg.kernels.gpu.tiles import Tiling
 from disagg.kernels.quantized import QuantizedMatrix
 
@@ -64,13 +69,14 @@ def _fetch(
     TOKENS: gl.constexpr = shared.inputs.shape[1]
     BITS: gl.constexpr = shared.inputs.dtype.primitive_bitwidth
     PARTS: gl.constexpr = shared.codes.shape[1]
+    RUN: gl.constexpr = shared.codes.shape[2] // shared.scales.shape[2]
     WEIGHT_BYTES: gl.constexpr = codes.block_type.nbytes + scales.block_type.nbytes
     for done in range(_own_tiles(tiles, SIZES)):
         tile, column = _own_tile(done, tiles, SIZES)
         expert, channel = 0 if tile_experts is None else gl.load(tile_experts + tile), column * shared.codes.shape[2]
         if tile_rows is not None:
             rows, valid = _rows(tile_rows, tile, count, TOKENS, gl.SliceLayout(1, hopper.row_major(1024 // BITS, BITS)))
-            inputs = x + (rows.to(gl.uint32) // SIZES.outputs_per_row).to(gl.uint64) * (SIZES.groups * GROUP_SIZE)
+            inputs = x + (rows.to(gl.uint32) // SIZES.outputs_per_row).to(gl.uint64) * SIZES.inputs
         if x_scales is not None:
             scaled, has_scale = _rows(
                 tile_rows, tile, count, TOKENS, gl.BlockedLayout([1], [32], [gl.num_warps()], [0])
@@ -85,46 +91,64 @@ def _fetch(
             mbarrier.expect(full, WEIGHT_BYTES + (x.block_type.nbytes if tile_rows is None else 0))
             source = [(expert * SIZES.groups + group) * PARTS, channel, 0]
             hopper.tma_load(codes, source, full, shared.codes.index(stage))
-            source = [(expert * SIZES.scales + group % SIZES.scales) * PARTS, channel]
+            source = [(expert * SIZES.scales + group % SIZES.scales) * PARTS, channel // RUN, 0]
             hopper.tma_load(scales, source, full, shared.scales.index(stage))
             if tile_rows is None:
                 hopper.tma_load(x, [tile * TOKENS, group * GROUP_SIZE], full, shared.inputs.index(stage))
             else:
-                hopper.fetch_rows(shared.inputs.index(stage), inputs + group * GROUP_SIZE, valid)
+                length = SIZES.inputs - group * GROUP_SIZE if SIZES.inputs % GROUP_SIZE else None
+                hopper.fetch_rows(shared.inputs.index(stage), inputs + group * GROUP_SIZE, valid, length)
                 hopper.mark_full(shared.ring, stage)
 
 
 @gluon.jit
-def _silu(x: gl.tensor) -> gl.tensor:
-    """SiLU to within `x / 4096`, with one special-function instruction where a sigmoid takes two."""
-    half = 0.5 * x
-    return half + half * gl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [half], gl.float32, True, 1)
+def _activated(gate: gl.tensor, up: gl.tensor, ACTIVATION: gl.constexpr) -> gl.tensor:
+    """The sigmoid is exact to within 1/4096. It takes one special-function instruction, where Triton's takes two."""
+    gate, argument, up = activation_terms(gate, up, ACTIVATION)
+    tanh = gl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [0.5 * argument], gl.float32, True, 1)
+    return (0.5 * gate + 0.5 * gate * tanh) * up
+
+
+@gluon.jit
+def _scale_and_shift(
+    acc: gl.tensor, by_channel: gl.tuple, row: gl.tensor, first: gl.tensor, WIDTH: gl.constexpr
+) -> gl.tensor:
+    """`by_channel` is the output scales and the biases, in rows of `WIDTH`. `acc` starts at `first` in its `row`."""
+    channels = row * WIDTH + gl.minimum(first + gl.arange(0, ROWS, gl.SliceLayout(1, acc.type.layout)), WIDTH - 1)
+    if by_channel[0] is not None:
+        acc *= (gl.load(by_channel[0] + channels) * (1 / CODE_UNIT))[:, None]
+    if by_channel[1] is not None:
+        acc += gl.load(by_channel[1] + channels).to(gl.float32)[:, None]
+    return acc
 
 
 @gluon.jit
 def _compute(
     shared: Shared,
     out: gl.tensor,
-    bias: gl.tensor,
+    by_channel: gl.tuple,
     tile_rows: gl.tensor,
+    tile_experts: gl.tensor,
     count: gl.tensor,
     tiles: gl.tensor,
     SIZES: gl.constexpr,
+    ACTIVATION: gl.constexpr,
     CONSUMER: gl.constexpr,
 ) -> None:
     STORED: gl.constexpr = hopper.row_major(ROWS)
     MODEL_DTYPE: gl.constexpr = out.dtype.element_ty
+    PARTS: gl.constexpr = shared.codes.shape[1]
     for done in range(_own_tiles(tiles, SIZES)):
         tile, column = _own_tile(done, tiles, SIZES)
+        expert = 0 if tile_experts is None else gl.load(tile_experts + tile)
         accs = accumulate(shared, done, SIZES, MODEL_DTYPE, CONSUMER)
         rows, valid = _rows(tile_rows, tile, count, shared.inputs.shape[1], gl.SliceLayout(1, STORED))
-        if shared.codes.shape[1] == 2:
-            accs = (_silu(accs[0]) * accs[1],)
-        for block in gl.static_range(len(accs)):
-            acc, channel = accs[block], column * shared.codes.shape[2] + (2 * block + CONSUMER) * ROWS
-            if bias is not None:
-                channels = channel + gl.arange(0, ROWS, gl.SliceLayout(1, acc.type.layout))
-                acc += gl.load(bias + channels, channels < SIZES.width, 0.0).to(gl.float32)[:, None]
+        for block in gl.static_range(len(accs) // PARTS):
+            channel = column * shared.codes.shape[2] + (2 * block + CONSUMER) * ROWS
+            acc = _scale_and_shift(accs[block], by_channel, expert * PARTS, channel, SIZES.width)
+            if PARTS == 2:
+                up = _scale_and_shift(accs[1], by_channel, expert * PARTS + 1, channel, SIZES.width)
+                acc = _activated(acc, up, ACTIVATION)
             results = acc.to(MODEL_DTYPE).permute(1, 0)
             if tile_rows is not None:  # an expert's tiles are short, and a layout conversion would take many rounds
                 shared.staging.index(CONSUMER).store(results)
@@ -145,13 +169,14 @@ def _hopper_gemm(
     x_scales: gl.tensor,
     codes: tma.tensor_descriptor,
     scales: tma.tensor_descriptor,
-    bias: gl.tensor,
+    by_channel: gl.tuple,
     out: gl.tensor,
     count: int,
     tile_rows: gl.tensor,
     tile_experts: gl.tensor,
     used_tiles: gl.tensor,
     SIZES: gl.constexpr,
+    ACTIVATION: gl.constexpr,
     TOKENS: gl.constexpr,
     STAGES: gl.constexpr,
     USE_PDL: gl.constexpr,
@@ -172,8 +197,14 @@ def _hopper_gemm(
     tiles = gl.cdiv(count, TOKENS) if tile_rows is None else gl.load(used_tiles)
     gl.warp_specialize(
         [
-            (_compute, (shared, out, bias, tile_rows, count, tiles, SIZES, gl.constexpr(0))),
-            (_compute, (shared, out, bias, tile_rows, count, tiles, SIZES, gl.constexpr(1))),
+            (
+                _compute,
+                (shared, out, by_channel, tile_rows, tile_experts, count, tiles, SIZES, ACTIVATION, gl.constexpr(0)),
+            ),
+            (
+                _compute,
+                (shared, out, by_channel, tile_rows, tile_experts, count, tiles, SIZES, ACTIVATION, gl.constexpr(1)),
+            ),
             (_fetch, (shared, x, x_scales, codes, scales, tile_rows, tile_experts, count, tiles, SIZES)),
         ],
         worker_num_warps=[4, WARPS],
@@ -193,21 +224,28 @@ def hopper_gemm(
     out: Tensor,
     tiling: Tiling,
     bias: Tensor | None = None,
+    activation: Activation | None = None,
     expert_tiles: tuple[Tensor | None, ...] = (None, None, None),
 ) -> Tensor:
     """Multiply `x` by a quantised matrix, into `out`.
 
-    If `out` is half as wide as the matrix, it gets the gated activation, which needs tiles of 256 channels.
+    With an `activation`, `out` is half as wide as the matrix, and a tile must have 256 channels.
     """
     (count, width), row_bytes = out.shape, weight.codes.shape[-1]
     parts = weight.outputs // width
     codes = _tma_descriptor(weight.codes.view(-1, width, row_bytes), [parts, tiling.columns // parts, row_bytes])
-    scales = _tma_descriptor(weight.scales.view(torch.int32).view(-1, width), codes.block_shape[:2], swizzled=False)
+    # A side of a TMA block has at most 256 elements. NVFP4 has two words a channel, so the channels are cut into runs.
+    words, run = weight.scales.view(torch.int32), math.gcd(width, 128)
+    words = words.view(-1, width // run, run * words.shape[-1])
+    scales = _tma_descriptor(words, [parts, tiling.columns // parts // run, words.shape[-1]], swizzled=False)
     inputs = _tma_descriptor(x, [tiling.rows, GROUP_SIZE.value]) if expert_tiles[0] is None else x
     columns = -(-weight.outputs // tiling.columns)
-    sizes = Sizes(width, columns, weight.groups, weight.scales.shape[-3], count // len(x), x_scales is not None)
+    sizes = Sizes(
+        width, columns, x.shape[1], weight.groups, weight.scales.shape[-3], weight.fp4_blocks, count // len(x),
+        x_scales is not None,
+    )  # fmt: skip
     _hopper_gemm[(hardware(x.device).multiprocessors,)](
-        inputs, x_scales, codes, scales, bias, out, count, *expert_tiles, sizes, tiling.rows, tiling.stages,
-        **pdl_arguments(x.device),
+        inputs, x_scales, codes, scales, (weight.output_scales, bias), out, count, *expert_tiles, sizes, activation,
+        tiling.rows, tiling.stages, **pdl_arguments(x.device),
     )  # fmt: skip
     return out

@@ -51,9 +51,7 @@ def quantized_tiling(weight: QuantizedMatrix, size: int, dtype: torch.dtype) -> 
 def hopper_tiling(weight: QuantizedMatrix, x: Tensor, size: int, experts: int = 0) -> Tiling | None:
     """The tiling for the Hopper GEMM, or None if it cannot take these inputs or would leave much of the card idle."""
     card = hardware(x.device)
-    if weight.fp4_blocks:
-        return None
-    aligned = weight.group_size == 128 and x.shape[1] % 128 == weight.outputs % 16 == 0
+    aligned = weight.group_size == 128 and x.shape[1] % 16 == weight.outputs % 16 == 0
     if not (aligned and x.itemsize == 2 and (weight.quantize_inputs or not weight.is_fp8) and card.runs_gluon):
         return None
     stages = _HOPPER_STAGES["fp8" if weight.is_fp8 else "w4a8" if weight.quantize_inputs else "w4a16", bool(experts)]

@@ -15,7 +15,7 @@ from disagg.kernels.gpu.gemm.mainloop import accumulate, groups_per_step, matrix
 from disagg.kernels.gpu.gemm.tiles import hopper_tiling, quantized_tiling, size_class
 from disagg.kernels.gpu.launching import pdl_arguments, wait_for_earlier_kernels
 from disagg.kernels.gpu.moe.sorting import SortedTokens, find_expert, find_rows, number_held
-from disagg.kernels.gpu.rows import activated, activation_factors
+from disagg.kernels.gpu.rows import activated, activation_terms
 from disagg.kernels.gpu.tiles import Tiling, expert_tiling, launch_largest
 from disagg.kernels.interface import Rows, as_tensor
 from disagg.kernels.quantized import Matrix, QuantizedMatrix
@@ -66,8 +66,8 @@ def _grouped_gemm(
         if GATED:
             up += tl.load(bias + OUTPUTS)
     if GATED:
-        acc, sigmoid, up = activation_factors(acc, up, ACTIVATION)
-        acc *= sigmoid * up
+        acc, argument, up = activation_terms(acc, up, ACTIVATION)
+        acc *= tl.sigmoid(argument) * up
     tl.store(out + row_id[:, None] * OUTPUTS + columns[None, :], acc, valid[:, None] & (columns < OUTPUTS)[None, :])
 
 
@@ -252,13 +252,12 @@ def _run_quantized(
     # Half of the experts have more tokens than the mean, and a second tile would read their weights again.
     size = size_class(1.25 * sorted_tokens.mean_rows)
     results = x.new_empty(sorted_tokens.total, matrices.outputs // (2 if gated else 1))
-    is_plain_swiglu = biases is None and activation in (None, SILU)  # which is all that the Hopper kernel computes
-    if is_plain_swiglu and (for_hopper := hopper_tiling(matrices, x, size, sorted_tokens.experts)):
+    if for_hopper := hopper_tiling(matrices, x, size, sorted_tokens.experts):
         from disagg.kernels.gpu.gemm.quantized_hopper import hopper_gemm
 
-        now, later = (scales, None) if gated else (None, scales)
+        now, later = (scales, None) if gated or biases is not None else (None, scales)
         expert_tiles = sorted_tokens.tile_rows(for_hopper.rows)
-        return hopper_gemm(rows, now, matrices, results, for_hopper, expert_tiles=expert_tiles), later
+        return hopper_gemm(rows, now, matrices, results, for_hopper, biases, activation, expert_tiles), later
 
     def launch(tiling: Tiling) -> None:
         _grouped_quantized_gemm[(triton.cdiv(matrices.outputs, tiling.columns), sorted_tokens.max_tiles(tiling.rows))](
