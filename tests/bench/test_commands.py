@@ -86,6 +86,14 @@ def test_a_profile_has_its_models_windows(checkpoints, tmp_path):
     assert Profile.load(str(path)).windows == (0, 21)
 
 
+def test_a_windowed_models_profile_allows_requests_that_are_longer_than_its_pool(checkpoints, tmp_path):
+    flags = "--num-kv-blocks", 20, "--max-model-len", 480, "--max-num-seqs", 4, "--dtype", "float32"
+    run("profile", checkpoints("qwen2"), "--output", path := tmp_path / "profile.json", *flags)
+    assert (profile := Profile.load(str(path))).max_model_len == 480 > profile.capacity_tokens
+    flags = "--gpus", 1, "--limit", 30, "--input-len", 400, "--output-len", 8, "--max-model-len", 480, "--json"
+    assert json.loads(run("plan", "--profile", path, *flags))["policies"]["colocated"]["goodput_rps"] > 0
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /dev/full")
 def test_a_profile_that_a_full_disk_will_not_take_is_printed(checkpoints, tmp_path):
     arguments = map(str, ("profile", checkpoints("llama"), "--output", "/dev/full", *SMALL))

@@ -50,6 +50,19 @@ def test_shared_prefixes_are_computed_once_and_no_block_is_left_held(policy):
     assert [outcome.output_tokens for outcome in simulation.outcomes] == [5] * 10
 
 
+@pytest.mark.parametrize("policy", ["auto", "static", "colocated"])
+@pytest.mark.parametrize("short_ones", [0, 200])
+def test_a_windowed_model_serves_requests_that_are_longer_than_its_pool(policy, short_ones, tmp_path):
+    """These are the sizes of Gemma-4-26B-A4B on an H100."""
+    sizes = {"capacity_tokens": 81_024, "max_model_len": 262_144, "windows": (0, *[1024] * 9)}
+    (path := tmp_path / "profile.json").write_text(msgspec.structs.replace(H100, **sizes).to_json())
+    arrivals = [Arrival(index / 10, 500, 5) for index in range(short_ones)] + [Arrival(21, 200_000, 50)]
+    setting = Setting(Profile.load(str(path)), Targets(100, 1))
+    (simulation := simulate(setting, policy, int(policy != "colocated"), 1, arrivals)).run()
+    assert [outcome.output_tokens for outcome in simulation.outcomes] == [5] * short_ones + [50]
+    assert simulation.outcomes[-1].meets(setting.targets)
+
+
 def test_too_few_prefill_workers_are_no_cliff():
     auto, static = (simulate(SETTING, policy, 1, 3, load(30)) for policy in ("auto", "static"))
     assert good_share(auto) > 0.95 and good_share(static) < 0.5

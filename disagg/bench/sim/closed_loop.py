@@ -31,7 +31,8 @@ class ClosedLoop(Simulation):
         warm_up_s: float | None = None,
     ) -> None:
         turns = trace.turns
-        super().__init__(setting, policy, fmean(turn.prompt_tokens for turn in turns))
+        longest = max(turn.prompt_tokens + turn.output_tokens for turn in turns)
+        super().__init__(setting, policy, fmean(turn.prompt_tokens for turn in turns), longest)
         self.resize("prefill", split[0])
         self.resize("decode", split[1])
         self.warm_up_s = max(*(turn.think_s for turn in turns), _LEAST_WARM_UP_S) if warm_up_s is None else warm_up_s

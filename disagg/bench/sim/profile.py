@@ -98,7 +98,7 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True):
             raise DisaggError(f"{name} has no KV layout, or steps that take no time: make it with `disagg profile`")
         if profile.shape.context_ranks < 1 or profile.shape.ranks % profile.shape.context_ranks:
             raise DisaggError(f"{name} has context_ranks that do not divide its ranks: make it with `disagg profile`")
-        if profile.max_model_len > profile.capacity_tokens:
+        if held_tokens(profile.max_model_len, profile.windows, profile.layouts[0].block_size) > profile.capacity_tokens:
             raise DisaggError(f"{name} has a max_model_len that its capacity_tokens cannot hold: lower the first")
         return profile
 
@@ -124,7 +124,7 @@ class Profile(msgspec.Struct, frozen=True, kw_only=True):
             model=model,
             device=torch.cuda.get_device_name(device) if device.type == "cuda" else "CPU",
             tensor_parallel_size=settings.tensor_parallel_size,
-            max_model_len=min(executor.card.max_model_len, loaded.cache.capacity_tokens),
+            max_model_len=min(executor.card.max_model_len, loaded.cache.longest_sequence),
             max_num_seqs=loaded.max_num_seqs,
             max_num_batched_tokens=executor.runner.limits.max_tokens,
             capacity_tokens=loaded.cache.capacity_tokens,

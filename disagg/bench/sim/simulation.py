@@ -81,7 +81,9 @@ class _Request:
 
 
 class Simulation:
-    def __init__(self, setting: Setting, policy: str | RoutingPolicy, mean_prompt_tokens: float) -> None:
+    def __init__(
+        self, setting: Setting, policy: str | RoutingPolicy, mean_prompt_tokens: float, longest_request: int = 1
+    ) -> None:
         self.clock = Clock()
         self.workers: dict[str, SimulatedWorker] = {}
         self.outcomes: list[Outcome] = []
@@ -95,6 +97,8 @@ class Simulation:
         self._block_size = min(max(2 ** int(math.log2(mean_prompt_tokens / 16)), 16), PREFIX_BLOCK)
         # Of the profile's layouts, only their sizes matter here. A model with windows is taken to have smaller tokens.
         self._held_share = setting.profile.held_share(mean_prompt_tokens)
+        self._longest = longest_request
+        self._max_model_len = min(setting.profile.max_model_len, self._capacity(setting.profile))
         width = int(Identity(model="", weights="", layouts=setting.profile.layouts).token_bytes * self._held_share / 2)
         blocks = KVLayout(kind="mla", layers=1, heads=1, head_dim=width, dtype="float16", block_size=self._block_size)
         states = [own.unsharded for own in setting.profile.layouts if own.kind == "state"]
@@ -118,10 +122,10 @@ class Simulation:
         state_share = STATE_SHARE if identity.state_bytes else 0
         tier_states = int(max(host, disk) * state_share / (identity.state_bytes or 1))
         host, disk = (int(size * (1 - state_share) / identity.token_bytes / profile.kv_copies) for size in (host, disk))
-        capacity = int(profile.capacity_tokens / self._held_share)
+        capacity = self._capacity(profile)
         card = ModelCard(
             source="", revision=None, vocab_size=1, eos_token_ids=(), sampling_defaults={},
-            max_model_len=min(profile.max_model_len, profile.capacity_tokens),
+            max_model_len=min(profile.max_model_len, capacity),
         )  # fmt: skip
         info = WorkerInfo(
             id=f"{role}-{len(self.workers)}", role=role, pid=0, control_port=1, identity=identity, card=card,
@@ -203,15 +207,20 @@ class Simulation:
 
     moved = resumed
 
+    def _capacity(self, profile: Profile) -> int:
+        """With windows, a long request keeps a smaller share of its KV than the mean one, so it may need more room."""
+        longest = min(self._longest, int(profile.capacity_tokens / profile.held_share(self._longest)))
+        return max(int(profile.capacity_tokens / self._held_share), longest)
+
     def _to_worker(self, router: bytes, worker: str, message: Message) -> None:
         self.clock.at(self.clock.now + HOP_S, self.workers[worker].receive, router, message)
 
     def _arrive(self, name: str) -> None:
         heapq.heappop(self._due_at)
-        request, profile = self._requests[name], self._setting.profile
+        request = self._requests[name]
         chains = {(self._identity.fingerprint, self._block_size): Chain(hints_of(request.path, self._block_size))}
         prompt = cast(list[int], range(request.outcome.prompt_tokens))  # only its length is read
-        room = min(profile.max_model_len, profile.capacity_tokens) - len(prompt)
+        room = self._max_model_len - len(prompt)
         job = Job(prompt=prompt, params=SamplingParams(max_tokens=room))
         request.routed = RoutedRequest(name, job, partial(self._deliver, name), self.clock.now, chains)
         self._submit(self.routers[b"%d" % (int(name) % len(self.routers))], request.routed)
@@ -272,7 +281,8 @@ class Simulation:
 
 def simulate(setting: Setting, policy: str, prefill: int, decode: int, arrivals: list[Arrival]) -> Simulation:
     """A cluster of these workers, ready to run."""
-    simulation = Simulation(setting, policy, fmean(arrival.prompt_tokens for arrival in arrivals))
+    longest = max(arrival.prompt_tokens + arrival.output_tokens for arrival in arrivals)
+    simulation = Simulation(setting, policy, fmean(arrival.prompt_tokens for arrival in arrivals), longest)
     simulation.resize("prefill", prefill)
     simulation.resize("decode", decode)
     simulation.send_all(arrivals)
