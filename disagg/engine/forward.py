@@ -16,7 +16,7 @@ from disagg.distributed.collectives import TensorParallelGroup
 from disagg.engine.graphs import Graphs, Hooks, StepKind, graph_sizes
 from disagg.engine.recurrent import RecurrentInputs
 from disagg.kernels import stripes
-from disagg.kernels.interface import AttentionMetadata, AttentionShape, Ints, Kernels, Spans
+from disagg.kernels.interface import AttentionMetadata, AttentionShape, Ints, Kernels, Planner, Spans
 from disagg.kernels.recurrence import StatePlan, StatePlanner
 from disagg.kernels.upload import FEW_TOKENS, InputBuffer, upload
 from disagg.kvcache.layout import CacheGroup, CacheLayout
@@ -95,12 +95,12 @@ class SharedInputs:
     def update(self, new_blocks: list[tuple[int, TableUpdate]]) -> None:
         cells: dict[int, list[Ints]] = {}
         for index, (group, start, blocks) in new_blocks:
-            own = np.empty((3, len(blocks)), np.int32)
-            own[0], own[1], own[2] = index, np.arange(start, start + len(blocks)), blocks
+            skipped = blocks.count(NO_BLOCK)  # these come before a window
+            own = np.empty((3, len(blocks) - skipped), np.int32)
+            own[0], own[1], own[2] = index, np.arange(start + skipped, start + len(blocks)), blocks[skipped:]
             cells.setdefault(group, []).append(own)
         for group, parts in cells.items():
             update = np.concatenate(parts, axis=1)
-            update = np.ascontiguousarray(update[:, update[2] != NO_BLOCK])
             update[1] = stripes.table_columns(update[1], self.groups[group].layout)
             self.tables[group][update[0], update[1]] = update[2]
             rows, columns, values = upload(update, self.latest.device)
@@ -125,10 +125,7 @@ class Forward:
         # Each kind of attention has its own plan. It is a cache group, or those of its layers that have one shape.
         self._kinds = [(own, shape) for own in attending for shape in self._shapes_of(own, len(attending))]
         self._groups = [own for own, _ in self._kinds]
-        self._planners = [
-            model_pass.kernels.planner(shape, limits.max_seqs, limits.max_tokens, device)
-            for _, shape in (self._kinds if model_pass.attends else ())
-        ]
+        self._planners = self._make_planners() if model_pass.attends else []
         self._recurrent = None
         if model.state:
             sizes = limits.max_seqs, limits.max_tokens, model_pass.max_verify_tokens, limits.max_rows
@@ -221,6 +218,16 @@ class Forward:
         shapes = shapes or [replace(self._shape, layout=group.layout, windows=windows)]
         return [replace(shape, max_verify_tokens=self._shape.max_verify_tokens) for shape in shapes]
 
+    def _make_planners(self) -> list[Planner]:
+        """The planner of each kind of attention. Gemma 4's nine windowed groups can all share one."""
+        planners, latest = list[Planner](), dict[AttentionShape, Planner]()
+        for _, shape in self._kinds:
+            if shape not in latest or latest[shape].reads_block_tables:
+                sizes = self._limits.max_seqs, self._limits.max_tokens
+                latest[shape] = self._pass.kernels.planner(shape, *sizes, self._device)
+            planners.append(latest[shape])
+        return planners
+
     def _spans(self, batch: Batch) -> list[Spans]:
         """The batch's spans, with the block tables of each cache group in turn."""
         indices, starts, counts = np.array(batch.spans).T
@@ -254,7 +261,9 @@ class Forward:
         return self._inputs[0] if size <= FEW_TOKENS else self._inputs[1]
 
     def _plan(self, spans: list[Spans], batch: Batch, size: int | None) -> _Plans:
-        attention = [planner.plan(own, size) for planner, own in zip(self._planners, spans, strict=False)]
+        distinct = dict(zip(self._planners, spans, strict=False))
+        plans = {planner: planner.plan(own, size) for planner, own in distinct.items()}
+        attention = [plans[planner] for planner in self._planners]
         states = None
         if self._recurrent:
             short = len(batch.spans) if self._shape.is_verify_step(spans[0]) else spans[0].num_decodes

@@ -215,6 +215,8 @@ class SamplingTensors(NamedTuple):
 
 
 class Planner(Protocol):
+    reads_block_tables: bool  # if not, one plan serves every cache group that has this shape
+
     def __init__(self, shape: AttentionShape, max_seqs: int, max_tokens: int, device: torch.device) -> None: ...
 
     def find_shared_prefixes(self, spans: Spans) -> Sequence[SharedPrefix]:

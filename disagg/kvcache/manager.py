@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Container, Iterable
-from itertools import cycle, zip_longest
+from itertools import chain, cycle, zip_longest
 
 from disagg.kvcache.blocks import BlockPool
 from disagg.kvcache.groups.policy import Hit
@@ -187,7 +187,7 @@ class KVCacheManager:
         for pool in self.pools:
             # The groups' blocks go back position by position, so that a prefix is evicted from its end in all of them.
             columns = zip_longest(*[p.release(kv) for p in self.policies if p.pool is pool], fillvalue=NO_BLOCK)
-            pool.give_back([block for column in columns for block in column if block != NO_BLOCK])
+            pool.give_back(list(filter(NO_BLOCK.__ne__, chain.from_iterable(columns))))
         kv.tables, kv.computed, kv.settled = [], 0, 0
 
     def missing_keys(self, kv: SequenceKV) -> list[bytes]:

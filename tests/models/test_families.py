@@ -44,3 +44,12 @@ def test_a_model_matches_transformers_through_the_triton_kernels_and_padded_step
     replay_graphs(llm._engine, monkeypatch)
     check(llm, checkpoints(name), lengths=(3, 5, 50), max_tokens=4)
     assert llm._engine.runner.forward.steps["graph"] >= 3
+
+
+def test_windowed_groups_share_one_plan_of_the_triton_kernels(checkpoints, monkeypatch):
+    kernels = triton_kernels()
+    monkeypatch.setattr("disagg.engine.startup.build.kernels_for", lambda device, kv_format: kernels)
+    monkeypatch.setattr("disagg.engine.startup.build.warm_up", lambda runner: None)
+    planners = (llm := start(checkpoints("gemma3")))._engine.runner.forward._planners
+    assert (len(planners), len(set(planners))) == (6, 2)
+    check(llm, checkpoints("gemma3"), lengths=(2, 30), max_tokens=2)

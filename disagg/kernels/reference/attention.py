@@ -42,6 +42,8 @@ def bucket_by_size(spans: Spans) -> Iterator[Ints]:
 
 
 class Planner:
+    reads_block_tables = True
+
     def __init__(self, shape: AttentionShape, max_seqs: int, max_tokens: int, device: torch.device) -> None:
         self._shape = shape
         self._device = device

@@ -77,9 +77,12 @@ class SlidingWindow(Policy):
         lengths = kv.num_hit_tokens, *kv.checkpoints, kv.prompt_len - 1, kv.prompt_len
         edges = {holding.hit.matched, kv.num_published, *(length // size for length in lengths)}
         kept = {index for edge in edges for index in range(self._first_seen(edge * size), edge)}
-        keys = self.keys(kv, 0, holding.num_published)
-        passed = reversed(range(kv.num_hit_tokens // size, len(keys)))
-        return Retention([keys[i] for i in sorted(kept) if i < len(keys)], [keys[i] for i in passed if i not in kept])
+        published, hashes, suffix = min(holding.num_published, len(kv.hashes)), kv.hashes, self._suffix
+        passed = reversed(range(kv.num_hit_tokens // size, published))
+        return Retention(
+            [hashes[i] + suffix for i in sorted(kept) if i < published],
+            [hashes[i] + suffix for i in passed if i not in kept],
+        )
 
     def release(self, kv: SequenceKV) -> list[int]:
         return kv.tables[self.id] + self._holdings.pop(kv).spare

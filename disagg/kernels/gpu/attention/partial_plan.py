@@ -21,6 +21,8 @@ from disagg.kernels.upload import FEW_TOKENS, InputBuffer
 
 
 class PartialPlanner:
+    reads_block_tables = True
+
     def __init__(self, shape: AttentionShape, max_seqs: int, max_tokens: int, device: torch.device) -> None:
         layout = self._layout = shape.layout
         heads = shape.query_heads * layout.context_ranks

@@ -45,6 +45,7 @@ class Planner:
         self._decode, self._prefill = decode_tiling(shape, device), prefill_tiling(shape, device)
         self._queries, self._verify = verify_tiling(shape, self._decode)
         is_mla = layout.kind == "mla"
+        self.reads_block_tables = is_mla or shape.windows == {0}  # for MLA's context chunks, or for shared prefixes
         programs_per_partition = -(-shape.query_heads // self._decode.rows) if is_mla else len(layout.own_heads)
         multiprocessors = hardware(device).multiprocessors
         self._decode_partitions, self._verify_partitions = [

@@ -34,6 +34,8 @@ attend_latent = kvarn4_latent.attend_latent
 
 
 class planner:
+    reads_block_tables = True
+
     def __init__(self, shape: AttentionShape, max_seqs: int, max_tokens: int, device: torch.device) -> None:
         kind = PartialPlanner if shape.layout.context_ranks > 1 else planning.Planner
         self._attention = kind(shape, max_seqs, max_tokens, device)

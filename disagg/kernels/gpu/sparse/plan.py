@@ -30,6 +30,8 @@ class SparsePlan:
 
 
 class SparsePlanner:
+    reads_block_tables = True
+
     def __init__(self, shape: AttentionShape, max_seqs: int, max_tokens: int, device: torch.device) -> None:
         assert shape.index is not None
         layout, self._index, self._tiling = shape.layout, shape.index, decode_tiling(shape, device)
