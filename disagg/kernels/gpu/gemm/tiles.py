@@ -16,6 +16,7 @@ MANY_TOKENS = 1024
 _MIN_SPLIT_INPUTS = 512  # with fewer inputs, a program would end before its pipeline had filled
 _MIN_BUSY_SHARE = 0.7  # of the multiprocessors. Below it split-K pays, which only the portable kernel has
 # By scheme, and by whether it is for experts: the tokens of a tile, and the stages that then fit in shared memory.
+# FP4 has the tiles of W4A16.
 _HOPPER_STAGES = {
     ("fp8", False): {256: 4, 128: 6},
     ("fp8", True): {128: 3},
